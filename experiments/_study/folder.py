@@ -1,0 +1,134 @@
+"""A study's output folder: its configuration, its finished runs and its results."""
+
+import contextlib
+import importlib.metadata
+import os
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import tsmix
+from experiments._study.methods import parse_method
+from tsmix._src.io.atomic import replacing, write_json
+from tsmix._src.io.documents import read_document
+from tsmix._src.io.locks import exclusive
+
+FORMAT = 1
+_OUTPUTS = ("runs", "figures", "table.md")
+
+
+class StudyFolder:
+    def __init__(self, path: Path, config: dict[str, Any]) -> None:
+        self.path = path
+        self.config = config
+
+    def run_path(self, condition: str, method: str, seed: int) -> Path:
+        return self.path / "runs" / f"{condition}-{method}-seed{seed}"
+
+    def write_results(self, rows: list[dict[str, Any]]) -> None:
+        write_results(self.path, self.config, rows)
+
+
+@contextlib.contextmanager
+def open_study(path: Path, config: dict[str, Any]) -> Iterator[StudyFolder]:
+    """Locks the folder. It may gain seeds and methods; any other change is refused."""
+    _merged_config(path, config)  # a refused folder is not even given a lock file
+    with writable(path):
+        folder = StudyFolder(path, _merged_config(path, config))
+        known = (path / "results.json").exists()
+        folder.write_results(read_results(path)["rows"] if known else [])
+        yield folder
+
+
+@contextlib.contextmanager
+def writable(path: Path) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(exclusive(path))
+        except BlockingIOError:
+            raise
+        except OSError as error:
+            raise OSError(f"cannot write to the output folder {path}: {error.strerror}") from error
+        yield
+
+
+def saved_config(path: Path, outputs: tuple[str, ...]) -> dict[str, Any] | None:
+    """The configuration that a folder holds. Somebody else's files are never overwritten."""
+    if (path / "results.json").exists():
+        return read_results(path)["config"]
+    for name in outputs:
+        if (path / name).exists():
+            raise ValueError(f"{path} holds {name} but no results.json; choose another --out")
+    return None
+
+
+def require_same(path: Path, saved: dict[str, Any], config: dict[str, Any], *free: str) -> None:
+    for name in config | saved:
+        if name not in free and saved.get(name) != config.get(name):
+            raise ValueError(
+                f"{path} holds another configuration: {name} is {saved.get(name)} there "
+                f"and {config.get(name)} here; choose another --out"
+            )
+
+
+def read_results(path: Path) -> dict[str, Any]:
+    file = path / "results.json"
+    results = read_document(file, "a tsmix results file", FORMAT)
+    if not isinstance(results.get("config"), dict) or not isinstance(results.get("rows"), list):
+        raise ValueError(f"{file} is not a tsmix results file: it lacks config or rows")
+    return results
+
+
+def write_results(path: Path, config: dict[str, Any], rows: list[dict[str, Any]]) -> None:
+    results = {"format": FORMAT, "config": config, "environment": environment(), "rows": rows}
+    write_json(path / "results.json", results)
+
+
+def read_run(path: Path) -> dict[str, Any] | None:
+    """The record of a finished run, which is the last thing that a run writes."""
+    file = path / "run.json"
+    return read_document(file, "a tsmix run record", FORMAT) if file.exists() else None
+
+
+def write_run(path: Path, record: dict[str, Any]) -> None:
+    write_json(path / "run.json", {"format": FORMAT, "environment": environment()} | record)
+
+
+def save_predictions(
+    path: Path, split: str, protocol: str, logits: np.ndarray, labels: np.ndarray
+) -> None:
+    with replacing(path / f"{split}-{protocol}.npz") as file:
+        np.savez(file, logits=logits, labels=labels, format=FORMAT)
+
+
+def load_predictions(path: Path, split: str, protocol: str) -> tuple[np.ndarray, np.ndarray]:
+    with np.load(path / f"{split}-{protocol}.npz", allow_pickle=False) as arrays:
+        return arrays["logits"], arrays["labels"]
+
+
+def environment() -> dict[str, Any]:
+    packages = ("jax", "flax", "optax", "orbax-checkpoint", "numpy")
+    return {
+        "tsmix": tsmix.__version__,
+        "python": platform.python_version(),
+        **{name: importlib.metadata.version(name) for name in packages},
+        "system": f"{platform.system()} {platform.machine()}",
+        "cpu_count": os.cpu_count(),
+        "device": jax.local_devices()[0].device_kind,
+        "device_count": jax.local_device_count(),
+    }
+
+
+def _merged_config(path: Path, config: dict[str, Any]) -> dict[str, Any]:
+    saved = saved_config(path, _OUTPUTS)
+    if saved is None:
+        return config
+    require_same(path, saved, config, "seeds", "methods", "preset")
+    return config | {
+        "seeds": max(saved["seeds"], config["seeds"]),
+        "methods": sorted({*saved["methods"], *config["methods"]}, key=parse_method),
+    }

@@ -1,0 +1,52 @@
+"""Section 5.1's data, and the study on it."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from experiments._study.command import note
+from experiments._study.figures import write_diagrams
+from experiments._study.folder import open_study
+from experiments._study.gaussian_report import gaussian_report
+from experiments._study.options import Training, reductions
+from experiments._study.runs import Problem, seed_key
+from experiments._study.study import Condition, run_study
+from experiments._study.summary import reduction_note
+from experiments._study.tables import markdown, print_report
+from tsmix import data
+from tsmix._src.io.atomic import write_text
+
+_SIZES = {"train_size": 3600, "calibration_size": 400, "test_size": 1000}
+_IMAGE = (10, 10, 3)
+
+
+def gaussian_problem(mu: float, seed: int) -> Problem:
+    points, labels = data.sample_gaussians(seed_key(seed, "data"), sum(_SIZES.values()), mu=mu)
+    cuts = np.cumsum(list(_SIZES.values()))[:-1]
+    images = np.split(np.asarray(points).reshape(-1, *_IMAGE), cuts)
+    train, calibration, test = zip(images, np.split(np.asarray(labels), cuts), strict=True)
+    posterior = data.gaussian_posterior_logits(points[cuts[-1] :], mu=mu)
+    return Problem(train, calibration, test, 2, np.asarray(posterior))
+
+
+def run_gaussian_study(out: Path, mus: Sequence[float], settings: Training, preset: str) -> None:
+    config = {"experiment": "gaussian", "mu": list(mus), "preset": preset}
+    conditions = [
+        Condition(f"mu{mu}", f"μ = {mu}", {"mu": mu}, functools.partial(gaussian_problem, mu))
+        for mu in mus
+    ]
+    with open_study(out, config | _SIZES | settings.as_config()) as folder:
+        note(
+            f"Two Gaussians in 300 dimensions, μ = {', '.join(map(str, mus))}: "
+            "{train_size:,} training, {calibration_size} calibration and {test_size:,} test "
+            "points.".format(**_SIZES)
+        )
+        rows = run_study(folder, settings, conditions, _SIZES["train_size"])
+        report = gaussian_report(folder.config, rows)
+        write_text(out / "table.md", markdown(report))
+        for condition in conditions:
+            write_diagrams(folder, condition, rows, reduction_note(reductions(folder.config)))
+    print_report(report)
+    note(f"\nResults, tables, figures and predictions are in {out}")

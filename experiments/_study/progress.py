@@ -1,0 +1,67 @@
+"""Progress on stderr: a bar on a terminal, plain lines elsewhere."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+
+import rich.console
+import rich.progress
+
+from experiments._study.command import note
+
+_SECONDS_BETWEEN_LINES = 15
+
+
+class Meter:
+    def __init__(self, total: int, bar: rich.progress.Progress | None) -> None:
+        self._total, self._bar = total, bar
+        self._done = self._timed = 0
+        self._first_time: float | None = None
+        self._last_line = -float("inf")
+        if bar is not None:
+            self._task = bar.add_task("Starting", total=total, left="")
+
+    def skip(self, units: int) -> None:
+        """Counts work that an earlier process did, which tells nothing of the speed."""
+        self._done += units
+
+    def advance(self, description: str, units: int = 1) -> None:
+        now = time.monotonic()
+        self._done += units
+        left = ""
+        if self._first_time is None:
+            self._first_time = now  # the first unit includes compilation
+        else:
+            self._timed += units
+            seconds = (now - self._first_time) / self._timed * (self._total - self._done)
+            left = f"about {duration(seconds)} left"
+        if self._bar is not None:
+            self._bar.update(self._task, completed=self._done, description=description, left=left)
+        elif now - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = now
+            note(f"[{self._done / self._total:4.0%}] {description}" + (f"; {left}" if left else ""))
+
+
+@contextlib.contextmanager
+def meter(total: int) -> Iterator[Meter]:
+    if not sys.stderr.isatty():
+        yield Meter(total, None)
+        return
+    with rich.progress.Progress(
+        rich.progress.TextColumn("{task.description}", markup=False),
+        rich.progress.BarColumn(),
+        rich.progress.TaskProgressColumn(),
+        rich.progress.TextColumn("{task.fields[left]}"),
+        console=rich.console.Console(stderr=True),
+        refresh_per_second=2,
+        transient=True,
+    ) as bar:
+        yield Meter(total, bar)
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s"

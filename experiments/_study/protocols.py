@@ -1,0 +1,94 @@
+"""Scores predictions under the two protocols: the paper's text, and its published code."""
+
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+import tsmix
+from experiments._study.paper_fit import paper_temperature
+
+PROTOCOLS = ("standard", "paper")
+# Which metric the tables call "ACE".
+ACE = {"standard": "adaptive_ce", "paper": "average_ce"}
+EXPLANATION = (
+    "The standard protocol is the paper's text: the temperature minimises the calibration NLL, "
+    "batch norm uses statistics re-estimated on the clean training inputs, ECE is top-label, and "
+    "ACE has equal-mass bins. The paper protocol is the authors' published code: 20 short L-BFGS "
+    "steps that leave T near 1, each test batch's own statistics, positive-class ECE for two "
+    "classes, and ACE as the plain mean over non-empty bins."
+)
+
+Row = dict[str, Any]
+Labelled = tuple[np.ndarray, np.ndarray]
+
+
+def calibration_mode(protocol: str, num_classes: int) -> Literal["top_label", "positive_class"]:
+    return "positive_class" if protocol == "paper" and num_classes == 2 else "top_label"
+
+
+def score_model(
+    protocol: str, calibration: Labelled, test: Labelled, posterior_logits: np.ndarray | None
+) -> list[Row]:
+    """A row without temperature scaling, and one with it."""
+    logits, labels = test
+    if protocol == "paper":
+        temperature, status = paper_temperature(*calibration), "not_converged"
+    else:
+        fit = tsmix.fit_temperature(*calibration)
+        temperature, status = float(fit.temperature), _status_name(fit)
+    oracle = _oracle(logits, posterior_logits)
+    return [
+        score(protocol, logits, labels, posterior_logits) | oracle,
+        score(protocol, logits / temperature, labels, posterior_logits)
+        | {"scaled": True, "temperature": temperature, "status": status}
+        | oracle,
+    ]
+
+
+def score(
+    protocol: str, logits: np.ndarray, labels: np.ndarray, posterior_logits: np.ndarray | None
+) -> Row:
+    """The row of predictions as they stand. `kl` needs the true posterior."""
+    row: Row = {"protocol": protocol, "scaled": False, "temperature": 1.0, "status": None}
+    row["n"] = len(labels)
+    for key, metric in (
+        ("accuracy", tsmix.accuracy),
+        ("nll", tsmix.negative_log_likelihood),
+        ("brier", tsmix.brier_score),
+    ):
+        row[key] = float(metric(logits, labels))
+    mode = calibration_mode(protocol, logits.shape[-1])
+    errors: dict[str, Any] = {
+        "ece": tsmix.expected_calibration_error,
+        "adaptive_ce": tsmix.adaptive_calibration_error,
+        "average_ce": tsmix.average_calibration_error,
+        "maximum_ce": tsmix.maximum_calibration_error,
+        "smooth_ce": tsmix.smooth_calibration_error,
+    }
+    row |= {key: float(error(logits, labels, mode=mode)) for key, error in errors.items()}
+    row["kl"] = None
+    if posterior_logits is not None:
+        row["kl"] = _kl(logits, posterior_logits)
+    return row
+
+
+def _oracle(logits: np.ndarray, posterior_logits: np.ndarray | None) -> Row:
+    """Eq. 2.4, on the test inputs."""
+    if posterior_logits is None:
+        return {}
+    fit = tsmix.fit_temperature(logits, jax.nn.softmax(posterior_logits))
+    return {
+        "oracle_temperature": float(fit.temperature),
+        "oracle_status": _status_name(fit),
+        "oracle_kl": _kl(logits / float(fit.temperature), posterior_logits),
+    }
+
+
+def _kl(logits: np.ndarray, posterior_logits: np.ndarray) -> float:
+    # Rounding can take a divergence of zero just below it.
+    return max(0.0, float(tsmix.kl_divergence(logits, jax.nn.softmax(posterior_logits))))
+
+
+def _status_name(fit: tsmix.TemperatureFit) -> str:
+    return tsmix.FitStatus(int(fit.status)).name.lower()

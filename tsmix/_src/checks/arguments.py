@@ -1,0 +1,119 @@
+"""Conversion of arguments, and the checks that need no look at an array's values."""
+
+import math
+import numbers
+from collections.abc import Collection, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+ArrayLike: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
+INT32 = np.iinfo(np.int32)
+
+
+def as_array(name: str, value: Any) -> Any:
+    """A JAX or NumPy array of real numbers or booleans. Host data stays on the host."""
+    if not isinstance(value, jax.Array):
+        try:
+            value = np.asarray(value)
+        except jax.errors.TracerArrayConversionError:
+            value = jnp.asarray(value)  # a list that holds tracers
+        except ValueError as error:
+            raise ValueError(f"{name} must be a rectangular array: {error}") from None
+        if not value.dtype.isnative:
+            value = value.astype(value.dtype.newbyteorder("="))
+    if not (is_floating(value) or is_integral(value)):
+        raise TypeError(f"{name} must hold real numbers, not {value.dtype}")
+    return value
+
+
+def as_floats(name: str, value: Any) -> Any:
+    """As `as_array`, with integers made floating before JAX could wrap them to 32 bits."""
+    array = as_array(name, value)
+    return array if is_floating(array) else array.astype(np.float32)
+
+
+def as_indices(array: Any) -> Any:
+    """Saturates wide host integers: converted by JAX, 2**32 + 1 would become a valid 1."""
+    if isinstance(array, jax.Array) or np.can_cast(array.dtype, np.int32):
+        return array
+    return np.clip(array, max(INT32.min, np.iinfo(array.dtype).min), INT32.max).astype(np.int32)
+
+
+def as_mask(mask: Any, shape: tuple[int, ...]) -> Any:
+    if mask is None:
+        return None
+    mask = as_array("mask", mask)
+    if mask.dtype != np.bool_:
+        raise TypeError(f"mask must be boolean (True keeps an example), not {mask.dtype}")
+    require_shape("mask", mask, shape)
+    return mask
+
+
+def is_floating(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.floating)
+
+
+def is_integral(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.integer) or array.dtype == np.bool_
+
+
+def is_concrete(value: Any) -> bool:
+    return not isinstance(value, jax.core.Tracer)
+
+
+def wide_dtype(*arrays: Any) -> np.dtype:
+    """Float32, or the widest floating dtype among the arrays."""
+    wide = any(is_floating(array) and array.dtype.itemsize > 4 for array in arrays)
+    return jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32)
+
+
+def widen(array: jax.Array) -> jax.Array:
+    return array.astype(wide_dtype(array))
+
+
+def require_shape(name: str, array: Any, shape: tuple[int, ...]) -> None:
+    if array.shape != shape:
+        raise ValueError(
+            f"{name} must have shape {shape}, one value per example, not {array.shape}"
+        )
+
+
+def require_int(name: str, value: Any, minimum: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a Python integer (static under jit), not {value!r}")
+    if int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {value}")
+    return int(value)
+
+
+def require_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def positive_scalar(name: str, value: Any) -> Any:
+    """Raises for a concrete value that is not positive; a traced one is the kernel's job."""
+    value = _scalar(name, value)
+    if is_concrete(value):
+        limits = np.finfo(wide_dtype(value))
+        if not float(limits.tiny) <= float(value) <= float(limits.max):
+            raise ValueError(f"{name} must be positive and finite in {limits.dtype}, not {value}")
+    return value
+
+
+def bounded_scalar(name: str, value: Any, low: float, high: float = math.inf) -> Any:
+    """As `positive_scalar`, for a finite value within `[low, high]`."""
+    value = _scalar(name, value)
+    if is_concrete(value) and not (low <= float(value) <= high and math.isfinite(value)):
+        raise ValueError(f"{name} must be a finite number in [{low}, {high}], not {value}")
+    return value
+
+
+def _scalar(name: str, value: Any) -> Any:
+    array = as_floats(name, value)
+    if array.ndim:
+        raise ValueError(f"{name} must be a scalar, not of shape {array.shape}; see jax.vmap")
+    return array

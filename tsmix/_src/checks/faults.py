@@ -1,0 +1,149 @@
+"""Finds and names the bad value behind a kernel's validity flag, on the host."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from tsmix._src.checks.arguments import INT32, is_concrete, is_floating
+from tsmix._src.checks.examples import Examples
+from tsmix._src.checks.validity import simplex_tolerance
+
+Result = TypeVar("Result")
+Index = tuple[int, ...]
+Fault = tuple[np.ndarray, Callable[[Index, str], str]]
+
+_USE_MASK = "fix it, or leave the row out with mask"
+
+
+def checked(
+    outcome: tuple[Result, jax.Array],
+    examples: Examples,
+    *,
+    needs_support: bool = False,
+    otherwise: str = "the values overflow the floating-point range; rescale logits or weights",
+) -> Result:
+    """Unpacks a kernel's `(result, valid)`. Raises when the flag is concrete and false.
+
+    `needs_support` makes it a fault that a label's class has probability zero.
+    """
+    result, valid = outcome
+    if is_concrete(valid) and not valid:
+        raise ValueError(_explain(examples, needs_support) or otherwise)
+    return result
+
+
+def _explain(examples: Examples, needs_support: bool) -> str | None:
+    # Outside jit, stop_gradient unwraps the tracers of jax.grad.
+    examples = jax.tree.map(
+        lambda leaf: np.asarray(leaf if is_concrete(leaf) else jax.lax.stop_gradient(leaf)),
+        examples,
+    )
+    kept = np.ones(examples.batch_shape, bool) if examples.mask is None else examples.mask
+    with np.errstate(all="ignore"):
+        faults = list(_faults(examples, needs_support))
+    found = [
+        (tuple(map(int, np.argwhere(bad & kept)[0])), describe)
+        for bad, describe in faults
+        if np.any(bad & kept)
+    ]
+    if found:
+        index, describe = min(found, key=lambda fault: fault[0])
+        return describe(index, f"row {index if len(index) > 1 else sum(index)}")
+    if kept.size == 0:
+        return f"no example is left: {examples.kind} is empty; pass at least one row"
+    if not kept.any():
+        return "no example is left: mask is False for every row; True keeps a row"
+    if examples.weights is not None and not examples.weights[kept].any():
+        return "no example is left: weights is 0 for every row; give some row a positive weight"
+    return None
+
+
+def _faults(examples: Examples, needs_support: bool) -> Iterator[Fault]:
+    if examples.kind == "confidences":
+        yield _interval_fault("confidences", examples.scores)
+        if examples.labels is not None:
+            yield _interval_fault("outcomes", examples.labels)
+    else:
+        if examples.kind == "logits":
+            yield from _logit_faults(_as_computed(examples.scores))
+        else:
+            yield from _simplex_faults("probs", examples.scores, "if they are logits, pass logits")
+        if examples.labels is not None:
+            yield from _label_faults(examples.labels, examples.num_classes)
+    if examples.weights is not None:
+        weights = _as_computed(examples.weights)
+        yield (
+            ~((weights >= 0) & (weights < np.inf)),
+            lambda i, row: f"weights has {weights[i]} in {row}; weights must be finite and >= 0",
+        )
+    if needs_support:
+        yield _support_fault(examples)
+
+
+def _logit_faults(logits: np.ndarray) -> Iterator[Fault]:
+    yield np.isnan(logits).any(-1), lambda _, row: f"logits has NaN in {row}; {_USE_MASK}"
+    yield (
+        np.isposinf(logits).any(-1),
+        lambda _, row: f"logits has +inf in {row}; for certainty, give the other classes -inf",
+    )
+    yield np.isneginf(logits).all(-1), lambda _, row: f"logits is all -inf in {row}; {_USE_MASK}"
+
+
+def _label_faults(labels: np.ndarray, num_classes: int) -> Iterator[Fault]:
+    if is_floating(labels):
+        yield from _simplex_faults("soft labels", labels, "divide counts by their sum")
+        return
+
+    def describe(index: Index, row: str) -> str:
+        label = int(labels[index])
+        shown = f"label {label}" + (" or beyond" if label in (INT32.min, INT32.max) else "")
+        return (
+            f"labels has {shown} in {row}, but there are {num_classes} classes, "
+            f"0 to {num_classes - 1}; leave padding or ignored rows out with mask"
+        )
+
+    yield (labels < 0) | (labels.astype(np.float64) >= num_classes), describe
+
+
+def _simplex_faults(name: str, probs: np.ndarray, remedy: str) -> Iterator[Fault]:
+    tolerance, values = simplex_tolerance(probs.dtype), probs.astype(np.float64)
+    sums = values.sum(-1)
+    yield np.isnan(values).any(-1), lambda _, row: f"{name} has NaN in {row}; {_USE_MASK}"
+    yield (
+        ((values < 0) | (values > 1 + tolerance)).any(-1),
+        lambda _, row: f"{name} has probabilities outside [0, 1] in {row}; {remedy}",
+    )
+    yield (
+        np.abs(sums - 1) > tolerance,
+        lambda i, row: f"{name} must sum to 1, but {row} sums to {sums[i]:.6g}; {remedy}",
+    )
+
+
+def _interval_fault(name: str, array: np.ndarray) -> Fault:
+    values = array.astype(np.float64)
+    return (
+        ~((values >= 0) & (values <= 1 + simplex_tolerance(array.dtype))),
+        lambda i, row: f"{name} has {values[i]:.6g} in {row}, outside [0, 1]; {_USE_MASK}",
+    )
+
+
+def _support_fault(examples: Examples) -> Fault:
+    labels = examples.labels
+    if not is_floating(labels):
+        labels = labels[..., None] == np.arange(examples.num_classes)
+    bad = ((labels > 0) & np.isneginf(_as_computed(examples.scores))).any(-1)
+    return (
+        bad if examples.weights is None else bad & (examples.weights > 0),
+        lambda _, row: (
+            f"logits gives the true class of {row} probability 0 (-inf), at every temperature; "
+            "clip the probabilities, or leave the row out with mask"
+        ),
+    )
+
+
+def _as_computed(array: np.ndarray) -> Any:
+    """The values as the kernel saw them: without x64, a float64 may overflow to infinity."""
+    wide = array.dtype.itemsize > 4
+    return array.astype(jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32))

@@ -1,0 +1,61 @@
+"""Checks of values inside a kernel. They give flags, and never synchronise with the host."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from tsmix._src.checks.arguments import is_floating, widen
+from tsmix._src.checks.examples import Examples
+
+
+def simplex_tolerance(dtype: Any) -> float:
+    """How far from 1 a row of probabilities may sum: files round them, and so do narrow dtypes."""
+    return max(1.001e-3, 2 * float(jnp.finfo(dtype).eps))
+
+
+def on_simplex(probs: jax.Array) -> jax.Array:
+    wide = widen(probs)
+    sums_to_one = jnp.abs(wide.sum(-1) - 1) <= simplex_tolerance(probs.dtype)
+    return sums_to_one & (wide.min(-1) >= 0)
+
+
+def in_unit_interval(values: jax.Array) -> jax.Array:
+    return (values >= 0) & (widen(values) <= 1 + simplex_tolerance(values.dtype))
+
+
+def valid_labels(labels: jax.Array, num_classes: int) -> jax.Array:
+    if is_floating(labels):
+        return on_simplex(labels)
+    return in_range(labels, num_classes)
+
+
+def in_range(indices: jax.Array, size: int) -> jax.Array:
+    if indices.dtype.itemsize < 4:  # `size` may not fit the dtype
+        indices = indices.astype(jnp.int32)
+    return (indices >= 0) & (indices < size)
+
+
+def valid_logits(logits: jax.Array) -> jax.Array:
+    return (logits < jnp.inf).all(-1) & (logits > -jnp.inf).any(-1)
+
+
+def is_positive(value: jax.Array) -> jax.Array:
+    return (value > 0) & (value < jnp.inf)
+
+
+def all_valid(rows: Examples, valid_rows: jax.Array) -> jax.Array:
+    """Whether every row and weight is valid, and some example is left."""
+    return jnp.all(valid_rows & (rows.weights >= 0)) & is_positive(rows.weights.sum())
+
+
+def poison(tree: Any, valid: jax.Array) -> Any:
+    """Makes floating leaves NaN where not valid; by a product, so that gradients are NaN too."""
+
+    def spoil(leaf: jax.Array) -> jax.Array:
+        if not is_floating(leaf):
+            return leaf
+        factor = jnp.where(valid, 1, jnp.nan).astype(leaf.dtype)
+        return leaf * factor.reshape(factor.shape + (1,) * (leaf.ndim - factor.ndim))
+
+    return jax.tree.map(spoil, tree)

@@ -1,0 +1,61 @@
+"""Logits from the other forms that predictions come in."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tsmix._src.checks import arguments, validity
+from tsmix._src.checks.arguments import ArrayLike
+from tsmix._src.checks.examples import Examples, as_class_scores, blank_masked
+from tsmix._src.checks.faults import checked
+
+
+def logits_from_probs(probs: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+    """The logarithm of probabilities `[..., K]`; a zero becomes `-inf`. Nothing is clipped.
+
+    A row must sum to 1 within 0.001, unless `mask` leaves it out.
+
+    >>> import tsmix
+    >>> tsmix.logits_from_probs([1.0, 0.0]).tolist()
+    [0.0, -inf]
+    """
+    values = as_class_scores("probs", probs)
+    examples = Examples(values, None, arguments.as_mask(mask, values.shape[:-1]), None, "probs")
+    host_logits = None
+    if isinstance(values, np.ndarray):
+        # XLA would read a probability below 1e-38 as zero.
+        with np.errstate(divide="ignore", invalid="ignore"):
+            host_logits = np.log(values, dtype=np.float64).astype(arguments.wide_dtype(values))
+    return checked(_logits_from_probs(examples, host_logits), examples)
+
+
+def logits_from_binary(scores: ArrayLike) -> jax.Array:
+    """Turns each log-odds `z` of class 1 into the two logits `(0, z)`: `[...]` to `[..., 2]`.
+
+    >>> import tsmix
+    >>> tsmix.logits_from_binary([2.0, float("inf")]).tolist()
+    [[0.0, 2.0], [-inf, 0.0]]
+    """
+    return _logits_from_binary(arguments.as_floats("scores", scores))
+
+
+@jax.jit
+def _logits_from_probs(
+    examples: Examples, host_logits: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    probs = blank_masked(examples.scores, examples.mask)
+    valid = validity.on_simplex(probs)
+    if host_logits is None:
+        logs = jnp.log(arguments.widen(jnp.where(probs == 0, 1, probs)))
+        logits = jnp.where(probs == 0, -jnp.inf, logs)
+    else:
+        logits = host_logits
+    return validity.poison(logits, valid), valid.all()
+
+
+@jax.jit
+def _logits_from_binary(scores: jax.Array) -> jax.Array:
+    scores = arguments.widen(scores)
+    certain = jnp.isposinf(scores)
+    first = jnp.where(certain, -jnp.inf, jnp.zeros_like(scores))
+    return jnp.stack([first, jnp.where(certain, 0, scores)], axis=-1)

@@ -1,0 +1,81 @@
+"""The cross-entropy."""
+
+import jax
+import jax.numpy as jnp
+
+from tsmix._src.checks import arguments, validity
+from tsmix._src.checks.arguments import ArrayLike
+from tsmix._src.checks.examples import Examples, blank_masked, prepare
+from tsmix._src.rowwise import row_sums
+
+
+def softmax_cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    label_smoothing: jax.typing.ArrayLike = 0.0,
+) -> jax.Array:
+    """The loss `-sum_k y_k log softmax(z)_k` of each example, in nats.
+
+    Args:
+      logits: `[..., K]`; `-inf` means probability zero.
+      labels: Integers `[...]` or soft labels `[..., K]`.
+      mask: Booleans `[...]`. Where it is false, the loss and its gradient are 0.
+      label_smoothing: The share of each label that is spread evenly over all K classes.
+
+    Returns:
+      Losses `[...]`, float32 or wider; NaN for a row with a bad value.
+
+    >>> import tsmix
+    >>> losses = tsmix.softmax_cross_entropy([[0.0, 0.0], [9.0, 1.0]], [1, 0], mask=[True, False])
+    >>> [round(float(loss), 4) for loss in losses]
+    [0.6931, 0.0]
+    """
+    smoothing = arguments.bounded_scalar("label_smoothing", label_smoothing, 0, 1)
+    unsmoothed = arguments.is_concrete(smoothing) and smoothing == 0
+    return _softmax_cross_entropy(prepare(logits, labels, mask), None if unsmoothed else smoothing)
+
+
+@jax.jit
+def _softmax_cross_entropy(examples: Examples, smoothing: jax.Array | None) -> jax.Array:
+    logits = blank_masked(examples.scores, examples.mask)
+    labels = blank_masked(examples.labels, examples.mask)
+    valid = validity.valid_labels(labels, examples.num_classes)
+    if smoothing is not None:
+        targets = soft_labels(labels, examples.num_classes, arguments.wide_dtype(logits, labels))
+        share = smoothing.astype(targets.dtype)
+        labels = (1 - share) * targets + share / examples.num_classes
+        valid &= (share >= 0) & (share <= 1)
+    losses = validity.poison(cross_entropy(logits, labels), valid)
+    return losses if examples.mask is None else jnp.where(examples.mask, losses, 0)
+
+
+def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """The bare formula. Bad logits give NaN by themselves; the caller checks the labels."""
+    logits = logits.astype(arguments.wide_dtype(logits, labels))
+    top = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+    log_norm = jnp.log(row_sums(jnp.exp(logits - top))[0])
+    if arguments.is_floating(labels):
+        log_norm *= labels.astype(logits.dtype).sum(-1)
+    return log_norm + label_gap(logits, top, labels)
+
+
+def label_gap(logits: jax.Array, top: jax.Array, labels: jax.Array) -> jax.Array:
+    """How far the label's logit lies below `top`, which is `[..., 1]`."""
+    if not arguments.is_floating(labels):
+        return top[..., 0] - pick(logits, labels)
+    gaps = jnp.where((labels == 0) & jnp.isneginf(logits - top), 0, top - logits)
+    return row_sums(labels.astype(gaps.dtype) * gaps)[0]
+
+
+def pick(matrix: jax.Array, columns: jax.Array) -> jax.Array:
+    """One entry of each row."""
+    columns = columns.astype(jnp.int32)[..., None]
+    return jnp.take_along_axis(matrix, columns, axis=-1, mode="clip")[..., 0]
+
+
+def soft_labels(labels: jax.Array, num_classes: int, dtype: jax.typing.DTypeLike) -> jax.Array:
+    if arguments.is_floating(labels):
+        return labels.astype(dtype)
+    return jax.nn.one_hot(labels.astype(jnp.int32), num_classes, dtype=dtype)

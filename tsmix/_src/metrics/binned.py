@@ -1,0 +1,184 @@
+"""The binned calibration errors."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from tsmix._src.checks import validity
+from tsmix._src.checks.arguments import ArrayLike
+from tsmix._src.checks.examples import Examples, Predictions
+from tsmix._src.checks.faults import checked
+from tsmix._src.metrics.bins import Binning, assign_bins, bin_means, bin_sums, check_binning
+from tsmix._src.metrics.forecasts import Forecasts, Mode, map_forecasts, prepare_forecasts
+
+# Maps each bin's weight and its sum of confidence minus outcome to an error.
+GapSummary = Callable[[jax.Array, jax.Array], jax.Array]
+
+
+def expected_calibration_error(
+    logits: Predictions,
+    labels: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    num_bins: int = 15,
+    mode: Mode = "top_label",
+) -> jax.Array:
+    """The ECE (Eq. 2.2): `sum_b (n_b / n) |confidence_b - accuracy_b|` over equal-width bins.
+
+    Args:
+      logits: `[..., K]`, or `Probabilities`, or `Confidences`.
+      labels: Integers `[...]` or soft labels `[..., K]`; with `Confidences`, outcomes `[...]`.
+      mask: Booleans `[...]`; false leaves a row out.
+      weights: Non-negative `[...]`; a weight of 2 counts as a repeated row.
+      num_bins: The number of bins. Each is `(lo, hi]`, and the first includes 0.
+      mode: Which probability is scored: `"top_label"` the largest; `"positive_class"` that of
+        class 1 of 2; `"classwise"` each class's in turn, with the mean over classes.
+
+    >>> import tsmix
+    >>> float(tsmix.expected_calibration_error([[0.0, 0.0]] * 4, [0, 0, 0, 1]))
+    0.25
+    """
+    examples = prepare_forecasts(logits, labels, mask, weights, mode)
+    return _error(examples, expected_gap, num_bins, mode, "equal_width")
+
+
+def adaptive_calibration_error(
+    logits: Predictions,
+    labels: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    num_bins: int = 15,
+    mode: Mode = "top_label",
+) -> jax.Array:
+    """As `expected_calibration_error`, over bins of equal mass (Nixon et al., arXiv 1904.01685).
+
+    The edges are quantiles of the confidences, so tied values always share a bin.
+
+    >>> import tsmix
+    >>> forecasts = tsmix.Confidences([0.75] * 4)
+    >>> float(tsmix.adaptive_calibration_error(forecasts, [1, 1, 1, 0], num_bins=4))
+    0.0
+    """
+    examples = prepare_forecasts(logits, labels, mask, weights, mode)
+    return _error(examples, expected_gap, num_bins, mode, "equal_mass")
+
+
+def average_calibration_error(
+    logits: Predictions,
+    labels: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    num_bins: int = 15,
+    mode: Mode = "top_label",
+) -> jax.Array:
+    """As `expected_calibration_error`, but every non-empty bin counts the same.
+
+    >>> import tsmix
+    >>> float(tsmix.average_calibration_error(tsmix.Confidences([0.5, 1.0, 1.0]), [0, 1, 1]))
+    0.25
+    """
+    examples = prepare_forecasts(logits, labels, mask, weights, mode)
+    return _error(examples, average_gap, num_bins, mode, "equal_width")
+
+
+def maximum_calibration_error(
+    logits: Predictions,
+    labels: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    num_bins: int = 15,
+    mode: Mode = "top_label",
+) -> jax.Array:
+    """As `expected_calibration_error`, but the largest gap of any bin (classwise: of any class).
+
+    >>> import tsmix
+    >>> float(tsmix.maximum_calibration_error(tsmix.Confidences([0.5, 1.0, 1.0]), [0, 1, 1]))
+    0.5
+    """
+    examples = prepare_forecasts(logits, labels, mask, weights, mode)
+    return _error(examples, maximum_gap, num_bins, mode, "equal_width")
+
+
+def debiased_squared_calibration_error(
+    logits: Predictions,
+    labels: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    num_bins: int = 15,
+    mode: Mode = "top_label",
+    binning: Binning = "equal_mass",
+) -> jax.Array:
+    """The squared calibration error less its sampling noise (Kumar et al., arXiv 1909.10155).
+
+    It is `sum_b (n_b / n) ((confidence_b - accuracy_b)^2 - v_b / (n_b - 1))`, where `v_b` is the
+    variance of the bin's outcomes. It may be negative, so no root is taken. Weights are counts
+    here; a bin of fewer than two rows adds nothing.
+
+    >>> import tsmix
+    >>> forecasts = tsmix.Confidences([0.5, 0.5])
+    >>> float(tsmix.debiased_squared_calibration_error(forecasts, [0, 1]))
+    -0.25
+    """
+    examples = prepare_forecasts(logits, labels, mask, weights, mode)
+    check_binning(num_bins, binning)
+    return checked(
+        _debiased_error(examples, num_bins, mode, binning),
+        examples,
+        otherwise="no bin holds two rows (weights are counts here); use fewer bins or more rows",
+    )
+
+
+def expected_gap(count: jax.Array, residual: jax.Array) -> jax.Array:
+    return jnp.abs(residual).sum() / count.sum()
+
+
+def average_gap(count: jax.Array, residual: jax.Array) -> jax.Array:
+    return jnp.abs(bin_means(residual, count)).sum() / jnp.sum(count > 0, dtype=count.dtype)
+
+
+def maximum_gap(count: jax.Array, residual: jax.Array) -> jax.Array:
+    return jnp.abs(bin_means(residual, count)).max()
+
+
+def _error(
+    examples: Examples, summary: GapSummary, num_bins: int, mode: Mode, binning: Binning
+) -> jax.Array:
+    check_binning(num_bins, binning)
+    return checked(_binned_error(examples, summary, num_bins, mode, binning), examples)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _binned_error(
+    examples: Examples, summary: GapSummary, num_bins: int, mode: Mode, binning: Binning
+) -> tuple[jax.Array, jax.Array]:
+    def error(forecasts: Forecasts) -> jax.Array:
+        _, index = assign_bins(forecasts, num_bins, binning)
+        return summary(*bin_sums(index, num_bins, forecasts.weights, forecasts.residual))
+
+    errors, valid = map_forecasts(error, examples.rows(), mode)
+    return (errors.max() if summary is maximum_gap else errors.mean()), valid
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _debiased_error(
+    examples: Examples, num_bins: int, mode: Mode, binning: Binning
+) -> tuple[jax.Array, jax.Array]:
+    def error(forecasts: Forecasts) -> jax.Array:
+        _, index = assign_bins(forecasts, num_bins, binning)
+        columns = forecasts.residual, forecasts.outcome, forecasts.outcome**2
+        count, *sums = bin_sums(index, num_bins, forecasts.weights, *columns)
+        gap, mean, mean_square = (bin_means(total, count) for total in sums)
+        enough = count >= 2
+        noise = (mean_square - mean**2) / jnp.where(enough, count - 1, 1)
+        total = jnp.where(enough, count * (gap**2 - noise), 0).sum()
+        return validity.poison(total / count.sum(), enough.any())
+
+    errors, _ = map_forecasts(error, examples.rows(), mode)
+    return errors.mean(), ~jnp.isnan(errors).any()

@@ -1,0 +1,124 @@
+"""Bins of forecasts, of equal width or of equal mass. A bin is `(lo, hi]`; the first includes 0."""
+
+import dataclasses
+import functools
+from typing import Literal, TypeAlias, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tsmix._src.checks import arguments
+from tsmix._src.checks.arguments import ArrayLike
+from tsmix._src.checks.examples import Examples, Predictions
+from tsmix._src.checks.faults import checked
+from tsmix._src.metrics.forecasts import Forecasts, Mode, map_forecasts, prepare_forecasts
+from tsmix._src.rowwise import bucket_sums
+
+Binning: TypeAlias = Literal["equal_width", "equal_mass"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ReliabilityBins:
+    """The result of `reliability_bins`. Classwise, each array has a leading class axis.
+
+    Attributes:
+      edges: `[B + 1]`, from 0 to 1.
+      count: `[B]`, the rows in each bin, or their total weight.
+      confidence: `[B]`, the mean forecast; NaN in an empty bin.
+      accuracy: `[B]`, how often the event happened; NaN in an empty bin.
+    """
+
+    edges: jax.Array
+    count: jax.Array
+    confidence: jax.Array
+    accuracy: jax.Array
+
+
+def reliability_bins(
+    logits: Predictions,
+    labels: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    num_bins: int = 15,
+    mode: Mode = "top_label",
+    binning: Binning = "equal_width",
+) -> ReliabilityBins:
+    """The numbers of a reliability diagram. `binning="equal_mass"` gives the adaptive bins.
+
+    The other arguments are those of `expected_calibration_error`.
+
+    >>> import tsmix
+    >>> bins = tsmix.reliability_bins(tsmix.Confidences([0.75, 0.75]), [1, 0], num_bins=2)
+    >>> bins.count.tolist(), bins.accuracy.tolist()
+    ([0.0, 2.0], [nan, 0.5])
+    """
+    examples = prepare_forecasts(logits, labels, mask, weights, mode)
+    check_binning(num_bins, binning)
+    return checked(_reliability_bins(examples, num_bins, mode, binning), examples)
+
+
+def check_binning(num_bins: int, binning: Binning) -> None:
+    arguments.require_int("num_bins", num_bins, 1)
+    arguments.require_choice("binning", binning, get_args(Binning))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _reliability_bins(
+    examples: Examples, num_bins: int, mode: Mode, binning: Binning
+) -> tuple[ReliabilityBins, jax.Array]:
+    def summarise(forecasts: Forecasts) -> ReliabilityBins:
+        confidence = arguments.widen(forecasts.confidence)
+        edges, index = assign_bins(forecasts, num_bins, binning)
+        count, *sums = bin_sums(index, num_bins, forecasts.weights, confidence, forecasts.outcome)
+        means = [jnp.where(count > 0, bin_means(total, count), jnp.nan) for total in sums]
+        return ReliabilityBins(edges, count, *means)
+
+    return map_forecasts(summarise, examples.rows(), mode)
+
+
+def assign_bins(
+    forecasts: Forecasts, num_bins: int, binning: Binning
+) -> tuple[jax.Array, jax.Array]:
+    """The edges, and each row's bin."""
+    confidence, _, weights = jax.lax.stop_gradient(forecasts)
+    if binning == "equal_width":
+        edges = jnp.asarray(np.arange(num_bins + 1) / num_bins, arguments.wide_dtype(confidence))
+        return edges, equal_width_index(confidence, num_bins)
+    confidence = arguments.widen(confidence)
+    ordered, ordered_weights = jax.lax.sort((confidence, weights), num_keys=1)
+    inner = ordered[quantile_positions(ordered_weights, num_bins)]
+    edges = jnp.pad(inner, 1, constant_values=(0, 1))
+    return edges, jnp.searchsorted(inner, confidence, method="scan_unrolled").astype(jnp.int32)
+
+
+def equal_width_index(confidence: jax.Array, num_bins: int) -> jax.Array:
+    # Edges rounded as the values were, so that 0.7 lies on the edge 7/10 in every dtype.
+    edges = arguments.widen(jnp.asarray(np.arange(num_bins + 1) / num_bins, confidence.dtype))
+    values = arguments.widen(confidence)
+    nearest = jnp.clip(jnp.round(values * num_bins).astype(jnp.int32), 0, num_bins)
+    return jnp.clip(jnp.where(values > edges[nearest], nearest, nearest - 1), 0, num_bins - 1)
+
+
+def quantile_positions(ordered_weights: jax.Array, num_bins: int) -> jax.Array:
+    """For j from 1 to B - 1, the first position at which j / B of the weight is reached."""
+    reached = jnp.cumsum(ordered_weights)
+    # The slack keeps rounding from moving an edge that falls exactly between two rows.
+    slack = 1 - 4 * float(jnp.finfo(reached.dtype).eps)
+    shares = jnp.asarray(np.arange(1, num_bins) / num_bins * slack, reached.dtype)
+    return jnp.searchsorted(reached, shares * reached[-1], method="scan_unrolled")
+
+
+def bin_sums(
+    index: jax.Array, num_bins: int, weights: jax.Array, *columns: jax.Array
+) -> list[jax.Array]:
+    """Each bin's weight, then its weighted sum of each column."""
+    values = jnp.stack([weights, *(weights * column for column in columns)], axis=1)
+    return list(bucket_sums(index, values, num_bins).T)
+
+
+def bin_means(total: jax.Array, count: jax.Array) -> jax.Array:
+    """Zero in an empty bin."""
+    return total / jnp.where(count > 0, count, 1)

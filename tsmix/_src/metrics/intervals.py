@@ -1,0 +1,192 @@
+"""How far a metric moves by chance: the bootstrap, and its value under perfect calibration."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from tsmix._src.checks import arguments, validity
+from tsmix._src.checks.arguments import ArrayLike
+from tsmix._src.checks.examples import Examples, Predictions, prepare
+
+Metric = Callable[..., jax.Array]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Interval:
+    """An `estimate`, and the `low` and `high` ends of the central interval of its resamples."""
+
+    estimate: jax.Array
+    low: jax.Array
+    high: jax.Array
+
+
+def bootstrap_interval(
+    key: jax.Array,
+    metric: Metric,
+    logits: Predictions,
+    labels: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    num_resamples: int = 1000,
+    level: float = 0.95,
+) -> Interval:
+    """A metric with its percentile bootstrap interval.
+
+    Noise adds to a calibration error, so for a nearly calibrated model the interval sits high and
+    can lie above the estimate; compare with `calibrated_baseline` there.
+
+    Args:
+      key: A random key.
+      metric: Any JAX function `metric(logits, labels)` that gives a scalar. It also gets `mask=`
+        and `weights=` if they are given here. Each new function object is compiled anew.
+      logits: Whatever the metric takes.
+      labels: Likewise.
+      mask: Masked rows are never drawn.
+      weights: Rows are drawn with equal chance, and keep their weights.
+      num_resamples: How many resamples to score.
+      level: The share of the resamples that the interval holds.
+
+    >>> import jax, tsmix
+    >>> logits, labels = [[1.0, 0.0]] * 100, [0] * 75 + [1] * 25
+    >>> result = tsmix.bootstrap_interval(jax.random.key(0), tsmix.accuracy, logits, labels)
+    >>> bool(0.6 < result.low < result.estimate < result.high < 0.9)
+    True
+    """
+    _check_options(metric, num_resamples, level)
+    examples = prepare(logits, labels, mask, weights, logits_only=False)
+    estimate = _evaluate(metric, examples)
+    return _interval(estimate, _bootstrap(key, examples, metric, num_resamples), level)
+
+
+def bootstrap_difference(
+    key: jax.Array,
+    metric: Metric,
+    logits_a: Predictions,
+    logits_b: Predictions,
+    labels: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    num_resamples: int = 1000,
+    level: float = 0.95,
+) -> Interval:
+    """`metric(a) - metric(b)` with its paired interval: both models get the same resamples.
+
+    The arguments are those of `bootstrap_interval`.
+
+    >>> import jax, tsmix
+    >>> a, b, labels = [[9.0, 0.0]] * 100, [[1.0, 0.0]] * 100, [0] * 75 + [1] * 25
+    >>> key, nll = jax.random.key(0), tsmix.negative_log_likelihood
+    >>> bool(tsmix.bootstrap_difference(key, nll, a, b, labels).low > 0)
+    True
+    """
+    _check_options(metric, num_resamples, level)
+    a, b = (prepare(x, labels, mask, weights, logits_only=False) for x in (logits_a, logits_b))
+    if a.scores.shape != b.scores.shape:
+        raise ValueError(
+            f"logits_a and logits_b must share a shape, not {a.scores.shape} and {b.scores.shape}"
+        )
+    estimate = _evaluate(metric, a) - _evaluate(metric, b)
+    samples_a, samples_b = (_bootstrap(key, x, metric, num_resamples) for x in (a, b))
+    return _interval(estimate, samples_a - samples_b, level)
+
+
+def calibrated_baseline(
+    key: jax.Array,
+    metric: Metric,
+    logits: Predictions,
+    *,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    num_resamples: int = 1000,
+    level: float = 0.95,
+) -> Interval:
+    """What a metric would show at this sample size if these predictions were exactly calibrated.
+
+    Labels are drawn from the predictions themselves; the estimate is the mean over the draws. An
+    observed ECE above `high` is more than sampling noise. The arguments are those of
+    `bootstrap_interval`.
+
+    >>> import jax, tsmix
+    >>> ece = tsmix.expected_calibration_error
+    >>> baseline = tsmix.calibrated_baseline(jax.random.key(0), ece, [[0.0, 0.0]] * 100)
+    >>> round(float(baseline.estimate), 2)
+    0.04
+    """
+    _check_options(metric, num_resamples, level)
+    examples = prepare(logits, None, mask, weights, logits_only=False, labelled=False)
+    _evaluate(metric, _with_drawn_labels(key, examples))  # raises for a bad value
+    samples = _simulate(key, examples, metric, num_resamples)
+    return _interval(samples.mean(), samples, level)
+
+
+def _evaluate(metric: Metric, examples: Examples) -> jax.Array:
+    options: dict[str, Any] = {"mask": examples.mask, "weights": examples.weights}
+    given = {name: value for name, value in options.items() if value is not None}
+    value = metric(examples.predictions, examples.labels, **given)
+    if not isinstance(value, jax.Array) or value.ndim:
+        raise TypeError(f"metric must return a JAX scalar, not {jax.tree.map(jnp.shape, value)}")
+    return arguments.widen(value)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _bootstrap(key: jax.Array, examples: Examples, metric: Metric, num_resamples: int) -> jax.Array:
+    flat = examples.flat()
+    count = len(flat.scores)
+    kept = jnp.ones(count, bool) if flat.mask is None else flat.mask
+    kept_first, num_kept = jnp.argsort(~kept), kept.sum()
+
+    def resample(key: jax.Array) -> jax.Array:
+        draws = jax.random.randint(key, (count,), 0, num_kept)
+        if flat.mask is None:
+            return _evaluate(metric, jax.tree.map(lambda leaf: leaf[draws], flat))
+        drawn = jax.tree.map(lambda leaf: leaf[kept_first[draws]], flat)
+        return _evaluate(metric, dataclasses.replace(drawn, mask=jnp.arange(count) < num_kept))
+
+    return jax.lax.map(resample, jax.random.split(key, num_resamples))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _simulate(key: jax.Array, examples: Examples, metric: Metric, num_resamples: int) -> jax.Array:
+    return jax.lax.map(
+        lambda key: _evaluate(metric, _with_drawn_labels(key, examples)),
+        jax.random.split(key, num_resamples),
+    )
+
+
+@jax.jit
+def _with_drawn_labels(key: jax.Array, examples: Examples) -> Examples:
+    scores = arguments.widen(examples.scores)
+    draws = jax.random.uniform(key, examples.batch_shape, scores.dtype)
+    if examples.kind == "confidences":
+        return dataclasses.replace(examples, labels=(draws < scores).astype(scores.dtype))
+    probs = jax.nn.softmax(scores) if examples.kind == "logits" else scores
+    reached = jnp.cumsum(probs, axis=-1)
+    # Rounding in the running sum must never select a class of probability zero.
+    reached = jnp.where(probs > 0, reached, -1)
+    labels = jnp.argmax(reached >= draws[..., None] * reached.max(-1, keepdims=True), axis=-1)
+    return dataclasses.replace(examples, labels=labels)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _interval(estimate: jax.Array, samples: jax.Array, level: float) -> Interval:
+    # Order statistics, not interpolation, so that an infinite loss stays infinite.
+    ordered = jnp.sort(samples)
+    outside = int((1 - level) / 2 * (len(samples) - 1))
+    interval = Interval(estimate, ordered[outside], ordered[-1 - outside])
+    ends = validity.poison(interval, ~jnp.isnan(samples).any() & ~jnp.isnan(estimate))
+    return dataclasses.replace(ends, estimate=estimate)
+
+
+def _check_options(metric: Metric, num_resamples: int, level: float) -> None:
+    if not callable(metric):
+        raise TypeError(f"metric must be a function such as tsmix.accuracy, not {metric!r}")
+    arguments.require_int("num_resamples", num_resamples, 2)
+    if not (isinstance(level, float) and 0 < level < 1):
+        raise ValueError(f"level must be a Python float between 0 and 1, not {level!r}")

@@ -1,0 +1,22 @@
+"""A multilayer perceptron."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from tsmix._src.models.initializers import dense
+
+
+class MLP(nn.Module):
+    """Maps inputs `[N, ...]`, flattened, to logits through ReLU layers of the given widths."""
+
+    num_classes: int
+    widths: tuple[int, ...] = (256, 256)
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array, *, train: bool = False) -> jax.Array:
+        hidden = inputs.reshape(len(inputs), -1)
+        hidden = hidden.astype(jnp.promote_types(hidden.dtype, jnp.float32))
+        for layer, width in enumerate(self.widths):
+            hidden = nn.relu(dense(hidden, width, f"hidden{layer + 1}"))
+        return dense(hidden, self.num_classes, "head")

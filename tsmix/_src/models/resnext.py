@@ -1,0 +1,147 @@
+"""ResNeXt (Xie et al., arXiv 1611.05431) in its ImageNet form."""
+
+import functools
+from typing import Any, Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from tsmix._src.models import convolution
+from tsmix._src.models.batch_norm import ExamplesLastBatchNorm
+from tsmix._src.models.initializers import dense, uniform_by_fan_in
+
+
+class ResNeXt(nn.Module):
+    """Maps images `[N, H, W, C]` to logits. The defaults are ResNeXt-50 (32x4d).
+
+    Attributes:
+      num_classes: The number of logits.
+      depths: Bottleneck blocks in each stage. Each later stage halves the map and
+        doubles the channels.
+      groups: Groups in each 3x3 convolution.
+      group_width: Channels per group in the first stage.
+      stem_width: Channels of the stem. The first stage puts out four times as many.
+      convolutions: `"native"` is XLA's convolution, `"matmul"` the formulation as matrix
+        products, and `"auto"` takes the latter on the CPU only. All share their variables.
+      axis_name: The mapped axis over which batch norm is synchronised, for a `pmap` of your
+        own. `tsmix.training` does not need it.
+    """
+
+    num_classes: int
+    depths: tuple[int, ...] = (3, 4, 6, 3)
+    groups: int = 32
+    group_width: int = 4
+    stem_width: int = 64
+    convolutions: Literal["auto", "matmul", "native"] = "auto"
+    axis_name: str | None = None
+
+    @nn.compact
+    def __call__(self, images: jax.Array, *, train: bool = False) -> jax.Array:
+        if images.ndim != 4:
+            raise ValueError(f"images must have shape [N, H, W, C], not {images.shape}")
+        matmul = self._uses_matmul()
+        unit = functools.partial(_ConvNorm, matmul=matmul, train=train, axis_name=self.axis_name)
+
+        maps = images.astype(jnp.promote_types(images.dtype, jnp.float32))
+        if matmul:
+            maps = maps.transpose(3, 1, 2, 0)
+        maps = nn.relu(unit(self.stem_width, size=7, stride=2, name="stem")(maps))
+        if matmul:
+            maps = convolution.max_pool(maps)
+        else:
+            maps = nn.max_pool(maps, (3, 3), (2, 2), ((1, 1), (1, 1)))
+
+        for stage, depth in enumerate(self.depths):
+            for block in range(depth):
+                maps = _Bottleneck(
+                    unit,
+                    width=self.groups * self.group_width * 2**stage,
+                    features=4 * self.stem_width * 2**stage,
+                    groups=self.groups,
+                    stride=2 if stage > 0 and block == 0 else 1,
+                    project=block == 0,
+                    name=f"stage{stage + 1}_block{block + 1}",
+                )(maps)
+
+        pooled = maps.mean(axis=(1, 2))
+        return dense(pooled.T if matmul else pooled, self.num_classes, "head")
+
+    def _uses_matmul(self) -> bool:
+        if self.convolutions not in ("auto", "matmul", "native"):
+            raise ValueError(
+                f"convolutions must be 'auto', 'matmul' or 'native', not {self.convolutions!r}"
+            )
+        if self.convolutions == "auto":
+            return jax.default_backend() == "cpu"
+        return self.convolutions == "matmul"
+
+
+class _Bottleneck(nn.Module):
+    unit: Any
+    width: int
+    features: int
+    groups: int
+    stride: int
+    project: bool
+
+    @nn.compact
+    def __call__(self, maps: jax.Array) -> jax.Array:
+        grouped = self.unit(self.width, 3, self.stride, self.groups, name="grouped")
+        branch = nn.relu(self.unit(self.width, name="reduce")(maps))
+        branch = nn.relu(grouped(branch))
+        branch = self.unit(self.features, name="expand")(branch)
+        if self.project:
+            maps = self.unit(self.features, stride=self.stride, name="shortcut")(maps)
+        return nn.relu(maps + branch)
+
+
+class _ConvNorm(nn.Module):
+    features: int
+    size: int = 1
+    stride: int = 1
+    groups: int = 1
+    matmul: bool = False
+    train: bool = False
+    axis_name: str | None = None
+
+    @nn.compact
+    def __call__(self, maps: jax.Array) -> jax.Array:
+        conv: nn.Module
+        norm: Any
+        fan_in = maps.shape[0 if self.matmul else -1] // self.groups * self.size**2
+        initialize = uniform_by_fan_in(fan_in)
+        if self.matmul:
+            conv = _MatmulConv(
+                self.features, self.size, self.stride, self.groups, initialize, name="conv"
+            )
+            norm = ExamplesLastBatchNorm
+        else:
+            conv = nn.Conv(
+                self.features,
+                (self.size, self.size),
+                self.stride,
+                padding=self.size // 2,
+                feature_group_count=self.groups,
+                use_bias=False,
+                kernel_init=initialize,
+                name="conv",
+            )
+            norm = functools.partial(nn.BatchNorm, use_fast_variance=False)
+        return norm(not self.train, momentum=0.9, axis_name=self.axis_name, name="norm")(conv(maps))
+
+
+class _MatmulConv(nn.Module):
+    features: int
+    size: int
+    stride: int
+    groups: int
+    kernel_init: nn.initializers.Initializer
+
+    @nn.compact
+    def __call__(self, maps: jax.Array) -> jax.Array:
+        shape = (self.size, self.size, len(maps) // self.groups, self.features)
+        kernel = self.param("kernel", self.kernel_init, shape, jnp.float32)
+        return convolution.convolve(
+            maps, kernel.astype(maps.dtype), stride=self.stride, groups=self.groups
+        )

@@ -1,0 +1,185 @@
+"""Reliability diagrams and the confidence histogram."""
+
+import statistics
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from matplotlib.axes import Axes
+
+from tsmix._src.checks import arguments
+from tsmix._src.checks.arguments import ArrayLike
+from tsmix._src.checks.examples import Predictions
+from tsmix._src.metrics import smooth
+from tsmix._src.metrics.bins import Binning, ReliabilityBins, reliability_bins
+from tsmix._src.metrics.forecasts import Forecasts, Mode, map_forecasts, prepare_forecasts
+
+_COLOUR, _ACCENT, _GREY = "#2166ac", "#b2182b", "#777777"
+_CURVE_POINTS = 257
+_MIN_BANDWIDTH = 0.005  # narrower than this, the curve's points could not follow it
+
+
+def reliability_diagram(
+    logits: Predictions,
+    labels: ArrayLike,
+    *,
+    ax: Axes | None = None,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    num_bins: int = 15,
+    mode: Mode = "top_label",
+    binning: Binning = "equal_width",
+    level: float = 0.95,
+) -> Axes:
+    """Each bin's accuracy against its mean confidence, with a Wilson interval at `level`.
+
+    An empty bin is left blank. Weights are counts to the intervals. Without `ax`, a new figure is
+    made. The other arguments are those of `tsmix.reliability_bins`.
+    """
+    z = _normal_quantile(level)
+    bins = _bins(logits, labels, mask, weights, num_bins, mode, binning)
+    filled = bins.count > 0
+    confidence, accuracy = bins.confidence[filled], bins.accuracy[filled]
+    low, high = _wilson(accuracy, bins.count[filled], z)
+    ax = _unit_square(ax, mode)
+    ax.vlines(confidence, low, high, color=_COLOUR, alpha=0.6, label=f"{100 * level:g}% interval")
+    ax.plot(confidence, accuracy, "o", color=_COLOUR, markersize=4, clip_on=False, label="Bin")
+    ax.legend(loc="upper left", fontsize="small", frameon=False)
+    return ax
+
+
+def confidence_histogram(
+    logits: Predictions,
+    labels: ArrayLike,
+    *,
+    ax: Axes | None = None,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    num_bins: int = 15,
+    mode: Mode = "top_label",
+) -> Axes:
+    """The share of examples in each bin, with lines at the mean confidence and the accuracy."""
+    bins = _bins(logits, labels, mask, weights, num_bins, mode, "equal_width")
+    shares = bins.count / bins.count.sum()
+    forecast, outcome = _axis_names(mode)
+    ax = _axes(ax)
+    ax.bar(bins.edges[:-1], shares, np.diff(bins.edges), align="edge", color=_COLOUR, ec="white")
+    for name, values, colour, style in (
+        (f"Mean {forecast.split()[0].lower()}", bins.confidence, _ACCENT, "--"),
+        (outcome.split()[0], bins.accuracy, "black", ":"),
+    ):
+        mean = float(np.nansum(shares * values))
+        ax.axvline(mean, color=colour, linestyle=style, label=f"{name} {mean:.3f}")
+    ax.set(xlim=(0, 1), ylim=(0, 1.35 * shares.max()), xlabel=forecast, ylabel="Share of examples")
+    ax.legend(loc="upper left", fontsize="small", edgecolor="none")
+    return ax
+
+
+def smooth_reliability_diagram(
+    logits: Predictions,
+    labels: ArrayLike,
+    *,
+    ax: Axes | None = None,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    mode: Mode = "top_label",
+    bandwidth: float | None = None,
+    level: float = 0.95,
+) -> Axes:
+    """Kernel-smoothed accuracy against smoothed confidence, with a pointwise band at `level`.
+
+    The bandwidth is by default the smooth ECE's own. The curve is left blank where no confidence
+    lies near.
+    """
+    z = _normal_quantile(level)
+    _require_one_curve(mode)
+    error = smooth.smooth_calibration_error(logits, labels, mask=mask, weights=weights, mode=mode)
+    if bandwidth is not None:
+        arguments.positive_scalar("bandwidth", bandwidth)
+    width = max(float(error if bandwidth is None else bandwidth), _MIN_BANDWIDTH)
+
+    def on_grid(forecasts: Forecasts) -> jax.Array:
+        columns = jnp.ones_like(forecasts.outcome), forecasts.confidence, forecasts.outcome
+        return jnp.stack([smooth.spread_on_grid(forecasts, column) for column in columns])
+
+    rows = prepare_forecasts(logits, labels, mask, weights, mode)
+    masses = np.asarray(jax.jit(lambda x: map_forecasts(on_grid, x.rows(), mode)[0])(rows), float)
+    kernel = _reflected_kernel(width)
+    near = kernel[:, masses[0] > 0].max(axis=1) > np.exp(-2)  # within two bandwidths
+    total, *sums = np.where(near, masses @ kernel.T, np.nan)
+    confidence, accuracy = (np.clip(values / total, 0, 1) for values in sums)
+    low, high = _wilson(accuracy, total**2 / (kernel**2 @ masses[0]), z)
+
+    ax = _unit_square(ax, mode)
+    band = f"{100 * level:g}% band"
+    ax.fill_between(confidence, low, high, color=_COLOUR, alpha=0.2, linewidth=0, label=band)
+    ax.plot(confidence, accuracy, ".-", color=_COLOUR, ms=2, label=f"Smooth ECE {error:.3f}")
+    ax.legend(loc="upper left", fontsize="small", frameon=False)
+    return ax
+
+
+def _bins(
+    logits: Predictions,
+    labels: ArrayLike,
+    mask: ArrayLike | None,
+    weights: ArrayLike | None,
+    num_bins: int,
+    mode: Mode,
+    binning: Binning,
+) -> Any:
+    _require_one_curve(mode)
+    bins: ReliabilityBins = reliability_bins(
+        logits, labels, mask=mask, weights=weights, num_bins=num_bins, mode=mode, binning=binning
+    )
+    return jax.tree.map(lambda leaf: np.asarray(leaf, float), bins)
+
+
+def _reflected_kernel(bandwidth: float) -> np.ndarray:
+    """`[curve point, grid node]`, about 1 at distance 0."""
+    points = np.linspace(0, 1, _CURVE_POINTS)[:, None]
+    nodes = np.linspace(0, 1, smooth.GRID_CELLS + 1)
+    images = [shift + sign * nodes for shift in (-2, 0, 2) for sign in (-1, 1)]
+    return np.sum([np.exp(-0.5 * ((points - image) / bandwidth) ** 2) for image in images], axis=0)
+
+
+def _wilson(share: np.ndarray, count: np.ndarray, z: float) -> tuple[np.ndarray, np.ndarray]:
+    centre = (share * count + z**2 / 2) / (count + z**2)
+    reach = z * np.sqrt(np.maximum(share * (1 - share), 0) * count + z**2 / 4) / (count + z**2)
+    return centre - reach, centre + reach
+
+
+def _normal_quantile(level: float) -> float:
+    if not 0 < level < 1:
+        raise ValueError(f"level must be between 0 and 1, not {level!r}")
+    return statistics.NormalDist().inv_cdf((1 + level) / 2)
+
+
+def _require_one_curve(mode: Mode) -> None:
+    if mode == "classwise":
+        raise ValueError(
+            "mode='classwise' has a diagram per class; "
+            "draw class k from Confidences(probs[:, k]) and labels == k"
+        )
+
+
+def _axis_names(mode: Mode) -> tuple[str, str]:
+    if mode == "positive_class":
+        return "Probability of class 1", "Frequency of class 1"
+    return "Confidence", "Accuracy"
+
+
+def _unit_square(ax: Axes | None, mode: Mode) -> Axes:
+    ax = _axes(ax)
+    forecast, outcome = _axis_names(mode)
+    ax.axline((0, 0), (1, 1), color=_GREY, linestyle="--", linewidth=1, label="Calibrated")
+    ax.set(xlim=(0, 1), ylim=(0, 1), xlabel=forecast, ylabel=outcome)
+    return ax
+
+
+def _axes(ax: Axes | None) -> Axes:
+    if ax is not None:
+        return ax
+    import matplotlib.pyplot as plt  # it picks a backend, so only when a figure is wanted
+
+    return plt.subplots(figsize=(4, 4), layout="constrained")[1]

@@ -1,0 +1,85 @@
+"""Data parallelism. Every device gets the whole batch, and works on its own share of the rows."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+AXIS = "tsmix_devices"
+
+
+def as_devices(devices: Sequence[jax.Device] | None) -> tuple[jax.Device, ...]:
+    chosen = tuple(jax.local_devices() if devices is None else devices)
+    if not chosen:
+        raise ValueError("devices is empty; leave it out to use every local device")
+    return chosen
+
+
+def replicated_map(
+    function: Callable[..., Any], devices: tuple[jax.Device, ...], *, donate_first: bool = False
+) -> Callable[..., Any]:
+    """Runs `function` on every device with the same arguments. The results must agree."""
+    mapped = jax.pmap(
+        lambda first, rest, _: function(first, *rest),
+        axis_name=AXIS,
+        in_axes=(None, None, 0),
+        out_axes=None,
+        devices=devices,
+        donate_argnums=(0,) if donate_first else (),
+    )
+    indices = np.arange(len(devices), dtype=np.int32)
+    return lambda first, *rest: mapped(replicate(first, devices), rest, indices)
+
+
+def replicate(tree: Any, devices: tuple[jax.Device, ...]) -> Any:
+    """Places arrays as `replicated_map` returns them; otherwise a first call compiles apart."""
+    mesh = jax.sharding.Mesh(np.array(devices), (AXIS,))
+    sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    if all(getattr(leaf, "sharding", None) == sharding for leaf in jax.tree.leaves(tree)):
+        return tree
+    return jax.device_put(tree, sharding)
+
+
+@dataclasses.dataclass(frozen=True)
+class Share:
+    """One device's part of a batch of `count` rows, inside `replicated_map`."""
+
+    count: int
+    num_devices: int
+
+    @property
+    def axis_name(self) -> str | None:
+        return AXIS if self.num_devices > 1 else None
+
+    @property
+    def mask(self) -> jax.Array | None:
+        """Which of this device's rows are not padding; None if the batch divides evenly."""
+        return self._positions() < self.count if self.count % self.num_devices else None
+
+    def take(self, batch: Any) -> Any:
+        """This device's rows. Padding repeats real rows, so that no model chokes on it."""
+        if self.num_devices == 1:
+            return batch
+        return jax.tree.map(lambda leaf: leaf[self._positions() % self.count], batch)
+
+    def gather(self, rows: jax.Array) -> jax.Array:
+        """Every device's rows, without the padding."""
+        return jax.lax.all_gather(rows, AXIS, tiled=True)[: self.count]
+
+    def total(self, tree: Any) -> Any:
+        return tree if self.num_devices == 1 else jax.lax.psum(tree, AXIS)
+
+    def average(self, tree: Any) -> Any:
+        """The mean of floating leaves over the devices. Counters agree already."""
+        if self.num_devices == 1:
+            return tree
+        return jax.tree.map(
+            lambda x: jax.lax.pmean(x, AXIS) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree
+        )
+
+    def _positions(self) -> jax.Array:
+        size = -(-self.count // self.num_devices)
+        return jax.lax.axis_index(AXIS) * size + jnp.arange(size)

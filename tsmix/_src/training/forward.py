@@ -1,0 +1,137 @@
+"""The one way in which training calls a model, and the adapter that fits Linen modules to it."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from tsmix._src.models.batch_norm import ExamplesLastBatchNorm
+
+Variables: TypeAlias = dict[str, Any]
+
+# The usual names of a module's mode flag, with each one's value in training.
+_MODE_FLAGS = {
+    "train": True,
+    "training": True,
+    "is_training": True,
+    "deterministic": False,
+    "use_running_average": False,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class ForwardPass:
+    """What an apply function `(variables, inputs, forward) -> (logits, updates)` is told.
+
+    `updates` maps the names of the collections that changed, such as `"batch_stats"`, to their
+    new values.
+
+    Attributes:
+      mode: `"train"`; `"eval"`, with stored statistics; or `"batch_stats"`, which normalises and
+        updates statistics as in training, but without dropout.
+      key: This device's random key.
+      axis_name: The axis over which to synchronise batch statistics; None on one device.
+      mask: Booleans `[N]`, false for rows that only pad this device's share; None if none do.
+    """
+
+    mode: Literal["train", "eval", "batch_stats"]
+    key: jax.Array
+    axis_name: str | None = None
+    mask: jax.Array | None = None
+
+
+ApplyFn: TypeAlias = Callable[[Variables, Any, ForwardPass], tuple[jax.Array, Variables]]
+Model: TypeAlias = nn.Module | ApplyFn
+
+
+def as_apply_fn(model: Model) -> ApplyFn:
+    """Equal modules give equal functions, so they share their compiled steps."""
+    if isinstance(model, nn.Module):
+        return _LinenApply(_hashable(model), model)
+    if not callable(model) or hasattr(model, "iter_modules"):
+        raise TypeError(
+            "model must be a Flax Linen module or a function (variables, inputs, forward) -> "
+            f"(logits, updates), not {type(model).__name__}"
+        )
+    return model
+
+
+def mode_flags(module: nn.Module, train: bool) -> dict[str, bool]:
+    accepted = inspect.signature(module.__call__).parameters  # type: ignore[operator]
+    return {name: value == train for name, value in _MODE_FLAGS.items() if name in accepted}
+
+
+@dataclasses.dataclass(frozen=True)
+class _LinenApply:
+    identity: Any
+    module: nn.Module = dataclasses.field(compare=False)
+
+    def __call__(
+        self, variables: Variables, inputs: Any, forward: ForwardPass
+    ) -> tuple[jax.Array, Variables]:
+        train = forward.mode != "eval"
+        with nn.intercept_methods(functools.partial(_adapt_layer, forward)):
+            logits, updates = self.module.apply(
+                variables,
+                inputs,
+                **mode_flags(self.module, train),
+                rngs={"dropout": forward.key, "params": jax.random.fold_in(forward.key, 1)},
+                mutable=[name for name in variables if train and name != "params"],
+            )
+        return logits, dict(updates)
+
+
+def _hashable(module: nn.Module) -> Any:
+    try:
+        hash(module)
+    except TypeError:  # a list among its attributes, say
+        return id(module)
+    return module
+
+
+def _adapt_layer(
+    forward: ForwardPass, call: Callable, args: tuple, kwargs: dict, context: Any
+) -> Any:
+    """Makes the layers of any module heed the forward pass, though it knows nothing of it."""
+    layer = context.module
+    if context.method_name != "__call__" or forward.mode == "eval":
+        return call(*args, **kwargs)
+    if isinstance(layer, nn.Dropout) and forward.mode == "batch_stats":
+        return args[0] if args else kwargs["inputs"]
+    if not isinstance(layer, nn.BatchNorm | ExamplesLastBatchNorm):
+        return call(*args, **kwargs)
+
+    # The layer is a bound copy that lives for this call only.
+    synchronise = functools.partial(object.__setattr__, layer, "axis_name")
+    if isinstance(layer, ExamplesLastBatchNorm):
+        synchronise(forward.axis_name)
+        return call(*args, **{**kwargs, "mask": forward.mask})
+    if forward.axis_name is None or (forward.mask is None and kwargs.get("mask") is None):
+        synchronise(forward.axis_name)
+        return call(*args, **kwargs)
+    synchronise(None)
+    return _on_whole_batch(forward, call, *args, **kwargs)
+
+
+def _on_whole_batch(
+    forward: ForwardPass, call: Callable, x: jax.Array, *args: Any, mask: Any = None, **kwargs: Any
+) -> jax.Array:
+    """`nn.BatchNorm` weighs devices equally, which is wrong when they keep unequal shares."""
+    kept = jnp.broadcast_to(True if mask is None else mask, x.shape)
+    if forward.mask is not None:
+        if len(x) % len(forward.mask):
+            raise ValueError(
+                f"batch norm got shape {x.shape}, whose first axis is not the batch; "
+                "use a batch size that the number of devices divides"
+            )
+        rows = jnp.repeat(forward.mask, len(x) // len(forward.mask))
+        kept &= rows.reshape(-1, *(1,) * (x.ndim - 1))
+    whole, kept = jax.lax.all_gather((x, kept), forward.axis_name, tiled=True)
+    outputs = call(whole, *args, mask=kept, **kwargs)
+    start = jax.lax.axis_index(forward.axis_name) * len(x)  # type: ignore[arg-type]
+    return jax.lax.dynamic_slice_in_dim(outputs, start, len(x))

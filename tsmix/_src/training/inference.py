@@ -1,0 +1,131 @@
+"""Forward passes over a whole data set: predictions, and fresh batch-norm statistics."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tsmix._src.checks import arguments
+from tsmix._src.training.batches import count_rows, take_rows
+from tsmix._src.training.devices import Share, as_devices, replicate, replicated_map
+from tsmix._src.training.forward import ApplyFn, ForwardPass, Model, Variables, as_apply_fn
+
+
+def predict(
+    model: Model,
+    variables: Mapping[str, Any],
+    inputs: Any,
+    *,
+    batch_size: int = 500,
+    use_batch_stats: bool = False,
+    devices: Sequence[jax.Device] | None = None,
+) -> np.ndarray:
+    """The logits `[N, K]` of every row of `inputs`, in order.
+
+    With `use_batch_stats`, batch norm uses the statistics of each batch, not the stored ones; a
+    prediction then depends on the other rows of its batch.
+    """
+    count = count_rows(inputs)
+    size = min(arguments.require_int("batch_size", batch_size, 1), count)
+    mode = "batch_stats" if use_batch_stats else "eval"
+    program = _logits_program(as_apply_fn(model), mode, as_devices(devices))
+    variables = replicate(dict(variables), as_devices(devices))
+    logits = []
+    for start in range(0, count, size):
+        # Where rows do not affect each other, a full last batch spares a compilation.
+        stop = min(start + size, count) if use_batch_stats else start + size
+        logits.append(program(variables, take_rows(inputs, np.arange(start, stop) % count)))
+    return np.concatenate(logits)[:count]
+
+
+def reestimate_batch_stats(
+    model: Model,
+    variables: Mapping[str, Any],
+    inputs: Any,
+    *,
+    batch_size: int = 500,
+    devices: Sequence[jax.Device] | None = None,
+) -> Variables:
+    """Returns `variables` with `"batch_stats"` measured afresh on all of `inputs`.
+
+    Call it with the clean training inputs after Mixup. The running averages describe mixed
+    inputs, whose variance is smaller, and with them a model can score at chance.
+
+    The rows are shuffled into batches of nearly equal size, at most `batch_size`. Each layer's
+    `mean` and `var` are pooled over the batches, whatever its momentum.
+    """
+    count = count_rows(inputs)
+    num_batches = -(-count // arguments.require_int("batch_size", batch_size, 1))
+    variables = dict(variables)
+    if not jax.tree.leaves(variables.get("batch_stats")):
+        return variables
+    program = _statistics_program(as_apply_fn(model), as_devices(devices))
+    on_device = replicate(variables, as_devices(devices))
+
+    pooled, seen = None, 0
+    for rows in np.array_split(np.random.default_rng(0).permutation(count), num_batches):
+        measured = program(on_device, take_rows(inputs, rows))
+        measured = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), measured)
+        seen += len(rows)
+        pooled = measured if pooled is None else _pool(pooled, measured, len(rows) / seen)
+    variables["batch_stats"] = jax.tree.map(
+        lambda old, new: jnp.asarray(new, old.dtype), on_device["batch_stats"], pooled
+    )
+    return variables
+
+
+def _pool(pooled: Any, new: Any, weight: float) -> Any:
+    def is_layer(node: Any) -> bool:
+        return isinstance(node, Mapping) and set(node) == {"mean", "var"}
+
+    def pool(a: Any, b: Any) -> Any:
+        if not is_layer(a):
+            return a + weight * (b - a)
+        between = weight * (1 - weight) * (b["mean"] - a["mean"]) ** 2
+        return type(a)(mean=pool(a["mean"], b["mean"]), var=pool(a["var"], b["var"]) + between)
+
+    return jax.tree.map(pool, pooled, new, is_leaf=is_layer)
+
+
+def _forward(
+    apply_fn: ApplyFn, mode: Any, share: Share, variables: Variables, inputs: Any
+) -> tuple[jax.Array, Variables]:
+    forward = ForwardPass(mode, jax.random.key(0), share.axis_name, share.mask)
+    return apply_fn(variables, share.take(inputs), forward)
+
+
+@functools.lru_cache(maxsize=16)
+def _logits_program(
+    apply_fn: ApplyFn, mode: str, devices: tuple[jax.Device, ...]
+) -> Callable[..., jax.Array]:
+    def logits(variables: Variables, inputs: Any) -> jax.Array:
+        share = Share(count_rows(inputs), len(devices))
+        return share.gather(_forward(apply_fn, mode, share, variables, inputs)[0])
+
+    return replicated_map(logits, devices)
+
+
+@functools.lru_cache(maxsize=16)
+def _statistics_program(apply_fn: ApplyFn, devices: tuple[jax.Device, ...]) -> Callable[..., Any]:
+    def statistics(variables: Variables, inputs: Any) -> Any:
+        share = Share(count_rows(inputs), len(devices))
+        old = variables["batch_stats"]
+
+        def update(stats: Any) -> Any:
+            start = {**variables, "batch_stats": stats}
+            return _forward(apply_fn, "batch_stats", share, start, inputs)[1]["batch_stats"]
+
+        # A layer stores m * old + (1 - m) * measured, so its derivative in `old` is its momentum
+        # m. A frozen layer has m = 1, and keeps what it had.
+        _, momentum = jax.jvp(update, (old,), (jax.tree.map(jnp.ones_like, old),))
+        keep = jax.tree.map(lambda m: m == 1, momentum)
+        start = jax.tree.map(lambda k, x: jnp.where(k, x, 0), keep, old)
+        measured = jax.tree.map(
+            lambda k, x, m: jnp.where(k, x, x / (1 - m)), keep, update(start), momentum
+        )
+        return share.average(measured)
+
+    return replicated_map(statistics, devices)

@@ -1,0 +1,168 @@
+"""The training loop."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from tsmix._src.checks import arguments, validity
+from tsmix._src.checks.examples import Examples, as_labels
+from tsmix._src.checks.faults import checked
+from tsmix._src.io.locks import exclusive
+from tsmix._src.training import checkpoints
+from tsmix._src.training.batches import count_rows, take_rows
+from tsmix._src.training.state import TrainState
+from tsmix._src.training.step import MixupStep, Step
+
+
+class DivergenceError(FloatingPointError):
+    """The loss or the variables stopped being finite."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    """What `train` reports of a finished step. `step` and `epoch` count from 1."""
+
+    step: int
+    total_steps: int
+    epoch: int
+    loss: float
+
+
+def train(
+    key: jax.Array,
+    step: Step,
+    state: TrainState,
+    inputs: Any,
+    labels: Any,
+    *,
+    epochs: int,
+    batch_size: int = 500,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    checkpoint_seconds: float = 60.0,
+    on_progress: Callable[[Progress], None] | None = None,
+) -> TrainState:
+    """Takes steps until `state.step` has covered `epochs` passes over the data.
+
+    Each epoch is shuffled anew and sees every row once; its last batch may be short. All
+    randomness comes from `key` and the step number, so a resumed run ends where an undisturbed
+    one does.
+
+    Args:
+      key: A random key.
+      step: From `make_train_step`, or any function of that form.
+      state: The state to start from. It is donated.
+      inputs: An array `[N, ...]` or a pytree of them. A memory map is read a batch at a time.
+      labels: Integers `[N]` or soft labels `[N, K]`.
+      epochs: Passes over the data, counted from step 0.
+      batch_size: Rows per step, over all devices together.
+      checkpoint_dir: A folder for the two newest checkpoints. If it holds one, training goes on
+        from there; one of another run is refused.
+      checkpoint_seconds: The time between checkpoints. One is also saved at the end.
+      on_progress: Called once for each step.
+
+    Raises:
+      DivergenceError: If the loss stops being finite. No such state is saved.
+    """
+    arguments.require_int("epochs", epochs, 1)
+    arguments.require_int("batch_size", batch_size, 1)
+    if not checkpoint_seconds >= 0:
+        raise ValueError(f"checkpoint_seconds must not be negative, not {checkpoint_seconds}")
+    labels = np.asarray(labels)
+    count = count_rows((inputs, labels))
+    if isinstance(step, MixupStep):
+        _require_valid_labels(labels, step.objective.num_classes)
+    steps_per_epoch = -(-count // batch_size)
+    total = epochs * steps_per_epoch
+    order_key, step_key = jax.random.split(key)
+
+    def report(number: int, loss: jax.Array) -> None:
+        progress = Progress(number, total, -(-number // steps_per_epoch), float(loss))
+        if not math.isfinite(progress.loss):
+            raise DivergenceError(
+                f"the loss became {progress.loss} at step {number} (epoch {progress.epoch}); "
+                "lower the learning rate, and check that the inputs are finite"
+            )
+        if on_progress is not None:
+            on_progress(progress)
+
+    with contextlib.ExitStack() as stack:
+        folder = None if checkpoint_dir is None else Path(checkpoint_dir)
+        if folder is not None:
+            stack.enter_context(exclusive(folder))
+            settings = _settings(key, step, inputs, labels, batch_size)
+            checkpoints.remove_unfinished(folder)
+            state = checkpoints.restore_state(folder, state, settings) or state
+        if int(state.step) > total:
+            raise ValueError(f"the run is at step {int(state.step)}, past its {epochs} epochs")
+
+        last_save, waiting = time.monotonic(), None
+        for number, rows in _schedule(order_key, count, batch_size, int(state.step), total):
+            state, metrics = step(state, take_rows((inputs, labels), rows), step_key)
+            # Reading the previous loss, not this one, keeps the devices busy.
+            if waiting is not None:
+                report(*waiting)
+            waiting = number, metrics["loss"]
+            due = folder is not None and time.monotonic() - last_save >= checkpoint_seconds
+            if due or number == total:
+                report(*waiting)
+                _require_finite(state)
+                if folder is not None:
+                    checkpoints.save_state(folder, state, settings)
+                last_save, waiting = time.monotonic(), None
+    return state
+
+
+def _schedule(
+    key: jax.Array, count: int, batch_size: int, done: int, total: int
+) -> Iterator[tuple[int, np.ndarray]]:
+    """The number and rows of each step after `done`. Shuffling on the host waits for no step."""
+    seed = np.asarray(jax.random.key_data(key)).tolist()
+    for index in range(done, total):
+        epoch, batch = divmod(index, -(-count // batch_size))
+        if batch == 0 or index == done:
+            order = np.random.RandomState([*seed, epoch]).permutation(count)  # a frozen stream
+        yield index + 1, order[batch * batch_size : (batch + 1) * batch_size]
+
+
+def _settings(
+    key: jax.Array, step: Step, inputs: Any, labels: np.ndarray, batch_size: int
+) -> dict[str, Any]:
+    """What must not change between a checkpoint and its resumption."""
+    sample = take_rows(inputs, np.linspace(0, len(labels) - 1, 16).astype(int))
+    checksum = 0
+    for array in (labels, *jax.tree.leaves(sample)):
+        checksum = zlib.crc32(np.asarray(array, "<f4").tobytes(), checksum)
+    settings = {
+        "key": np.asarray(jax.random.key_data(key)).tolist(),
+        "batch_size": int(batch_size),
+        "data checksum": checksum,
+    }
+    if isinstance(step, MixupStep):
+        settings |= {"d": step.d, **dataclasses.asdict(step.objective)}
+    return settings
+
+
+def _require_valid_labels(labels: np.ndarray, num_classes: int) -> None:
+    shape = len(labels), num_classes
+    converted = as_labels(labels, shape, "(rows, num_classes)")
+    valid = validity.valid_labels(jax.numpy.asarray(converted), num_classes).all()
+    if not valid:
+        logits = np.broadcast_to(np.float32(0), shape)
+        checked((None, valid), Examples(logits, converted, None, None, "logits"))
+
+
+def _require_finite(state: TrainState) -> None:
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state.variables)):
+        raise DivergenceError(
+            f"the model's variables are not finite after step {int(state.step)}; "
+            "lower the learning rate, and check the scale of the inputs"
+        )

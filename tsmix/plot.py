@@ -1,0 +1,9 @@
+"""Calibration plots. Each takes and returns matplotlib axes, and needs no display."""
+
+from tsmix._src.plots.diagrams import (
+    confidence_histogram,
+    reliability_diagram,
+    smooth_reliability_diagram,
+)
+
+__all__ = ["confidence_histogram", "reliability_diagram", "smooth_reliability_diagram"]

@@ -1,0 +1,22 @@
+"""Data-parallel ERM and d-Mixup training of any Flax model, with checkpoints."""
+
+from tsmix._src.training.checkpoints import load_variables, save_variables
+from tsmix._src.training.forward import ForwardPass
+from tsmix._src.training.inference import predict, reestimate_batch_stats
+from tsmix._src.training.loop import DivergenceError, Progress, train
+from tsmix._src.training.state import TrainState, init_state
+from tsmix._src.training.step import make_train_step
+
+__all__ = [
+    "DivergenceError",
+    "ForwardPass",
+    "Progress",
+    "TrainState",
+    "init_state",
+    "load_variables",
+    "make_train_step",
+    "predict",
+    "reestimate_batch_stats",
+    "save_variables",
+    "train",
+]
