@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Imported here, so that --help and a bad flag need not wait for JAX.
         from experiments._study.gaussian_study import run_gaussian_study
 
-        run_gaussian_study(out, mus, settings, flags.preset)
+        run_gaussian_study(out, mus, settings)
 
     return run_command(study)
 

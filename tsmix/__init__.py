@@ -3,7 +3,9 @@
 `tsmix.models`, `tsmix.data`, `tsmix.training` and `tsmix.plot` are loaded on first use.
 """
 
+from tsmix._src.calibrators.calibrator import Calibrator, apply_calibrator, fit_calibrator
 from tsmix._src.checks.examples import Confidences, Probabilities
+from tsmix._src.io.calibrator_files import load_calibrator, save_calibrator
 from tsmix._src.logits import logits_from_binary, logits_from_probs
 from tsmix._src.losses import softmax_cross_entropy
 from tsmix._src.metrics.binned import (
@@ -36,6 +38,7 @@ from tsmix._src.status import FitStatus
 from tsmix._src.temperature import TemperatureFit, apply_temperature, fit_temperature
 
 __all__ = [
+    "Calibrator",
     "Confidences",
     "FitStatus",
     "Interval",
@@ -46,6 +49,7 @@ __all__ = [
     "TemperatureFit",
     "accuracy",
     "adaptive_calibration_error",
+    "apply_calibrator",
     "apply_temperature",
     "average_calibration_error",
     "bootstrap_difference",
@@ -56,9 +60,11 @@ __all__ = [
     "debiased_squared_calibration_error",
     "decompose_loss",
     "expected_calibration_error",
+    "fit_calibrator",
     "fit_temperature",
     "init_metrics",
     "kl_divergence",
+    "load_calibrator",
     "logits_from_binary",
     "logits_from_probs",
     "maximum_calibration_error",
@@ -69,6 +75,7 @@ __all__ = [
     "negative_log_likelihood",
     "reliability_bins",
     "sample_simplex",
+    "save_calibrator",
     "smooth_calibration_error",
     "softmax_cross_entropy",
     "update_metrics",

@@ -56,11 +56,11 @@ def writable(path: Path) -> Iterator[None]:
         yield
 
 
-def saved_config(path: Path, outputs: tuple[str, ...]) -> dict[str, Any] | None:
+def saved_config(path: Path) -> dict[str, Any] | None:
     """The configuration that a folder holds. Somebody else's files are never overwritten."""
     if (path / "results.json").exists():
         return read_results(path)["config"]
-    for name in outputs:
+    for name in _OUTPUTS:
         if (path / name).exists():
             raise ValueError(f"{path} holds {name} but no results.json; choose another --out")
     return None
@@ -124,7 +124,7 @@ def environment() -> dict[str, Any]:
 
 
 def _merged_config(path: Path, config: dict[str, Any]) -> dict[str, Any]:
-    saved = saved_config(path, _OUTPUTS)
+    saved = saved_config(path)
     if saved is None:
         return config
     require_same(path, saved, config, "seeds", "methods", "preset")

@@ -7,16 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from experiments._study.command import note
-from experiments._study.figures import write_diagrams
 from experiments._study.folder import open_study
-from experiments._study.gaussian_report import gaussian_report
-from experiments._study.options import Training, reductions
+from experiments._study.options import Training
+from experiments._study.reports import gaussian_caption, gaussian_report
 from experiments._study.runs import Problem, seed_key
-from experiments._study.study import Condition, run_study
-from experiments._study.summary import reduction_note
-from experiments._study.tables import markdown, print_report
+from experiments._study.study import Condition, publish, run_study
 from tsmix import data
-from tsmix._src.io.atomic import write_text
 
 _SIZES = {"train_size": 3600, "calibration_size": 400, "test_size": 1000}
 _IMAGE = (10, 10, 3)
@@ -31,8 +27,8 @@ def gaussian_problem(mu: float, seed: int) -> Problem:
     return Problem(train, calibration, test, 2, np.asarray(posterior))
 
 
-def run_gaussian_study(out: Path, mus: Sequence[float], settings: Training, preset: str) -> None:
-    config = {"experiment": "gaussian", "mu": list(mus), "preset": preset}
+def run_gaussian_study(out: Path, mus: Sequence[float], settings: Training) -> None:
+    config = {"experiment": "gaussian", "mu": list(mus)}
     conditions = [
         Condition(f"mu{mu}", f"μ = {mu}", {"mu": mu}, functools.partial(gaussian_problem, mu))
         for mu in mus
@@ -45,8 +41,4 @@ def run_gaussian_study(out: Path, mus: Sequence[float], settings: Training, pres
         )
         rows = run_study(folder, settings, conditions, _SIZES["train_size"])
         report = gaussian_report(folder.config, rows)
-        write_text(out / "table.md", markdown(report))
-        for condition in conditions:
-            write_diagrams(folder, condition, rows, reduction_note(reductions(folder.config)))
-    print_report(report)
-    note(f"\nResults, tables, figures and predictions are in {out}")
+        publish(folder, conditions, rows, report, gaussian_caption(folder.config))

@@ -27,6 +27,8 @@ class Training:
     alpha: float
     seeds: int
     methods: tuple[Method, ...]
+    preset: str
+    erm_max_epochs: int  # ERM goes on past `epochs`, up to this, until it fits its labels
 
     def as_config(self) -> dict[str, Any]:
         return vars(self) | {"methods": [method.name for method in self.methods]}
@@ -69,16 +71,35 @@ def add_training_flags(parser: argparse.ArgumentParser, methods: Sequence[str], 
     add("--out", type=Path, metavar="DIR", help="default: a folder under runs/, named by settings")
 
 
-def resolve_training(flags: argparse.Namespace, quick: Mapping[str, Any]) -> Training:
+def add_data_dir_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--data-dir",
+        type=Path,
+        metavar="DIR",
+        help="TFDS's folder (default: $TFDS_DATA_DIR, or else ~/tensorflow_datasets)",
+    )
+
+
+def resolve_training(
+    flags: argparse.Namespace, quick: Mapping[str, Any], *, extend_erm: bool = False
+) -> Training:
     preset = PAPER_PRESET if flags.preset == "paper" else PAPER_PRESET | dict(quick)
     chosen: dict[str, Any] = {name: getattr(flags, name) or preset[name] for name in PAPER_PRESET}
-    methods = tuple(sorted(set(flags.methods)))
-    return Training(**chosen, learning_rate=flags.learning_rate, alpha=flags.alpha, methods=methods)
+    extends = extend_erm and flags.preset == "quick" and flags.epochs is None
+    return Training(
+        **chosen,
+        learning_rate=flags.learning_rate,
+        alpha=flags.alpha,
+        methods=tuple(sorted(set(flags.methods))),
+        preset=flags.preset,
+        erm_max_epochs=chosen["epochs"] * (3 if extends else 1),
+    )
 
 
 def default_folder(stem: str, training: Training) -> Path:
     """Runs that could not share a folder get different ones."""
-    parts = [stem, training.model, f"{training.epochs}epochs"]
+    epochs = "to".join(map(str, sorted({training.epochs, training.erm_max_epochs})))
+    parts = [stem, training.model, f"{epochs}epochs"]
     for name, usual in (("batch_size", 500), ("learning_rate", 1e-3), ("alpha", 1.0)):
         if getattr(training, name) != usual:
             parts.append(f"{name.replace('_', '')}{getattr(training, name)}")
@@ -88,8 +109,11 @@ def default_folder(stem: str, training: Training) -> Path:
 def reductions(config: Mapping[str, Any]) -> list[str]:
     """How a configuration departs from the paper's training."""
     paper = PAPER_PRESET | {"learning_rate": 1e-3, "alpha": 1.0}
+    shown = dict(config)
+    if config["erm_max_epochs"] > config["epochs"]:
+        shown["epochs"] = f"{config['epochs']}, ERM up to {config['erm_max_epochs']} until it fits"
     return [
-        f"{name.replace('_', ' ')} {config[name]} (paper: {value})"
+        f"{name.replace('_', ' ')} {shown[name]} (paper: {value})"
         for name, value in paper.items()
         if config[name] != value
     ]

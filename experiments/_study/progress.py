@@ -22,6 +22,9 @@ class Meter:
         if bar is not None:
             self._task = bar.add_task("Starting", total=total, left="")
 
+    def extend(self, units: int) -> None:
+        self._total += units
+
     def skip(self, units: int) -> None:
         """Counts work that an earlier process did, which tells nothing of the speed."""
         self._done += units
@@ -37,7 +40,13 @@ class Meter:
             seconds = (now - self._first_time) / self._timed * (self._total - self._done)
             left = f"about {duration(seconds)} left"
         if self._bar is not None:
-            self._bar.update(self._task, completed=self._done, description=description, left=left)
+            self._bar.update(
+                self._task,
+                total=self._total,
+                completed=self._done,
+                description=description,
+                left=left,
+            )
         elif now - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = now
             note(f"[{self._done / self._total:4.0%}] {description}" + (f"; {left}" if left else ""))

@@ -18,6 +18,7 @@ EXPLANATION = (
     "steps that leave T near 1, each test batch's own statistics, positive-class ECE for two "
     "classes, and ACE as the plain mean over non-empty bins."
 )
+INTERPOLATES = 0.99  # the training accuracy at which a model counts as fitting its labels
 
 Row = dict[str, Any]
 Labelled = tuple[np.ndarray, np.ndarray]
@@ -44,6 +45,12 @@ def score_model(
         | {"scaled": True, "temperature": temperature, "status": status}
         | oracle,
     ]
+
+
+def score_briefly(protocol: str, calibration: Labelled, test: Labelled) -> Row:
+    """The gist of the scaled row."""
+    row = score_model(protocol, calibration, test, None)[1]
+    return {key: row[key] for key in ("temperature", "status", "nll", "ece", *ACE.values())}
 
 
 def score(

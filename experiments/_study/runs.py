@@ -18,6 +18,8 @@ from experiments._study import folder, protocols
 from experiments._study.methods import Method
 from experiments._study.options import MODELS, Training
 from tsmix import models, training
+from tsmix._src.io.atomic import write_json
+from tsmix._src.io.documents import read_document
 
 # The published code scores in batches of 500, and its batch norm makes that size matter.
 _SCORING_BATCH = 500
@@ -32,6 +34,8 @@ class Problem:
     test: tuple[Any, np.ndarray]
     num_classes: int
     posterior_logits: np.ndarray | None = None  # of the test inputs, where known
+    # Each version of the calibration labels, where there is more than one.
+    calibration_labels: dict[str, np.ndarray] | None = None
 
 
 def seed_key(seed: int, purpose: str) -> jax.Array:
@@ -49,7 +53,54 @@ def adam(learning_rate: float) -> optax.GradientTransformation:
     return optax.adam(learning_rate)
 
 
-def start_training(
+def time_step(settings: Training, method: Method, problem: Problem) -> float:
+    """The seconds of one step, on a model that is then thrown away."""
+    key = jax.random.key(0)
+    _, step, state = _start(settings, method, problem, key)
+    batch = tuple(part[: settings.batch_size] for part in problem.train)
+    times = []
+    for _ in range(4):
+        started = time.perf_counter()
+        state, _ = jax.block_until_ready(step(state, batch, key))
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def run(
+    path: Path,
+    settings: Training,
+    method: Method,
+    seed: int,
+    problem: Problem,
+    on_progress: Callable[[training.Progress], None],
+) -> dict[str, Any]:
+    """Goes on from the checkpoint in `path`, if any. Saves weights and predictions there."""
+    started = time.monotonic()
+    model, variables, fit = _train(
+        path / "checkpoints", settings, method, seed, problem, on_progress
+    )
+    shutil.rmtree(path / "weights", ignore_errors=True)  # of a run that stopped while scoring
+    training.save_variables(path / "weights", variables)
+
+    rows = []
+    for protocol in protocols.PROTOCOLS:
+        calibration, test = (
+            (_predict(model, variables, inputs, protocol), labels)
+            for inputs, labels in (problem.calibration, problem.test)
+        )
+        folder.save_predictions(path, "calibration", protocol, *calibration)
+        folder.save_predictions(path, "test", protocol, *test)
+        plain, scaled = protocols.score_model(protocol, calibration, test, problem.posterior_logits)
+        if problem.calibration_labels:
+            scaled["by_calibration_labels"] = {
+                name: protocols.score_briefly(protocol, (calibration[0], labels), test)
+                for name, labels in problem.calibration_labels.items()
+            }
+        rows += [plain | fit, scaled | fit]
+    return {"seconds": round(time.monotonic() - started, 1), "rows": rows}
+
+
+def _start(
     settings: Training, method: Method, problem: Problem, key: jax.Array
 ) -> tuple[nn.Module, Any, training.TrainState]:
     """The model, its step and its first state."""
@@ -66,55 +117,51 @@ def start_training(
     return model, step, training.init_state(key, model, optimizer, problem.train[0])
 
 
-def run(
-    path: Path,
+def _train(
+    checkpoints: Path,
     settings: Training,
     method: Method,
     seed: int,
     problem: Problem,
     on_progress: Callable[[training.Progress], None],
-) -> dict[str, Any]:
-    """Goes on from the checkpoint in `path`, if any. Saves weights and predictions there."""
-    started = time.monotonic()
+) -> tuple[nn.Module, dict[str, Any], dict[str, float]]:
+    """The model, its variables with fresh batch statistics, and how it fits its training data."""
     init_key, train_key = jax.random.split(seed_key(seed, method.name))
-    model, step, state = start_training(settings, method, problem, init_key)
-    variables = training.train(
-        train_key,
-        step,
-        state,
-        *problem.train,
-        epochs=settings.epochs,
-        batch_size=settings.batch_size,
-        checkpoint_dir=path / "checkpoints",
-        on_progress=on_progress,
-    ).variables
-    del state
-    variables = training.reestimate_batch_stats(
-        model, variables, problem.train[0], batch_size=_SCORING_BATCH
+    model, step, state = _start(settings, method, problem, init_key)
+    inputs, labels = problem.train
+    limit = settings.epochs if method.d else settings.erm_max_epochs
+    plan, epochs = checkpoints / "plan.json", settings.epochs
+    if plan.exists():
+        epochs = read_document(plan, "a tsmix training plan", folder.FORMAT)["epochs"]
+    while True:
+        state = training.train(
+            train_key,
+            step,
+            state,
+            inputs,
+            labels,
+            epochs=epochs,
+            batch_size=settings.batch_size,
+            checkpoint_dir=checkpoints,
+            on_progress=on_progress,
+        )
+        variables = training.reestimate_batch_stats(
+            model, state.variables, inputs, batch_size=_SCORING_BATCH
+        )
+        fit = _training_fit(_predict(model, variables, inputs, "standard"), labels)
+        if epochs >= limit or fit["train_accuracy"] >= protocols.INTERPOLATES:
+            return model, variables, {"epochs": epochs} | fit
+        epochs = min(limit, epochs + max(1, settings.epochs // 4))
+        write_json(plan, {"format": folder.FORMAT, "epochs": epochs})
+
+
+def _predict(model: nn.Module, variables: dict[str, Any], inputs: Any, protocol: str) -> np.ndarray:
+    logits = training.predict(
+        model, variables, inputs, batch_size=_SCORING_BATCH, use_batch_stats=protocol == "paper"
     )
-    shutil.rmtree(path / "weights", ignore_errors=True)  # of a run that stopped while scoring
-    training.save_variables(path / "weights", variables)
-
-    def predict(inputs: Any, protocol: str) -> np.ndarray:
-        logits = training.predict(
-            model, variables, inputs, batch_size=_SCORING_BATCH, use_batch_stats=protocol == "paper"
-        )
-        if not np.isfinite(logits).all():
-            raise training.DivergenceError("the logits are not finite; lower the learning rate")
-        return logits
-
-    rows = []
-    fit = _training_fit(predict(problem.train[0], "standard"), problem.train[1])
-    for protocol in protocols.PROTOCOLS:
-        splits = {"calibration": problem.calibration, "test": problem.test}
-        scored = {name: (predict(x, protocol), labels) for name, (x, labels) in splits.items()}
-        for name, predictions in scored.items():
-            folder.save_predictions(path, name, protocol, *predictions)
-        scores = protocols.score_model(
-            protocol, **scored, posterior_logits=problem.posterior_logits
-        )
-        rows += [row | fit for row in scores]
-    return {"seconds": round(time.monotonic() - started, 1), "rows": rows}
+    if not np.isfinite(logits).all():
+        raise training.DivergenceError("the logits are not finite; lower the learning rate")
+    return logits
 
 
 def _training_fit(logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:

@@ -11,11 +11,14 @@ import numpy as np
 
 from experiments._study import protocols, runs
 from experiments._study.command import note
+from experiments._study.figures import write_diagrams
 from experiments._study.folder import StudyFolder, read_run, write_run
 from experiments._study.methods import Method
 from experiments._study.options import Training
 from experiments._study.progress import Meter, duration, meter
 from experiments._study.protocols import Row
+from experiments._study.tables import Report, markdown, print_report
+from tsmix._src.io.atomic import write_text
 from tsmix.training import DivergenceError, Progress
 
 
@@ -51,6 +54,13 @@ def run_study(
         f"{settings.epochs} epochs at batch {settings.batch_size} ({steps:,} steps), "
         f"on {len(devices)} x {devices[0].device_kind}.\nOutput: {folder.path}"
     )
+    if pending and settings.preset == "paper":
+        seed, condition, method = pending[0]
+        seconds = runs.time_step(settings, method, condition.load(seed))
+        note(
+            f"Estimated cost here: {duration(seconds * steps * len(pending))} "
+            f"({len(pending) * steps:,} steps of {seconds:.2g} s). Ctrl-C stops; a rerun goes on."
+        )
     with meter(len(pending) * steps) as progress:
         for seed, condition, method in pending:
             _run_one(folder, settings, condition, method, seed, progress)
@@ -63,6 +73,20 @@ def run_study(
     return rows
 
 
+def publish(
+    folder: StudyFolder,
+    conditions: Sequence[Condition],
+    rows: Sequence[Row],
+    report: Report,
+    caption: str,
+) -> None:
+    write_text(folder.path / "table.md", markdown(report))
+    for condition in conditions:
+        write_diagrams(folder, condition.name, condition.label, condition.select(rows), caption)
+    print_report(report)
+    note(f"\nResults, tables, figures and predictions are in {folder.path}")
+
+
 def _run_one(
     folder: StudyFolder,
     settings: Training,
@@ -73,17 +97,20 @@ def _run_one(
 ) -> None:
     title = f"{condition.label}, {method.label}, seed {seed}"
     path = folder.run_path(condition.name, method.name, seed)
-    reported = 0
+    problem = condition.load(seed)
+    steps_per_epoch = -(-len(problem.train[1]) // settings.batch_size)
+    reported, planned = 0, settings.epochs * steps_per_epoch
 
     def on_progress(at: Progress) -> None:
-        nonlocal reported
+        nonlocal reported, planned
+        progress.extend(at.total_steps - planned)
         if at.step > reported + 1:
             note(f"{title}: resumed after step {at.step - 1}")
-            progress.skip(at.step - 1)
-        reported = at.step
-        progress.advance(f"{title}: epoch {at.epoch}/{settings.epochs}, loss {at.loss:.3f}")
+            progress.skip(at.step - 1 - reported)
+        reported, planned = at.step, at.total_steps
+        epoch = f"epoch {at.epoch}/{planned // steps_per_epoch}"
+        progress.advance(f"{title}: {epoch}, loss {at.loss:.3f}")
 
-    problem = condition.load(seed)
     try:
         record = runs.run(path, settings, method, seed, problem, on_progress)
     except DivergenceError as error:

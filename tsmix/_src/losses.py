@@ -54,11 +54,33 @@ def _softmax_cross_entropy(examples: Examples, smoothing: jax.Array | None) -> j
 def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     """The bare formula. Bad logits give NaN by themselves; the caller checks the labels."""
     logits = logits.astype(arguments.wide_dtype(logits, labels))
-    top = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
-    log_norm = jnp.log(row_sums(jnp.exp(logits - top))[0])
-    if arguments.is_floating(labels):
-        log_norm *= labels.astype(logits.dtype).sum(-1)
+    if not arguments.is_floating(labels):
+        return _of_hard_labels(logits, labels)
+    top, log_norm = _log_normaliser(logits)
+    return log_norm * labels.astype(logits.dtype).sum(-1) + label_gap(logits, top, labels)
+
+
+@jax.custom_jvp
+def _of_hard_labels(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    top, log_norm = _log_normaliser(logits)
     return log_norm + label_gap(logits, top, labels)
+
+
+@_of_hard_labels.defjvp
+def _of_hard_labels_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    """Written out, the gradient is one pass over the logits, with no scatter."""
+    logits, labels = primals
+    top = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+    masses = jnp.exp(logits - top)
+    (norm,) = row_sums(masses)
+    slope = masses * (1 / norm)[..., None] - soft_labels(labels, logits.shape[-1], logits.dtype)
+    return jnp.log(norm) + label_gap(logits, top, labels), jnp.sum(slope * tangents[0], axis=-1)
+
+
+def _log_normaliser(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The largest logit `[..., 1]`, and the log-sum-exp less that."""
+    top = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+    return top, jnp.log(row_sums(jnp.exp(logits - top))[0])
 
 
 def label_gap(logits: jax.Array, top: jax.Array, labels: jax.Array) -> jax.Array:

@@ -16,9 +16,8 @@ _SUM_CHUNK = 2**12
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def map_rows(function: Callable[..., Any], *arrays: jax.Array) -> Any:
     """`function(*arrays)` for a function that treats each row by itself, a block at a time."""
-    count = len(arrays[0])
-    block = max(1, _BLOCK_ELEMENTS * count // arrays[0].size)
-    if count <= 2 * block or jax.default_backend() != "cpu":
+    count, block = len(arrays[0]), _block_rows(arrays[0])
+    if block == count:
         return function(*arrays)
 
     def fill(index: jax.Array, outputs: Any) -> Any:
@@ -35,58 +34,89 @@ def map_rows(function: Callable[..., Any], *arrays: jax.Array) -> Any:
     return jax.lax.fori_loop(0, -(-count // block), fill, empty)
 
 
-@map_rows.defjvp
-def _map_rows_jvp(function: Callable[..., Any], primals: tuple, tangents: tuple) -> tuple:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def sum_rows(function: Callable[..., Any], weights: jax.Array, *arrays: jax.Array) -> Any:
+    """`function(weights, *arrays)` for a function that gives weighted sums over the rows.
+
+    It goes a block at a time, and stores nothing per row.
+    """
+    count, block = len(weights), _block_rows(arrays[0])
+    if block == count:
+        return function(weights, *arrays)
+
+    def partial_sums(first: jax.Array) -> Any:
+        start = jnp.minimum(first, count - block)  # the last block overlaps, with weight 0
+        shares, *parts = (jax.lax.dynamic_slice_in_dim(x, start, block) for x in (weights, *arrays))
+        return function(jnp.where(jnp.arange(block) >= first - start, shares, 0), *parts)
+
+    sums = jax.lax.map(partial_sums, jnp.arange(0, count, block))
+    return jax.tree.map(lambda leaf: leaf.sum(0), sums)
+
+
+def _whole_jvp(function: Callable[..., Any], primals: tuple, tangents: tuple) -> tuple:
     # Through the loop, each block would add up a cotangent as large as the whole input.
     return jax.jvp(function, primals, tangents)
 
 
-@jax.custom_jvp
+map_rows.defjvp(_whole_jvp)
+sum_rows.defjvp(_whole_jvp)
+
+
+def _block_rows(array: jax.Array) -> int:
+    block = max(1, _BLOCK_ELEMENTS * len(array) // array.size)
+    return block if len(array) > 2 * block and jax.default_backend() == "cpu" else len(array)
+
+
 def row_sums(*matrices: jax.Array) -> tuple[jax.Array, ...]:
-    """The sums over the last axis of arrays of one shape and dtype."""
+    """The sums over the last axis of arrays of one shape and dtype, in one pass."""
+    return _reduce_rows(jnp.add, 0, *matrices)
+
+
+def row_maxima(*matrices: jax.Array) -> tuple[jax.Array, ...]:
+    return _reduce_rows(jnp.maximum, -jnp.inf, *matrices)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _reduce_rows(operation: Any, identity: float, *matrices: jax.Array) -> tuple[jax.Array, ...]:
     if matrices[0].shape[-1] > _FEW_COLUMNS:
-        return tuple(matrix.sum(-1) for matrix in matrices)
-    zeros = (jnp.zeros((), matrices[0].dtype),) * len(matrices)
-    return tuple(
-        jax.lax.reduce(
-            matrices, zeros, lambda a, b: tuple(map(jnp.add, a, b)), (matrices[0].ndim - 1,)
-        )
-    )
+        return _reduce_each(operation, *matrices)
+    start = (jnp.full((), identity, matrices[0].dtype),) * len(matrices)
+    axis = matrices[0].ndim - 1
+    return tuple(jax.lax.reduce(matrices, start, lambda a, b: tuple(map(operation, a, b)), (axis,)))
 
 
-@row_sums.defjvp
-def _row_sums_jvp(primals: tuple, tangents: tuple) -> tuple:
-    return row_sums(*primals), tuple(tangent.sum(-1) for tangent in tangents)
+@_reduce_rows.defjvp
+def _reduce_rows_jvp(operation: Any, identity: float, primals: tuple, tangents: tuple) -> tuple:
+    return jax.jvp(functools.partial(_reduce_each, operation), primals, tangents)
 
 
-def row_argmax(matrix: jax.Array) -> jax.Array:
-    """The first largest entry of each row."""
-    columns = matrix.shape[-1]
-    if not _FEW_COLUMNS < columns <= 2**24:
-        return matrix.argmax(-1)
-    # Two vectorised maxima are faster than one scalar argmax.
-    positions = jax.lax.broadcasted_iota(jnp.float32, matrix.shape, matrix.ndim - 1)
-    at_top = matrix == matrix.max(-1, keepdims=True)
-    return (-jnp.where(at_top, -positions, 1 - columns).max(-1)).astype(jnp.int32)
+def _reduce_each(operation: Any, *matrices: jax.Array) -> tuple[jax.Array, ...]:
+    return tuple(x.sum(-1) if operation is jnp.add else x.max(-1) for x in matrices)
+
+
+def weighted_sum(values: jax.Array, weights: jax.Array) -> jax.Array:
+    """A row of weight 0 counts for nothing, even if its value is infinite."""
+    values = jnp.where((weights == 0) & jnp.isinf(values), 0, values)
+    return jnp.sum(values * weights.astype(values.dtype))
 
 
 def weighted_mean(values: jax.Array, weights: jax.Array) -> jax.Array:
-    """A row of weight 0 counts for nothing, even if its value is infinite."""
-    values = jnp.where((weights == 0) & jnp.isinf(values), 0, values)
-    return jnp.sum(values * (weights / weights.sum()).astype(values.dtype))
+    return weighted_sum(values, weights / weights.sum())
 
 
-def bucket_sums(buckets: jax.Array, values: jax.Array, size: int) -> jax.Array:
+def bucket_sums(buckets: jax.Array, values: jax.Array, size: int, bound: jax.Array) -> jax.Array:
     """Sums `[N, C]` values into `[size, C]`, with a rounding error that does not grow with N.
 
     A scatter adds one row after another, and so drifts. Here each value is split into a part on
-    a coarse grid, whose sums within a chunk of rows are exact, and a small remainder.
+    a coarse grid, whose sums within a chunk of rows are exact, and a small remainder. No value
+    may be larger than `bound`.
     """
     count = len(values)
     chunk = min(max(_SUM_CHUNK, size), count)
-    largest = jax.lax.stop_gradient(jnp.abs(values).max())
     spare_bits = jnp.finfo(values.dtype).nmant + 1 - (chunk - 1).bit_length()
-    exponent = jnp.maximum(jnp.frexp(largest)[1] - spare_bits, jnp.finfo(values.dtype).minexp)
+    exponent = jnp.maximum(
+        jnp.frexp(jax.lax.stop_gradient(bound))[1] - spare_bits, jnp.finfo(values.dtype).minexp
+    )
     grid = jnp.ldexp(jnp.ones((), values.dtype), exponent)
     coarse = jax.lax.stop_gradient(jnp.round(values / grid) * grid)
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from tsmix._src.checks import arguments, validity
 from tsmix._src.checks.examples import Examples
 from tsmix._src.losses import label_gap
-from tsmix._src.rowwise import map_rows, row_sums, varying_like, weighted_mean
+from tsmix._src.rowwise import row_sums, sum_rows, varying_like, weighted_sum
 from tsmix._src.status import FitStatus, first_status
 
 _MAX_PASSES = 100
@@ -25,12 +25,11 @@ _LIMIT_EXCESS = 1e-6
 
 
 class Survey(NamedTuple):
-    """What one pass tells of each row, whatever the temperature."""
+    """What one pass tells, whatever the temperature: means over the rows."""
 
-    top: jax.Array
-    label_gap: jax.Array
-    mean_gap: jax.Array
-    error: jax.Array  # the label's mass outside the top classes
+    label_gap: jax.Array  # G
+    mean_gap: jax.Array  # A at infinity
+    error: jax.Array  # the labels' mass outside the top classes
     valid: jax.Array
 
 
@@ -48,49 +47,55 @@ class _Search(NamedTuple):
 def solve(rows: Examples) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The temperature, the NLL there, and the status."""
     survey = survey_rows(rows)
-    status = classify(rows, survey)
-    start = typical_gap(survey, rows.weights)
+    status, gap, start = classify(survey), survey.label_gap, typical_gap(survey)
     if rows.scores.size >= _WARM_START_SIZE:
-        few, few_survey = jax.tree.map(lambda leaf: leaf[::_WARM_START_STRIDE], (rows, survey))
-        has_optimum = classify(few, few_survey) == FitStatus.CONVERGED
-        start = _search(few, few_survey, start, has_optimum).temperature
+        few = jax.tree.map(lambda leaf: leaf[::_WARM_START_STRIDE], rows)
+        few_survey = survey_rows(few)
+        has_optimum = classify(few_survey) == FitStatus.CONVERGED
+        start = _search(few, few_survey.label_gap, start, has_optimum).temperature
 
-    gap = weighted_mean(survey.label_gap, rows.weights)
     limit = jnp.where(status == FitStatus.AT_INFINITY, _representable(gap / _LIMIT_EXCESS), 1)
     has_optimum = status == FitStatus.CONVERGED
-    found = _search(rows, survey, jnp.where(has_optimum, start, limit), has_optimum)
+    found = _search(rows, gap, jnp.where(has_optimum, start, limit), has_optimum)
 
     temperature, nll = validity.poison((found.temperature, found.nll), status != FitStatus.INVALID)
-    impossible_label = validity.all_valid(rows, survey.valid) & jnp.isposinf(gap)
     status = first_status((~found.done, FitStatus.NOT_CONVERGED), default=status)
-    return temperature, jnp.where(impossible_label, jnp.inf, nll), status
+    return temperature, jnp.where(survey.valid & jnp.isposinf(gap), jnp.inf, nll), status
 
 
 def survey_rows(rows: Examples) -> Survey:
-    return map_rows(_survey, rows.scores, rows.labels)
+    total = rows.weights.sum()
+
+    def sums(weights: jax.Array, logits: jax.Array, labels: jax.Array) -> tuple:
+        *values, valid = _survey(logits, labels)
+        means = [weighted_sum(value, weights / total) for value in values]
+        return means, validity.count_bad(valid, weights)
+
+    (gap, mean_gap, error), bad_rows = sum_rows(sums, rows.weights, rows.scores, rows.labels)
+    return Survey(gap, mean_gap, error, validity.all_valid(bad_rows, total))
 
 
-def classify(rows: Examples, survey: Survey) -> jax.Array:
+def classify(survey: Survey) -> jax.Array:
     """Where the optimum lies: CONVERGED stands for a finite one."""
-    gap = weighted_mean(survey.label_gap, rows.weights)
-    mean_gap = weighted_mean(survey.mean_gap, rows.weights)
+    gap = survey.label_gap
     rounding = 16 * jnp.finfo(gap.dtype).eps
     return first_status(
-        (~(validity.all_valid(rows, survey.valid) & jnp.isfinite(gap)), FitStatus.INVALID),
-        (mean_gap == 0, FitStatus.FLAT),
+        (~(survey.valid & jnp.isfinite(gap)), FitStatus.INVALID),
+        (survey.mean_gap == 0, FitStatus.FLAT),
         (gap == 0, FitStatus.AT_ZERO),
-        (mean_gap <= gap * (1 + rounding), FitStatus.AT_INFINITY),
+        (survey.mean_gap <= gap * (1 + rounding), FitStatus.AT_INFINITY),
         default=FitStatus.CONVERGED,
     )
 
 
-def typical_gap(survey: Survey, weights: jax.Array) -> jax.Array:
+def typical_gap(survey: Survey) -> jax.Array:
     """The mean gap of the mistakes (near 1 for a calibrated model), or 1 if there are none."""
-    gap = weighted_mean(survey.label_gap, weights) / weighted_mean(survey.error, weights)
+    gap = survey.label_gap / survey.error
     return jnp.where(validity.is_positive(gap), _representable(gap), 1)
 
 
 def _survey(logits: jax.Array, labels: jax.Array) -> Survey:
+    """Of each row."""
     logits = arguments.widen(logits)
     top = logits.max(-1, keepdims=True)
     possible = ~jnp.isneginf(logits)
@@ -103,18 +108,19 @@ def _survey(logits: jax.Array, labels: jax.Array) -> Survey:
     else:
         error = (gap > 0).astype(logits.dtype)
     valid = jnp.isfinite(top[:, 0]) & ~jnp.isnan(total)
-    valid &= validity.valid_labels(labels, logits.shape[-1])
-    return Survey(top[:, 0], gap, total / count, error, valid)
+    return Survey(
+        gap, total / count, error, valid & validity.valid_labels(labels, logits.shape[-1])
+    )
 
 
-def _search(rows: Examples, survey: Survey, start: jax.Array, has_optimum: jax.Array) -> _Search:
+def _search(rows: Examples, gap: jax.Array, start: jax.Array, has_optimum: jax.Array) -> _Search:
     """Without an optimum, this only evaluates the NLL at `start`."""
-    gap = weighted_mean(survey.label_gap, rows.weights)
+    total = rows.weights.sum()
     eps = float(jnp.finfo(gap.dtype).eps)
 
     def advance(search: _Search) -> _Search:
         temperature = search.temperature
-        log_norm, expected, variance, third = _moments(rows, survey.top, temperature)
+        log_norm, expected, variance, third = _moments(rows, total, temperature)
         observed = gap / temperature
         residual = jnp.log(expected / observed)
         slope = variance / expected
@@ -157,20 +163,22 @@ def _safeguard(step: jax.Array, search: _Search, bracket: jax.Array) -> tuple[ja
     return jnp.where(trusted, step, jnp.where(closed, (down + up) / 2, stride)), trusted
 
 
-def _moments(rows: Examples, top: jax.Array, temperature: jax.Array) -> list[jax.Array]:
+def _moments(rows: Examples, total_weight: jax.Array, temperature: jax.Array) -> list[jax.Array]:
     """Means over rows of the log normaliser, and of the first three cumulants of gap / T."""
 
-    def per_row(logits: jax.Array, top: jax.Array) -> tuple[jax.Array, ...]:
-        gaps = jnp.minimum((top[:, None] - arguments.widen(logits)) * (1 / temperature), 1e4)
+    def sums(weights: jax.Array, logits: jax.Array) -> list[jax.Array]:
+        logits = arguments.widen(logits)
+        gaps = jnp.minimum((logits.max(-1, keepdims=True) - logits) * (1 / temperature), 1e4)
         masses = jnp.exp(-gaps)
         norm, first, second, third = row_sums(
             masses, masses * gaps, masses * gaps**2, masses * gaps**3
         )
         mean = first / norm
         variance = second / norm - mean**2
-        return jnp.log(norm), mean, variance, third / norm - 3 * mean * variance - mean**3
+        cumulants = jnp.log(norm), mean, variance, third / norm - 3 * mean * variance - mean**3
+        return [weighted_sum(values, weights / total_weight) for values in cumulants]
 
-    return [weighted_mean(moment, rows.weights) for moment in map_rows(per_row, rows.scores, top)]
+    return sum_rows(sums, rows.weights, rows.scores)
 
 
 def _representable(temperature: jax.Array) -> jax.Array:

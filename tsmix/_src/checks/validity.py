@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from tsmix._src.checks.arguments import is_floating, widen
-from tsmix._src.checks.examples import Examples
 
 
 def simplex_tolerance(dtype: Any) -> float:
@@ -44,9 +43,13 @@ def is_positive(value: jax.Array) -> jax.Array:
     return (value > 0) & (value < jnp.inf)
 
 
-def all_valid(rows: Examples, valid_rows: jax.Array) -> jax.Array:
-    """Whether every row and weight is valid, and some example is left."""
-    return jnp.all(valid_rows & (rows.weights >= 0)) & is_positive(rows.weights.sum())
+def count_bad(valid_rows: jax.Array, weights: jax.Array) -> jax.Array:
+    return jnp.sum(~(valid_rows & (weights >= 0)), dtype=jnp.int32)
+
+
+def all_valid(bad_rows: jax.Array, total_weight: jax.Array) -> jax.Array:
+    """Whether no row or weight is bad, and some example is left."""
+    return (bad_rows == 0) & is_positive(total_weight)
 
 
 def poison(tree: Any, valid: jax.Array) -> Any:

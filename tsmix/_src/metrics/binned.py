@@ -158,11 +158,12 @@ def _error(
 def _binned_error(
     examples: Examples, summary: GapSummary, num_bins: int, mode: Mode, binning: Binning
 ) -> tuple[jax.Array, jax.Array]:
-    def error(forecasts: Forecasts) -> jax.Array:
+    def sums(forecasts: Forecasts) -> list[jax.Array]:
         _, index = assign_bins(forecasts, num_bins, binning)
-        return summary(*bin_sums(index, num_bins, forecasts.weights, forecasts.residual))
+        return bin_sums(index, num_bins, forecasts.weights, forecasts.residual)
 
-    errors, valid = map_forecasts(error, examples.rows(), mode)
+    totals, valid = map_forecasts(sums, examples.rows(), mode, additive=binning == "equal_width")
+    errors = validity.poison(jax.vmap(summary)(*map(jnp.atleast_2d, totals)), valid)
     return (errors.max() if summary is maximum_gap else errors.mean()), valid
 
 

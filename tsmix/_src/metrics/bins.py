@@ -114,9 +114,9 @@ def quantile_positions(ordered_weights: jax.Array, num_bins: int) -> jax.Array:
 def bin_sums(
     index: jax.Array, num_bins: int, weights: jax.Array, *columns: jax.Array
 ) -> list[jax.Array]:
-    """Each bin's weight, then its weighted sum of each column."""
+    """Each bin's weight, then its weighted sum of each column of values within ±1."""
     values = jnp.stack([weights, *(weights * column for column in columns)], axis=1)
-    return list(bucket_sums(index, values, num_bins).T)
+    return list(bucket_sums(index, values, num_bins, weights.max()).T)
 
 
 def bin_means(total: jax.Array, count: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ from tsmix._src.checks import arguments, validity
 from tsmix._src.checks.arguments import ArrayLike
 from tsmix._src.checks.examples import Examples, Kind, Predictions, prepare
 from tsmix._src.losses import pick
-from tsmix._src.rowwise import map_rows, row_argmax, row_sums
+from tsmix._src.rowwise import map_rows, row_maxima, row_sums, sum_rows
 
 Mode: TypeAlias = Literal["top_label", "positive_class", "classwise"]
 
@@ -49,46 +49,74 @@ def prepare_forecasts(
 
 
 def map_forecasts(
-    function: Callable[[Forecasts], Any], rows: Examples, mode: Mode
+    function: Callable[[Forecasts], Any], rows: Examples, mode: Mode, *, additive: bool = False
 ) -> tuple[Any, jax.Array]:
     """Applies `function` to the mode's forecasts; classwise, its results gain a class axis.
 
-    Also tells whether the input is valid. If not, the results are NaN.
+    An `additive` function gives weighted sums, so it can take the rows a block at a time. Also
+    tells whether the input is valid. If not, the results are NaN.
     """
-    if rows.kind == "confidences":
-        valid_rows = validity.in_unit_interval(rows.scores) & validity.in_unit_interval(rows.labels)
-        outcome = rows.labels.astype(rows.weights.dtype)
-        result = function(Forecasts(jnp.minimum(rows.scores, 1), outcome, rows.weights))
-    else:
-        if mode == "top_label":
-            reduce = functools.partial(top_label_forecasts, rows.kind)
-            confidence, outcome = map_rows(reduce, rows.scores, rows.labels)
-            result = function(Forecasts(confidence, outcome, rows.weights))
-        else:
-            confidence, of_class = _class_forecasts(rows)
-            if mode == "positive_class":
-                result = function(of_class(1))
-            else:
-                classes = jnp.arange(rows.num_classes, dtype=jnp.int32)
-                result = jax.lax.map(lambda k: function(of_class(k)), classes)
-        valid_rows = ~jnp.isnan(confidence) & validity.valid_labels(rows.labels, rows.num_classes)
-        if rows.kind == "probs":
-            valid_rows &= validity.on_simplex(rows.scores)
-    valid = validity.all_valid(rows, valid_rows)
+
+    def of_block(weights: jax.Array, scores: jax.Array, labels: jax.Array) -> tuple:
+        result, valid_rows = _apply(
+            function, Examples(scores, labels, None, weights, rows.kind), mode
+        )
+        return result, validity.count_bad(valid_rows, weights), weights.sum()
+
+    arrays = rows.weights, rows.scores, rows.labels
+    in_blocks = additive and mode != "classwise"
+    result, *tally = sum_rows(of_block, *arrays) if in_blocks else of_block(*arrays)
+    valid = validity.all_valid(*tally)
     return validity.poison(result, valid), valid
+
+
+def _apply(
+    function: Callable[[Forecasts], Any], rows: Examples, mode: Mode
+) -> tuple[Any, jax.Array]:
+    if rows.kind == "confidences":
+        valid = validity.in_unit_interval(rows.scores) & validity.in_unit_interval(rows.labels)
+        outcome = rows.labels.astype(rows.weights.dtype)
+        return function(Forecasts(jnp.minimum(rows.scores, 1), outcome, rows.weights)), valid
+    if mode == "top_label":
+        reduce = functools.partial(top_label_forecasts, rows.kind)
+        confidence, outcome = map_rows(reduce, rows.scores, rows.labels)
+        result = function(Forecasts(confidence, outcome, rows.weights))
+    else:
+        confidence, of_class = _class_forecasts(rows)
+        if mode == "positive_class":
+            result = function(of_class(1))
+        else:
+            classes = jnp.arange(rows.num_classes, dtype=jnp.int32)
+            result = jax.lax.map(lambda k: function(of_class(k)), classes)
+    valid = ~jnp.isnan(confidence) & validity.valid_labels(rows.labels, rows.num_classes)
+    return result, (valid & validity.on_simplex(rows.scores) if rows.kind == "probs" else valid)
 
 
 def top_label_forecasts(
     kind: Kind, scores: jax.Array, labels: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The largest probability, NaN for bad logits, and the label's mass on its class."""
-    predicted = row_argmax(arguments.widen(scores))
+    wide = arguments.widen(scores)
     if arguments.is_floating(labels):
-        correct = pick(labels, predicted)
+        _, norm = _normaliser(wide)
+        correct = pick(labels, wide.argmax(-1))
     else:
-        correct = labels.astype(predicted.dtype) == predicted
-    confidence = jnp.minimum(scores.max(-1), 1) if kind == "probs" else 1 / _normaliser(scores)[1]
-    return confidence, correct.astype(arguments.wide_dtype(scores))
+        # Counting the classes that beat the label shares the softmax's passes; an argmax cannot.
+        classes = jax.lax.broadcasted_iota(jnp.int32, wide.shape, 1)
+        label = labels[:, None].astype(jnp.int32)
+        maxima = row_maxima(wide, jnp.where(classes == label, wide, -jnp.inf))
+        top, own = (column[:, None] for column in maxima)
+        beats = jnp.where(classes < label, wide >= own, wide > own)
+        norm, rivals = row_sums(jnp.exp(wide - top), beats.astype(wide.dtype))
+        correct = rivals == 0
+    confidence = jnp.minimum(scores.max(-1), 1) if kind == "probs" else 1 / norm
+    return confidence, correct.astype(wide.dtype)
+
+
+def class_probabilities(logits: jax.Array) -> jax.Array:
+    """The softmax of `[N, K]` logits, rounded as the classwise forecasts are."""
+    top, norm = _normaliser(logits)
+    return jnp.exp(arguments.widen(logits) - top[:, None]) * (1 / norm)[:, None]
 
 
 def _normaliser(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -107,7 +135,7 @@ def _class_forecasts(rows: Examples) -> tuple[jax.Array, Callable[[Any], Forecas
     def of_class(k: Any) -> Forecasts:
         column = rows.scores[:, k]
         if rows.kind == "logits":
-            column = jnp.exp(arguments.widen(column) - top) / norm
+            column = jnp.exp(arguments.widen(column) - top) * (1 / norm)
         soft = arguments.is_floating(rows.labels)
         outcome = rows.labels[:, k] if soft else rows.labels.astype(jnp.int32) == k
         return Forecasts(jnp.minimum(column, 1), outcome.astype(rows.weights.dtype), rows.weights)

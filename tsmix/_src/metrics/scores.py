@@ -121,5 +121,5 @@ def _score(score: RowScore, examples: Examples) -> jax.Array:
 def _mean_score(score: RowScore, examples: Examples) -> tuple[jax.Array, jax.Array]:
     rows = examples.rows()
     values, valid_rows = score_rows(score, rows)
-    valid = validity.all_valid(rows, valid_rows)
+    valid = validity.all_valid(validity.count_bad(valid_rows, rows.weights), rows.weights.sum())
     return validity.poison(weighted_mean(values, rows.weights), valid), valid

@@ -65,7 +65,8 @@ def spread_on_grid(forecasts: Forecasts, values: jax.Array) -> jax.Array:
     cell = jnp.clip(position.astype(jnp.int32), 0, GRID_CELLS - 1)
     values = forecasts.weights * values
     upper = values * (position - cell.astype(position.dtype))
-    left, right = bucket_sums(cell, jnp.stack([values - upper, upper], axis=1), GRID_CELLS).T
+    shares = jnp.stack([values - upper, upper], axis=1)
+    left, right = bucket_sums(cell, shares, GRID_CELLS, forecasts.weights.max()).T
     return jnp.pad(left, (0, 1)) + jnp.pad(right, (1, 0))
 
 

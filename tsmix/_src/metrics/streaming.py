@@ -109,7 +109,7 @@ def _update(state: MetricState, examples: Examples) -> MetricState:
     ):
         size = len(state._totals[name].high)
         counts[name] = Count.of(jax.ops.segment_sum(kept.astype(jnp.int32), index, size))
-        totals[name] = bucket_sums(index, (rows.weights * forecasts.residual)[:, None], size)[:, 0]
+        totals[name] = bins.bin_sums(index, size, rows.weights, forecasts.residual)[1]
 
     totals["accuracy"] = jnp.sum(rows.weights * forecasts.outcome)
     for name, score in _ROW_SCORES.items():
@@ -134,7 +134,7 @@ def _compute(state: MetricState) -> tuple[dict[str, Any], jax.Array]:
 
     ends = bins.quantile_positions(counts["fine"], _num_bins(state))
     index = jnp.searchsorted(ends, jnp.arange(_FINE_CELLS, dtype=ends.dtype)).astype(jnp.int32)
-    adaptive = bucket_sums(index, totals["fine"][:, None], _num_bins(state))
+    adaptive = bucket_sums(index, totals["fine"][:, None], _num_bins(state), counts["fine"].max())
 
     metrics = {name: totals[name] / size for name in ("accuracy", *_ROW_SCORES)} | {
         "ece": binned.expected_gap(counts["bins"], totals["bins"]),

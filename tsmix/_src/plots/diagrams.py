@@ -43,9 +43,9 @@ def reliability_diagram(
     confidence, accuracy = bins.confidence[filled], bins.accuracy[filled]
     low, high = _wilson(accuracy, bins.count[filled], z)
     ax = _unit_square(ax, mode)
-    ax.vlines(confidence, low, high, color=_COLOUR, alpha=0.6, label=f"{100 * level:g}% interval")
-    ax.plot(confidence, accuracy, "o", color=_COLOUR, markersize=4, clip_on=False, label="Bin")
-    ax.legend(loc="upper left", fontsize="small", frameon=False)
+    ax.vlines(confidence, low, high, color=_COLOUR, alpha=0.6)
+    ax.plot(confidence, accuracy, "o", color=_COLOUR, markersize=4, clip_on=False)
+    ax.set_ylabel(f"{ax.get_ylabel()} ({100 * level:g}% interval)")
     return ax
 
 
@@ -70,9 +70,9 @@ def confidence_histogram(
         (outcome.split()[0], bins.accuracy, "black", ":"),
     ):
         mean = float(np.nansum(shares * values))
-        ax.axvline(mean, color=colour, linestyle=style, label=f"{name} {mean:.3f}")
-    ax.set(xlim=(0, 1), ylim=(0, 1.35 * shares.max()), xlabel=forecast, ylabel="Share of examples")
-    ax.legend(loc="upper left", fontsize="small", edgecolor="none")
+        ax.axvline(mean, ymax=0.7, color=colour, linestyle=style, label=f"{name} {mean:.3f}")
+    ax.set(xlim=(0, 1), ylim=(0, 1.5 * shares.max()), xlabel=forecast, ylabel="Share of examples")
+    ax.legend(loc="upper left", fontsize="small", frameon=False)
     return ax
 
 

@@ -1,0 +1,1 @@
+"""The benchmarks of `python -m experiments.speed`. Nothing here is public."""

@@ -1,0 +1,49 @@
+"""Times contenders side by side."""
+
+import dataclasses
+import importlib.util
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from experiments._study.command import note
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    first: float  # with compilation
+    seconds: float  # the median of the later calls
+    answer: Any  # of the first call
+
+
+def race(
+    title: str, contenders: Mapping[str, Callable[[], Any]], repeats: int
+) -> dict[str, Timing]:
+    """The contenders take turns, so that a drift in the machine's speed hits them alike."""
+    note(f"Timing {title}: {', '.join(contenders)}")
+    firsts = {name: _timed(call) for name, call in contenders.items()}
+    later: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(repeats):
+        for name, call in contenders.items():
+            time.sleep(0.05)  # the last library's threads spin for a moment
+            later[name].append(_timed(call)[0])
+    return {
+        name: Timing(first, statistics.median(later[name]), answer)
+        for name, (first, answer) in firsts.items()
+    }
+
+
+def installed(package: str) -> bool:
+    found = importlib.util.find_spec(package) is not None
+    if not found:
+        note(f'Skipping {package}, which is not installed; see the extra "speed".')
+    return found
+
+
+def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
+    start = time.perf_counter()
+    answer = jax.block_until_ready(call())
+    return time.perf_counter() - start, answer

@@ -1,0 +1,166 @@
+"""The logit gap on spheres around training points, from the weights that a study saved."""
+
+import dataclasses
+import textwrap
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from matplotlib.figure import Figure
+
+from experiments._study import folder
+from experiments._study.command import note
+from experiments._study.figures import save_figure
+from experiments._study.image_study import image_problem
+from experiments._study.progress import Meter, meter
+from experiments._study.protocols import Row
+from experiments._study.reports import image_caption, percent
+from experiments._study.runs import build_model
+from experiments._study.summary import method_label, spread
+from experiments._study.tables import Table, markdown, print_report
+from tsmix import data, training
+from tsmix._src.io.atomic import write_text
+
+_BATCH = 500
+
+
+@dataclasses.dataclass(frozen=True)
+class GapSettings:
+    method: str
+    noise: float
+    seed: int
+    points: int
+    samples: int
+    radii: list[float]
+
+
+def mean_gaps(
+    predict: Callable[[np.ndarray], np.ndarray],
+    centre: np.ndarray,
+    label: int,
+    radii: Sequence[float],
+    samples: int,
+    random: np.random.Generator,
+) -> np.ndarray:
+    """At each radius, the mean lead of the label's logit over the best other one."""
+    totals = np.zeros(len(radii))
+    for start in range(0, samples, _BATCH):
+        directions = random.standard_normal((min(_BATCH, samples - start), centre.size), np.float32)
+        directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+        for index, radius in enumerate(radii):
+            logits = predict(centre + radius * directions.reshape(-1, *centre.shape))
+            totals[index] += np.sum(logits[:, label] - np.delete(logits, label, axis=1).max(axis=1))
+    return totals / samples
+
+
+def run_gap_study(
+    out: Path, studies: Sequence[Path], data_dir: Path | None, settings: GapSettings
+) -> None:
+    saved = [_saved_model(study, settings) for study in studies]
+    sources = [config | {"seeds": 1, "methods": [settings.method]} for config, _ in saved]
+    config = {"experiment": "logit_gap", **vars(settings), "studies": sources}
+    folder.require_same(out, folder.saved_config(out) or config, config)
+    with folder.writable(out):
+        note(
+            f"{settings.points} training points of each of {len(saved)} models; "
+            f"{settings.samples} samples on each of {len(settings.radii) - 1} spheres."
+        )
+        with meter(sum(min(settings.points, c["train_size"]) for c in sources)) as progress:
+            curves = [_curve(*model, data_dir, settings, progress) for model in saved]
+        folder.write_results(out, config, [row for curve in curves for row in curve])
+
+        title = (
+            f"{method_label(settings.method, False)} at {percent(settings.noise)} label noise, "
+            f"{curves[0][0]['points']} points, {settings.samples} samples each"
+        )
+        captions = [image_caption(source) for source in sources]
+        report: list[Table | str] = [_table(title, curves), *captions]
+        write_text(out / "table.md", markdown(report))
+        save_figure(_figure(title, curves, captions), out / "figures" / "logit-gap.png")
+    print_report(report)
+    note(f"\nResults, the table and the figure are in {out}")
+
+
+def _saved_model(study: Path, settings: GapSettings) -> tuple[dict[str, Any], Path]:
+    config = folder.read_results(study)["config"] if (study / "results.json").exists() else {}
+    if config.get("experiment") != "benchmarks":
+        raise ValueError(f"{study} is not an output folder of python -m experiments.benchmarks")
+    run = folder.StudyFolder(study, config).run_path(
+        f"noise{settings.noise}", settings.method, settings.seed
+    )
+    if folder.read_run(run) is None:
+        finished = sorted(path.parent.name for path in study.glob("runs/*/run.json"))
+        raise ValueError(f"{study} has no finished run {run.name}; it has {finished}")
+    return config, run / "weights"
+
+
+def _curve(
+    config: dict[str, Any],
+    weights: Path,
+    data_dir: Path | None,
+    settings: GapSettings,
+    progress: Meter,
+) -> list[Row]:
+    try:
+        dataset = data.load_images(
+            config["tfds"], data_dir=data_dir, image_size=config["image_size"]
+        )
+    except ValueError as error:
+        raise ValueError(f"give the --data-dir that the study used: {error}") from None
+    sizes = config["train_size"], config["calibration_size"]
+    problem = image_problem(dataset, *sizes, False, settings.noise, settings.seed)
+    model = build_model(config["model"], problem.num_classes)
+    variables = jax.device_put(training.load_variables(weights))
+
+    def predict(inputs: np.ndarray) -> np.ndarray:
+        return training.predict(model, variables, inputs, batch_size=_BATCH)
+
+    images, labels = problem.train  # in a random order already
+    random, gaps = np.random.default_rng(settings.seed), []
+    for row in range(min(settings.points, len(labels))):
+        gaps.append(
+            mean_gaps(predict, images[row], labels[row], settings.radii, settings.samples, random)
+        )
+        progress.advance(f"{config['dataset']}: point {row + 1}")
+    keys = {key: config[key] for key in ("dataset", "official", "model")}
+    keys |= {"noise": settings.noise, "method": settings.method, "seed": settings.seed}
+    return [
+        keys
+        | {
+            "radius": radius,
+            "points": len(gaps),
+            "gap": float(at.mean()),
+            "gap_std": float(at.std()),
+        }
+        for radius, at in zip(settings.radii, np.transpose(gaps), strict=True)
+    ]
+
+
+def _name(curve: list[Row]) -> str:
+    return f"{curve[0]['dataset']}, {curve[0]['model']}"
+
+
+def _table(title: str, curves: list[list[Row]]) -> Table:
+    body = [
+        [f"{rows[0]['radius']:g}", *(spread(row["gap"], row["gap_std"], 2) for row in rows)]
+        for rows in zip(*curves, strict=True)
+    ]
+    return Table(
+        f"Logit gap ± its spread over points: {title}", ["Radius", *map(_name, curves)], body
+    )
+
+
+def _figure(title: str, curves: list[list[Row]], captions: list[str]) -> Figure:
+    caption = "\n".join(textwrap.fill(text, 125) for text in captions)
+    figure = Figure(figsize=(7, 4 + 0.13 * caption.count("\n")), layout="constrained")
+    ax = figure.subplots()
+    for curve in curves:
+        ax.plot([row["radius"] for row in curve], [row["gap"] for row in curve], "o-", markersize=4)
+    ax.set(xlabel="Distance from the training point", ylabel="Mean logit gap", title=title)
+    ax.set_ylim(bottom=min(0, ax.get_ylim()[0]))
+    for text in ax.legend(ax.lines, map(_name, curves), frameon=False).get_texts():
+        text.set_parse_math(False)
+    figure.supxlabel(caption, size="x-small", parse_math=False)
+    return figure

@@ -1,0 +1,100 @@
+"""Section 5.2's label-noise study, on any image set."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from experiments._study.command import note
+from experiments._study.folder import open_study
+from experiments._study.options import Training
+from experiments._study.reports import image_caption, image_report, percent
+from experiments._study.runs import Problem, seed_key
+from experiments._study.study import Condition, publish, run_study
+from tsmix import data
+
+_MIN_IMAGES = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageSettings:
+    dataset: str
+    noise: Sequence[float]
+    clean_calibration: bool
+    image_size: int | None
+
+
+def split_sizes(dataset: data.ImageDataset, limit: int | None) -> dict[str, int]:
+    available = len(dataset.train_labels)
+    used = min(available, limit or available)
+    if used < _MIN_IMAGES:
+        raise ValueError(f"the study needs at least {_MIN_IMAGES} training images, not {used}")
+    return {
+        "available_size": available,
+        "train_size": used - used // 10,
+        "calibration_size": used // 10,
+        "test_size": len(dataset.test_labels),
+    }
+
+
+def image_problem(
+    dataset: data.ImageDataset,
+    train_size: int,
+    calibration_size: int,
+    clean_calibration: bool,
+    noise: float,
+    seed: int,
+) -> Problem:
+    """The noise comes before the calibration split. The test labels stay clean."""
+    clean, num_classes = dataset.train_labels, len(dataset.class_names)
+    noisy = np.asarray(
+        data.paired_label_noise(seed_key(seed, "noise"), clean, num_classes=num_classes, rate=noise)
+    )
+    order = np.asarray(jax.random.permutation(seed_key(seed, "data"), len(clean)))
+    kept, held = order[:train_size], order[train_size : train_size + calibration_size]
+    train = data.NormalizedImages(dataset.train_images, rows=kept)
+    calibration = data.NormalizedImages(dataset.train_images, rows=held, like=train)
+    versions = {"noisy": noisy[held], "clean": clean[held]}
+    return Problem(
+        (train, noisy[kept]),
+        (calibration, versions["clean" if clean_calibration else "noisy"]),
+        (data.NormalizedImages(dataset.test_images, like=train), dataset.test_labels),
+        num_classes,
+        calibration_labels=versions,
+    )
+
+
+def run_image_study(
+    out: Path,
+    dataset: data.ImageDataset,
+    limit: int | None,
+    images: ImageSettings,
+    settings: Training,
+) -> None:
+    sizes = split_sizes(dataset, limit)
+    facts = {"data": dataset.description, "official": dataset.official, "tfds": dataset.tfds_name}
+    config = {"experiment": "benchmarks", **vars(images), **facts, **sizes, **settings.as_config()}
+    load = functools.partial(
+        image_problem,
+        dataset,
+        sizes["train_size"],
+        sizes["calibration_size"],
+        images.clean_calibration,
+    )
+    conditions = [
+        Condition(
+            f"noise{noise}",
+            f"{images.dataset}, {percent(noise)} label noise",
+            {"dataset": images.dataset, "official": dataset.official, "noise": noise},
+            functools.partial(load, noise),
+        )
+        for noise in images.noise
+    ]
+    with open_study(out, config) as folder:
+        note(image_caption(config))
+        rows = run_study(folder, settings, conditions, sizes["train_size"])
+        report = image_report(folder.config, rows)
+        publish(folder, conditions, rows, report, image_caption(folder.config))

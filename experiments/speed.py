@@ -1,0 +1,39 @@
+"""Times tsmix beside its installed peers, in one run, and checks that their answers agree."""
+
+import sys
+from collections.abc import Sequence
+
+from experiments._study.command import Parser, integer, run_command
+from experiments._study.tables import Table, markdown, print_report
+
+_PARTS = ("step", "library")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser("experiments.speed", __doc__)
+    parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS, help="default: all")
+    parser.add_argument("--repeats", type=integer(1), default=5, metavar="N", help="default: 5")
+    parser.add_argument("--markdown", action="store_true", help="print the tables as Markdown")
+    flags = parser.parse_args(argv)
+
+    def benchmark() -> None:
+        from experiments._speed.library import time_library
+        from experiments._speed.training_step import time_training_step
+        from experiments._study.folder import environment
+
+        report: list[Table | str] = [", ".join(f"{k} {v}" for k, v in environment().items())]
+        if "step" in flags.only:
+            report.append(time_training_step(10, 2, flags.repeats, stock_flax=True))
+        if "library" in flags.only:
+            report += time_library(1_000_000, 10, flags.repeats)
+            report += time_library(50_000, 1_000, flags.repeats)
+        if flags.markdown:
+            print(markdown(report))
+        else:
+            print_report(report)
+
+    return run_command(benchmark)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,55 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import matplotlib
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
+matplotlib.use("Agg")
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Real data that may not be redistributed, so a clone does not have it."""
+    folder = Path(os.environ.get("TSMIX_TEST_DATA", ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("the real data is absent; TSMIX_TEST_DATA names its folder")
+    return folder
+
+
+@pytest.fixture
+def strict():
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        yield
+
+
+@pytest.fixture(scope="session")
+def command_environment(tmp_path_factory):
+    """Commands share one compilation cache, which is most of their time."""
+    return os.environ | {
+        "PYTHONPATH": str(ROOT),
+        "PYTHONUTF8": "1",
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path_factory.mktemp("compiled")),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "TF_CPP_MIN_LOG_LEVEL": "3",  # loading from that cache is chatty
+    }
+
+
+@pytest.fixture(scope="session")
+def python(command_environment):
+    def run(*arguments, environment=None, **options):
+        return subprocess.run(
+            [sys.executable, *map(str, arguments)],
+            env=command_environment | (environment or {}),
+            capture_output=True,
+            encoding="utf-8",
+            timeout=600,
+            **options,
+        )
+
+    return run

@@ -1,0 +1,99 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from tsmix._src.models import convolution
+from tsmix.models import MLP, ResNeXt
+
+SMALL = {"depths": (2, 1, 1, 1), "groups": 4, "group_width": 2, "stem_width": 4}
+
+
+def random_variables(model, images):
+    """Not the initial ones: scales of 1 and biases of 0 would hide mistakes."""
+    random = np.random.default_rng(0)
+
+    def draw(path, leaf):
+        if path[-1].key == "kernel":
+            return random.standard_normal(leaf.shape) / np.sqrt(np.prod(leaf.shape[:-1]))
+        return random.uniform(0.5, 1.5, leaf.shape) - (path[-1].key in ("bias", "mean"))
+
+    return jax.tree.map_with_path(draw, jax.eval_shape(model.init, jax.random.key(0), images))
+
+
+def outputs_and_gradients(model, variables, images):
+    def loss(params, images):
+        logits, updates = model.apply(
+            variables | {"params": params}, images, train=True, mutable="batch_stats"
+        )
+        return jnp.sin(logits).sum(), (logits, updates)
+
+    differentiate = jax.jit(jax.grad(loss, (0, 1), has_aux=True))
+    return differentiate(variables["params"], images), jax.jit(model.apply)(variables, images)
+
+
+def test_resnext50_has_the_standard_parameters_in_both_formulations():
+    shapes = [
+        jax.eval_shape(
+            ResNeXt(10, convolutions=kind).init, jax.random.key(0), np.ones((1, 9, 9, 3))
+        )
+        for kind in ("matmul", "native")
+    ]
+    assert sum(leaf.size for leaf in jax.tree.leaves(shapes[0]["params"])) == 23_000_394
+    assert shapes[0] == shapes[1]
+
+
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [((10, 10), {}), ((32, 32), SMALL), ((7, 13), SMALL), ((45, 37), SMALL), ((1, 5), SMALL)],
+)
+def test_tuned_model_equals_the_feature_group_count_model(size, options):
+    """In float64, where no ReLU flips by rounding and the agreement can be held tight."""
+    images = np.random.default_rng(0).standard_normal((6, *size, 3))
+    models = [ResNeXt(3, convolutions=kind, **options) for kind in ("matmul", "native")]
+    with jax.enable_x64():
+        variables = random_variables(models[0], images)
+        tuned, plain = (outputs_and_gradients(model, variables, images) for model in models)
+    for ours, theirs in zip(jax.tree.leaves(tuned), jax.tree.leaves(plain), strict=True):
+        assert_allclose(ours, theirs, rtol=1e-6, atol=1e-7 * np.abs(theirs).max())
+
+
+@pytest.mark.parametrize("size", [(1, 1), (2, 3), (8, 8), (9, 14)])
+@pytest.mark.parametrize(("taps", "stride", "groups"), [(1, 2, 1), (3, 1, 2), (3, 2, 4), (7, 2, 1)])
+def test_each_formulation_equals_xlas_convolution_in_float32(size, taps, stride, groups):
+    random = np.random.default_rng(0)
+    maps = random.standard_normal((8, *size, 3), np.float32)
+    kernel = random.standard_normal((taps, taps, 8 // groups, 12), np.float32)
+    expected = jax.lax.conv_general_dilated(
+        maps,
+        kernel,
+        (stride, stride),
+        [(taps // 2, taps // 2)] * 2,
+        dimension_numbers=("CHWN", "HWIO", "CHWN"),
+        feature_group_count=groups,
+    )
+    convolve = jax.jit(convolution.convolve, static_argnames=("stride", "groups"))
+    assert_allclose(convolve(maps, kernel, stride=stride, groups=groups), expected, atol=1e-4)
+
+
+def test_weights_start_as_pytorchs_do_in_both_formulations():
+    tuned, plain = (
+        jax.jit(ResNeXt(3, depths=(1,), convolutions=kind).init)(
+            jax.random.key(0), np.ones((1, 9, 9, 3))
+        )
+        for kind in ("matmul", "native")
+    )
+    chex.assert_trees_all_equal(tuned, plain)
+    kernel = tuned["params"]["stage1_block1"]["grouped"]["conv"]["kernel"]
+    assert_allclose((kernel.min(), kernel.max(), kernel.std()), (-1 / 6, 1 / 6, 108**-0.5), 0.03)
+
+
+def test_mlp_is_relu_layers_on_the_flattened_input():
+    images = np.random.default_rng(0).standard_normal((5, 2, 3), np.float32)
+    model = MLP(3, widths=(4,))
+    variables = model.init(jax.random.key(0), images)
+    first, head = variables["params"]["hidden1"], variables["params"]["head"]
+    hidden = np.maximum(images.reshape(5, 6) @ first["kernel"] + first["bias"], 0)
+    assert_allclose(model.apply(variables, images), hidden @ head["kernel"] + head["bias"], 1e-5)

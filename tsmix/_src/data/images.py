@@ -1,0 +1,90 @@
+"""Finds an image data set by name, prepares it with TFDS once, and loads it."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+
+from tsmix._src.checks import arguments
+from tsmix._src.data import layouts
+from tsmix._src.data.catalogue import CATALOGUE
+from tsmix._src.data.dataset import ImageDataset
+from tsmix._src.data.image_checks import checked_splits
+
+
+def load_images(
+    name: str,
+    *,
+    source: str | os.PathLike[str] | None = None,
+    data_dir: str | os.PathLike[str] | None = None,
+    image_size: int | None = None,
+) -> ImageDataset:
+    """Loads an image classification set through TFDS, with no TensorFlow.
+
+    Args:
+      name: `"svhn"`, `"cifar10"`, `"cifar100"` or `"fashion_mnist"`, which are downloaded and
+        verified if need be; any name, with `source`; or a set already prepared in `data_dir` as
+        array_record.
+      source: A folder with the set's official archives, or with `NAME_train.npz` and
+        `NAME_test.npz` that hold `image`, `label` and optionally `class_names`.
+      data_dir: By default `$TFDS_DATA_DIR`, or else `~/tensorflow_datasets`.
+      image_size: Crop to a square and resize to this side. By default images keep their size, or
+        become 32x32 if their sizes differ.
+
+    Raises:
+      ValueError: For a damaged file, a wrong checksum, or bad images or labels.
+      OSError: If files are missing and cannot be downloaded; it says which to put where.
+    """
+    if image_size is not None:
+        arguments.require_int("image_size", image_size, 1)
+    root = Path(data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
+    if source is not None:
+        name = _prepare_from_source(name, Path(source).expanduser(), root)
+    elif name in CATALOGUE:
+        name = _prepare_official(name, root)
+    from tsmix._src.data.tfds.reader import read_prepared  # TFDS is slow to import
+
+    return read_prepared(name, root, image_size)
+
+
+def _prepare_official(name: str, root: Path) -> str:
+    from tsmix._src.data.download import obtain
+    from tsmix._src.data.tfds.entries import Entry
+
+    entry, official = Entry(root, name, "official"), CATALOGUE[name]
+    with entry.preparing() as needed:
+        if needed:
+            paths = obtain(official.files, root / "downloads" / "manual")
+            entry.write(checked_splits(official.read(paths), official.num_classes))
+    return entry.tfds_name
+
+
+def _prepare_from_source(name: str, source: Path, root: Path) -> str:
+    from tsmix._src.data.download import sha256
+    from tsmix._src.data.tfds.entries import Entry
+
+    if not re.fullmatch(r"[^/\\\x00-\x1f]+", name):
+        raise ValueError(f"the data set's name must be part of a file name, not {name!r}")
+    if not source.is_dir():
+        raise FileNotFoundError(f"the source {source} is not a folder")
+    official = CATALOGUE.get(name)
+    arrays = [source / f"{name}_{split}.npz" for split in ("train", "test")]
+    archives = [source / file.name for file in official.files] if official else []
+    if official and all(path.is_file() for path in archives):
+        paths, read = archives, official.read
+    elif all(path.is_file() for path in arrays):
+        paths, read = arrays, layouts.read_npz
+    else:
+        choices = (
+            " and ".join(path.name for path in paths) for paths in (arrays, archives) if paths
+        )
+        raise FileNotFoundError(f"the source {source} must hold {', or else '.join(choices)}")
+
+    digests = [sha256(path) for path in paths]
+    is_official = official is not None and digests == [file.sha256 for file in official.files]
+    fingerprint = hashlib.sha256(" ".join([name, *digests]).encode()).hexdigest()[:16]
+    entry = Entry(root, name, "official" if is_official else fingerprint)
+    with entry.preparing() as needed:
+        if needed:
+            entry.write(checked_splits(read(paths), official.num_classes if official else None))
+    return entry.tfds_name

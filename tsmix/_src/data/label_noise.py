@@ -1,0 +1,35 @@
+"""Section 5.2's label noise, which makes each class overlap with one other."""
+
+import jax
+import jax.numpy as jnp
+
+from tsmix._src.checks import arguments, validity
+from tsmix._src.checks.arguments import ArrayLike
+
+
+def paired_label_noise(
+    key: jax.Array, labels: ArrayLike, *, num_classes: int, rate: jax.typing.ArrayLike
+) -> jax.Array:
+    """Changes each label, with probability `rate`, to its class's partner.
+
+    Each class's partner is one other class, drawn at random; the pairing need not be mutual. With
+    one key, every rate has the same partners, and a higher rate flips the lower one's rows too.
+    A label outside `[0, num_classes)` stays as it is, for the loss to report; a traced `rate`
+    outside `[0, 1]` makes every label -1.
+
+    >>> import jax, tsmix.data
+    >>> tsmix.data.paired_label_noise(jax.random.key(0), [0, 1], num_classes=2, rate=1).tolist()
+    [1, 0]
+    """
+    arguments.require_int("num_classes", num_classes, 2)
+    share = arguments.bounded_scalar("rate", rate, 0, 1)
+    given = arguments.as_array("labels", labels)
+    if not arguments.is_integral(given):
+        raise TypeError(f"labels must be integers, not {given.dtype}")
+    classes = jnp.asarray(arguments.as_indices(given), jnp.int32)
+    partner_key, flip_key = jax.random.split(key)
+    offsets = jax.random.randint(partner_key, (num_classes,), 1, num_classes, jnp.int32)
+    flip = jax.random.uniform(flip_key, classes.shape, jnp.float32) < share
+    flip &= validity.in_range(classes, num_classes)
+    noisy = jnp.where(flip, (classes + offsets[classes]) % num_classes, classes)
+    return jnp.where((share >= 0) & (share <= 1), noisy, -1)
