@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from experiments._study import options
+from experiments._study.allocator import keep_freed_memory
 from experiments._study.command import Parser, integer, number, run_command
 
 _QUICK = {"model": "resnext14", "epochs": 16, "seeds": 1, "batch_size": 100}
@@ -48,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     quick = f"a narrow ResNeXt-14, {_QUICK_IMAGES:,} images, one seed"
     options.add_training_flags(parser, ("erm", "mixup"), quick)
     flags = parser.parse_args(argv)
-    settings = options.resolve_training(flags, _QUICK, extend_erm=True)
+    settings = options.resolve_training(flags, _QUICK)
     noise = sorted(set(flags.noise))
 
     def study() -> None:
@@ -77,4 +78,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    keep_freed_memory()
     sys.exit(main())

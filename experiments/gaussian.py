@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from experiments._study import options
+from experiments._study.allocator import keep_freed_memory
 from experiments._study.command import Parser, number, run_command
 
 
@@ -34,4 +35,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    keep_freed_memory()
     sys.exit(main())

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from experiments._study.allocator import keep_freed_memory
 from experiments._study.command import Parser, integer, number, run_command
 from experiments._study.methods import parse_method
 from experiments._study.options import add_data_dir_flag
@@ -45,4 +46,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    keep_freed_memory()
     sys.exit(main())

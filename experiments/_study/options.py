@@ -80,12 +80,10 @@ def add_data_dir_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def resolve_training(
-    flags: argparse.Namespace, quick: Mapping[str, Any], *, extend_erm: bool = False
-) -> Training:
+def resolve_training(flags: argparse.Namespace, quick: Mapping[str, Any]) -> Training:
     preset = PAPER_PRESET if flags.preset == "paper" else PAPER_PRESET | dict(quick)
     chosen: dict[str, Any] = {name: getattr(flags, name) or preset[name] for name in PAPER_PRESET}
-    extends = extend_erm and flags.preset == "quick" and flags.epochs is None
+    extends = flags.preset == "quick" and flags.epochs is None
     return Training(
         **chosen,
         learning_rate=flags.learning_rate,

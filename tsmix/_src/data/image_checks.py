@@ -72,8 +72,8 @@ def _class_names(train: Split, test: Split, num_classes: int | None) -> tuple[st
         num_classes = int(train.labels.max()) + 1
         if num_classes > 2 * len(np.unique(train.labels)):
             raise ValueError(
-                f"{train.path} has label {num_classes - 1} in row {train.labels.argmax()}, but most "
-                "smaller labels never occur; number the classes from 0, or add class_names"
+                f"{train.path} has label {num_classes - 1} in row {train.labels.argmax()}, but "
+                "most smaller labels never occur; number the classes from 0, or add class_names"
             )
     names = names or tuple(map(str, range(num_classes or 0)))
     if len(names) < 2:

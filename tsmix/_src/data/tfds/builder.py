@@ -14,6 +14,7 @@ from PIL import Image
 
 from tsmix._src.data.layouts import Split, Splits
 from tsmix._src.data.tfds.entries import VERSION
+from tsmix._src.data.tfds.quiet import without_advice
 
 
 class TsmixImages(tfds.core.GeneratorBasedBuilder):
@@ -50,6 +51,7 @@ class TsmixImages(tfds.core.GeneratorBasedBuilder):
             yield index, {"image": Image.fromarray(pixels), "label": int(label)}
 
 
+@without_advice()
 def write_entry(root: Path, config: str, splits: Splits, facts: dict[str, Any]) -> None:
     require_array_record()
     count = sum(len(split.labels) for split in splits)

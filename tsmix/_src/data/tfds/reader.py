@@ -15,6 +15,7 @@ from tsmix._src.data.catalogue import CATALOGUE
 from tsmix._src.data.dataset import ImageDataset
 from tsmix._src.data.tfds.builder import require_array_record
 from tsmix._src.data.tfds.entries import BUILDER
+from tsmix._src.data.tfds.quiet import without_advice
 
 _SIDE_FOR_MIXED_SIZES = 32
 _CHUNK = 256
@@ -26,6 +27,7 @@ class _MixedSizesError(Exception):
     pass
 
 
+@without_advice()
 def read_prepared(name: str, root: Path, image_size: int | None) -> ImageDataset:
     require_array_record()
     builder = _find_builder(name, root)
