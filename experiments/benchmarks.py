@@ -4,10 +4,11 @@ import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from experiments._study import options
 from experiments._study.allocator import keep_freed_memory
-from experiments._study.command import Parser, integer, number, run_command
+from tsmix._src.cli.command import Parser, integer, number, run_command
 
 _QUICK = {"model": "resnext14", "epochs": 16, "seeds": 1, "batch_size": 100}
 _QUICK_IMAGES = 10_000
@@ -15,7 +16,7 @@ _PAPER_NOISE = [0.0, 0.25, 0.5]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = Parser("experiments.benchmarks", __doc__)
+    parser = Parser("python -m experiments.benchmarks", __doc__)
     add = parser.add_argument
     add(
         "--dataset",
@@ -61,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         from experiments._study.image_study import ImageSettings, run_image_study
 
-        parts = [
+        parts: list[Any] = [
             re.sub(r"[^\w.]+", "_", flags.dataset),
             flags.source and "local",
             noise != _PAPER_NOISE and f"noise{'_'.join(map(str, noise))}",

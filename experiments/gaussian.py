@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from experiments._study import options
 from experiments._study.allocator import keep_freed_memory
-from experiments._study.command import Parser, number, run_command
+from tsmix._src.cli.command import Parser, number, run_command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = Parser("experiments.gaussian", __doc__)
+    parser = Parser("python -m experiments.gaussian", __doc__)
     parser.add_argument(
         "--mu",
         nargs="+",

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from experiments._study.allocator import keep_freed_memory
-from experiments._study.command import Parser, integer, number, run_command
 from experiments._study.methods import parse_method
 from experiments._study.options import add_data_dir_flag
+from tsmix._src.cli.command import Parser, integer, number, run_command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = Parser("experiments.logit_gap", __doc__)
+    parser = Parser("python -m experiments.logit_gap", __doc__)
     add = parser.add_argument
     add("studies", nargs="+", type=Path, metavar="DIR", help="output of experiments.benchmarks")
     add("--method", type=parse_method, default=parse_method("erm"), help="default: erm")

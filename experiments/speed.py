@@ -3,14 +3,14 @@
 import sys
 from collections.abc import Sequence
 
-from experiments._study.command import Parser, integer, run_command
-from experiments._study.tables import Table, markdown, print_report
+from tsmix._src.cli.command import Parser, integer, run_command
+from tsmix._src.cli.tables import Table, markdown, print_report
 
 _PARTS = ("step", "library")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = Parser("experiments.speed", __doc__)
+    parser = Parser("python -m experiments.speed", __doc__)
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS, help="default: all")
     parser.add_argument("--repeats", type=integer(1), default=5, metavar="N", help="default: 5")
     parser.add_argument("--markdown", action="store_true", help="print the tables as Markdown")

@@ -10,12 +10,12 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 FACES = ["tsmix", *sorted(f"tsmix.{p.stem}" for p in (ROOT / "tsmix").glob("[a-z]*.py"))]
 LAYERS = [
-    {"checks", "rowwise", "status"},
+    {"atomic", "checks", "rowwise", "status"},
     {"losses", "simplex", "logits"},
     {"temperature", "temperature_solver", "mixing"},
     {"calibrators", "metrics"},
     {"models", "data"},
-    {"training", "plots", "io", "theory"},
+    {"training", "plots", "io", "theory", "diagnosis"},
     {"cli"},
 ]
 
@@ -59,7 +59,10 @@ def test_imports_point_one_way():
                     parts = f"{node.module}.{alias.name}".split(".")
                     assert parts[0] != "experiments", path
                     if parts[0] == "tsmix":
-                        assert parts[1] == "_src" and rank[parts[2]] <= rank[own], (path, parts)
+                        assert parts[1] == "__version__" or rank[parts[2]] <= rank[own], (
+                            path,
+                            parts,
+                        )
 
 
 def test_pmap_and_orbax_live_in_one_file_each():
@@ -73,6 +76,7 @@ def test_import_is_light_and_changes_nothing(python):
     script = """
 import sys, jax
 settings = dict(jax.config.values)
+from tsmix import *
 import tsmix
 heavy = {"flax", "optax", "orbax", "matplotlib", "tensorflow_datasets"} & set(sys.modules)
 assert not heavy, heavy

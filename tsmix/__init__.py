@@ -1,45 +1,21 @@
 """Calibration in JAX: d-Mixup, temperature scaling, calibrators and metrics.
 
-`tsmix.models`, `tsmix.data`, `tsmix.training` and `tsmix.plot` are loaded on first use.
+The modules `data`, `models`, `plot`, `theory` and `training` are loaded on first use.
 """
 
-from tsmix._src.calibrators.calibrator import Calibrator, apply_calibrator, fit_calibrator
-from tsmix._src.checks.examples import Confidences, Probabilities
-from tsmix._src.io.calibrator_files import load_calibrator, save_calibrator
-from tsmix._src.logits import logits_from_binary, logits_from_probs
-from tsmix._src.losses import softmax_cross_entropy
-from tsmix._src.metrics.binned import (
-    adaptive_calibration_error,
-    average_calibration_error,
-    debiased_squared_calibration_error,
-    expected_calibration_error,
-    maximum_calibration_error,
-)
-from tsmix._src.metrics.bins import ReliabilityBins, reliability_bins
-from tsmix._src.metrics.decomposition import LossDecomposition, decompose_loss
-from tsmix._src.metrics.intervals import (
-    Interval,
-    bootstrap_difference,
-    bootstrap_interval,
-    calibrated_baseline,
-)
-from tsmix._src.metrics.scores import accuracy, brier_score, kl_divergence, negative_log_likelihood
-from tsmix._src.metrics.smooth import smooth_calibration_error
-from tsmix._src.metrics.streaming import (
-    MetricState,
-    compute_metrics,
-    init_metrics,
-    merge_metrics,
-    update_metrics,
-)
-from tsmix._src.mixing import mix_examples, mixup, mixup_loss
-from tsmix._src.simplex import sample_simplex
-from tsmix._src.status import FitStatus
-from tsmix._src.temperature import TemperatureFit, apply_temperature, fit_temperature
+import importlib as _importlib
+import typing as _typing
 
+if _typing.TYPE_CHECKING:
+    from tsmix._core import *  # noqa: F403
+
+# ruff: noqa: F405
 __all__ = [
     "Calibrator",
+    "Candidate",
     "Confidences",
+    "Confusion",
+    "Diagnosis",
     "FitStatus",
     "Interval",
     "LossDecomposition",
@@ -59,6 +35,7 @@ __all__ = [
     "compute_metrics",
     "debiased_squared_calibration_error",
     "decompose_loss",
+    "diagnose",
     "expected_calibration_error",
     "fit_calibrator",
     "fit_temperature",
@@ -82,11 +59,17 @@ __all__ = [
 ]
 
 __version__ = "0.1.0"
+_MODULES = ("data", "models", "plot", "theory", "training")
 
 
-def __getattr__(name: str) -> object:
-    if name in ("data", "models", "plot", "training"):
-        import importlib
+def __getattr__(name: str) -> _typing.Any:
+    if name in _MODULES:
+        return _importlib.import_module(f"{__name__}.{name}")
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(_importlib.import_module(f"{__name__}._core"), name)
+    return globals()[name]
 
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+def __dir__() -> list[str]:
+    return [*__all__, *_MODULES, "__version__"]

@@ -12,7 +12,7 @@ import optax
 
 import tsmix
 from experiments._speed.timing import installed, race
-from experiments._study.tables import Table
+from tsmix._src.cli.tables import Table
 
 Contenders = dict[str, Callable[[], Any]]
 _OURS: dict[str, Callable[..., Any]] = {
@@ -35,7 +35,7 @@ def time_library(num_rows: int, num_classes: int, repeats: int) -> list[Table]:
     }
     rows = []
     for task, ours in _OURS.items():
-        contenders = {"tsmix": functools.partial(ours, *on_device), **peers[task]}
+        contenders: Contenders = {"tsmix": functools.partial(ours, *on_device), **peers[task]}
         turns = repeats if task == "fit_temperature" else 3 * repeats
         timings = race(f"{task} at {size}", contenders, turns)
         answers = {name: float(jax.tree.leaves(t.answer)[0]) for name, t in timings.items()}

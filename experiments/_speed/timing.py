@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from experiments._study.command import note
+from tsmix._src.cli.command import note
 
 
 @dataclasses.dataclass(frozen=True)

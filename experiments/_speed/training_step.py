@@ -10,8 +10,8 @@ import numpy as np
 import optax
 
 from experiments._speed.timing import installed, race
-from experiments._study.tables import Table
 from tsmix import models, training
+from tsmix._src.cli.tables import Table
 
 
 def time_training_step(side: int, num_classes: int, repeats: int, *, stock_flax: bool) -> Table:

@@ -2,8 +2,11 @@
 
 import ctypes
 import platform
+import threading
+import time
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+_SECONDS_BETWEEN_TRIMS = 3
 
 
 def keep_freed_memory() -> None:
@@ -11,6 +14,15 @@ def keep_freed_memory() -> None:
 
     It holds for the whole process, so `tsmix` never calls it. Call it before threads start.
     """
-    if platform.libc_ver()[0] == "glibc":
-        for option, value in ((_TRIM_THRESHOLD, -1), (_MMAP_MAX, 0), (_ARENA_MAX, 1)):
-            ctypes.CDLL(None).mallopt(option, value)
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    for option, value in ((_TRIM_THRESHOLD, -1), (_MMAP_MAX, 0), (_ARENA_MAX, 1)):
+        libc.mallopt(option, value)
+
+    def trim_now_and_then() -> None:  # or the holes that checkpoints leave add a gigabyte
+        while True:
+            time.sleep(_SECONDS_BETWEEN_TRIMS)
+            libc.malloc_trim(0)
+
+    threading.Thread(target=trim_now_and_then, daemon=True).start()

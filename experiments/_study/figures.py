@@ -10,7 +10,7 @@ from experiments._study import protocols
 from experiments._study.folder import StudyFolder, load_predictions
 from experiments._study.summary import REFERENCES, lines, method_label
 from tsmix import plot
-from tsmix._src.io.atomic import replacing
+from tsmix._src.atomic import replacing
 
 
 def write_diagrams(

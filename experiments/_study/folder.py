@@ -13,7 +13,7 @@ import numpy as np
 
 import tsmix
 from experiments._study.methods import parse_method
-from tsmix._src.io.atomic import replacing, write_json
+from tsmix._src.atomic import replacing, write_json
 from tsmix._src.io.documents import read_document
 from tsmix._src.io.locks import exclusive
 

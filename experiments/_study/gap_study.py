@@ -11,17 +11,17 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from experiments._study import folder
-from experiments._study.command import note
 from experiments._study.figures import save_figure
 from experiments._study.image_study import image_problem
-from experiments._study.progress import Meter, meter
 from experiments._study.protocols import Row
 from experiments._study.reports import image_caption, percent
 from experiments._study.runs import build_model
 from experiments._study.summary import method_label, spread
-from experiments._study.tables import Table, markdown, print_report
 from tsmix import data, training
-from tsmix._src.io.atomic import write_text
+from tsmix._src.atomic import write_text
+from tsmix._src.cli.command import note
+from tsmix._src.cli.progress import Meter, meter
+from tsmix._src.cli.tables import Table, markdown, print_report
 
 _BATCH = 500
 
@@ -59,7 +59,9 @@ def run_gap_study(
     out: Path, studies: Sequence[Path], data_dir: Path | None, settings: GapSettings
 ) -> None:
     saved = [_saved_model(study, settings) for study in studies]
-    sources = [config | {"seeds": 1, "methods": [settings.method]} for config, _ in saved]
+    sources: list[dict[str, Any]] = [
+        config | {"seeds": 1, "methods": [settings.method]} for config, _ in saved
+    ]
     config = {"experiment": "logit_gap", **vars(settings), "studies": sources}
     folder.require_same(out, folder.saved_config(out) or config, config)
     with folder.writable(out):

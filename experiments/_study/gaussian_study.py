@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from experiments._study.command import note
 from experiments._study.folder import open_study
 from experiments._study.options import Training
 from experiments._study.reports import gaussian_caption, gaussian_report
 from experiments._study.runs import Problem, seed_key
 from experiments._study.study import Condition, publish, run_study
 from tsmix import data
+from tsmix._src.cli.command import note
 
 _SIZES = {"train_size": 3600, "calibration_size": 400, "test_size": 1000}
 _IMAGE = (10, 10, 3)

@@ -8,13 +8,13 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from experiments._study.command import note
 from experiments._study.folder import open_study
 from experiments._study.options import Training
 from experiments._study.reports import image_caption, image_report, percent
 from experiments._study.runs import Problem, seed_key
 from experiments._study.study import Condition, publish, run_study
 from tsmix import data
+from tsmix._src.cli.command import note
 
 _MIN_IMAGES = 20
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from experiments._study.command import integer, number
 from experiments._study.methods import Method, parse_method
+from tsmix._src.cli.command import integer, number
 
 # Each name's class in tsmix.models, and its attributes.
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {

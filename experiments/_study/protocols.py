@@ -38,7 +38,9 @@ def score_model(
     else:
         fit = tsmix.fit_temperature(*calibration)
         temperature, status = float(fit.temperature), _status_name(fit)
-    oracle = _oracle(logits, posterior_logits)
+    oracle = (
+        {} if posterior_logits is None else score_oracle(logits, jax.nn.softmax(posterior_logits))
+    )
     return [
         score(protocol, logits, labels, posterior_logits) | oracle,
         score(protocol, logits / temperature, labels, posterior_logits)
@@ -76,25 +78,23 @@ def score(
     row |= {key: float(error(logits, labels, mode=mode)) for key, error in errors.items()}
     row["kl"] = None
     if posterior_logits is not None:
-        row["kl"] = _kl(logits, posterior_logits)
+        row["kl"] = expected_kl(logits, jax.nn.softmax(posterior_logits))
     return row
 
 
-def _oracle(logits: np.ndarray, posterior_logits: np.ndarray | None) -> Row:
+def score_oracle(logits: np.ndarray, posterior: Any) -> Row:
     """Eq. 2.4, on the test inputs."""
-    if posterior_logits is None:
-        return {}
-    fit = tsmix.fit_temperature(logits, jax.nn.softmax(posterior_logits))
+    fit = tsmix.fit_temperature(logits, posterior)
     return {
         "oracle_temperature": float(fit.temperature),
         "oracle_status": _status_name(fit),
-        "oracle_kl": _kl(logits / float(fit.temperature), posterior_logits),
+        "oracle_kl": expected_kl(logits / float(fit.temperature), posterior),
     }
 
 
-def _kl(logits: np.ndarray, posterior_logits: np.ndarray) -> float:
+def expected_kl(logits: np.ndarray, posterior: Any) -> float:
     # Rounding can take a divergence of zero just below it.
-    return max(0.0, float(tsmix.kl_divergence(logits, jax.nn.softmax(posterior_logits))))
+    return max(0.0, float(tsmix.kl_divergence(logits, posterior)))
 
 
 def _status_name(fit: tsmix.TemperatureFit) -> str:

@@ -18,7 +18,7 @@ from experiments._study import folder, protocols
 from experiments._study.methods import Method
 from experiments._study.options import MODELS, Training
 from tsmix import models, training
-from tsmix._src.io.atomic import write_json
+from tsmix._src.atomic import write_json
 from tsmix._src.io.documents import read_document
 
 # The published code scores in batches of 500, and its batch norm makes that size matter.

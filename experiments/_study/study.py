@@ -10,15 +10,15 @@ import jax
 import numpy as np
 
 from experiments._study import protocols, runs
-from experiments._study.command import note
 from experiments._study.figures import write_diagrams
 from experiments._study.folder import StudyFolder, read_run, write_run
 from experiments._study.methods import Method
 from experiments._study.options import Training
-from experiments._study.progress import Meter, duration, meter
 from experiments._study.protocols import Row
-from experiments._study.tables import Report, markdown, print_report
-from tsmix._src.io.atomic import write_text
+from tsmix._src.atomic import write_text
+from tsmix._src.cli.command import note
+from tsmix._src.cli.progress import Meter, duration, meter
+from tsmix._src.cli.tables import Report, markdown, print_report
 from tsmix.training import DivergenceError, Progress
 
 

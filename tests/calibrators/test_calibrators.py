@@ -67,6 +67,8 @@ def test_isotonic_is_sklearns_with_ties_and_weights():
             .predict(reference.softmax(points)[:, k])
             for k in range(4)
         ]
+        # Where every curve is 0, the model's own probabilities stand.
+        curves = np.where(np.any(curves, axis=0), curves, reference.softmax(points).T)
         expected = np.transpose(curves / np.sum(curves, axis=0))
         assert_allclose(calibrated(calibrator, points), expected, atol=2e-4)
     assert calibrator.params["knots"].shape[1] < 60
@@ -192,10 +194,11 @@ def test_format_1_opens_and_predicts_as_it_did(method):
         ({"format": 2}, "format 2.*upgrade tsmix"),
         ({"format": None}, "no format version"),
         ({"method": "platt"}, "method must be one of"),
-        ({"params": {"temperature": -1}}, "temperature holds an impossible value"),
-        ({"params": {"temperature": "1"}}, "temperature must hold real numbers"),
-        ({"params": {"temperature": [1, 2]}}, "params must have the shapes"),
-        ({"params": None}, "params is missing"),
+        ({"temperature": -1}, "temperature holds an impossible value"),
+        ({"temperature": "1"}, "temperature must hold real numbers"),
+        ({"temperature": [1, 2]}, "arrays must have the shapes"),
+        ({"method": "vector"}, "unit is missing"),
+        ({"classes": ["a"]}, "classes must name each class once"),
     ],
 )
 def test_a_damaged_file_is_refused_by_name(tmp_path, change, message):

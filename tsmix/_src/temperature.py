@@ -135,5 +135,7 @@ def _tempered_nll(log_factor: jax.Array, rows: Examples, temperature: jax.Array)
     logits = divide_logits(
         logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)), temperature
     )
+    # Still probability zero, but its square in the second derivative does not overflow.
+    logits = jnp.where(logits < -1e15, -1e15, logits)
     losses = cross_entropy(divide_logits(logits, jnp.exp(log_factor)), rows.labels)
     return weighted_mean(losses.astype(logits.dtype), rows.weights)

@@ -12,7 +12,7 @@ from tsmix._src.checks.validity import simplex_tolerance
 
 Result = TypeVar("Result")
 Index = tuple[int, ...]
-Fault = tuple[np.ndarray, Callable[[Index, str], str]]
+Fault = tuple[np.ndarray | np.bool_, Callable[[Index, str], str]]
 
 _USE_MASK = "fix it, or leave the row out with mask"
 

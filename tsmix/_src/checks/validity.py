@@ -59,6 +59,7 @@ def poison(tree: Any, valid: jax.Array) -> Any:
         if not is_floating(leaf):
             return leaf
         factor = jnp.where(valid, 1, jnp.nan).astype(leaf.dtype)
-        return leaf * factor.reshape(factor.shape + (1,) * (leaf.ndim - factor.ndim))
+        factor = factor.reshape(factor.shape + (1,) * (leaf.ndim - factor.ndim))
+        return leaf * factor + (factor - 1)  # XLA turns a product with a one-hot 0 into plain 0
 
     return jax.tree.map(spoil, tree)

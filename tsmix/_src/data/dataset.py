@@ -48,6 +48,9 @@ class NormalizedImages:
     [-1.0, 1.0, 3.0]
     """
 
+    mean: np.ndarray
+    std: np.ndarray
+
     def __init__(
         self, images: np.ndarray, *, rows: Any = None, like: "NormalizedImages | None" = None
     ) -> None:

@@ -11,8 +11,8 @@ import requests
 import rich.console
 import rich.progress
 
+from tsmix._src.atomic import replacing
 from tsmix._src.data.catalogue import OfficialFile
-from tsmix._src.io.atomic import replacing
 
 _ANSWER_SECONDS, _STALL_SECONDS = 7, 30
 

@@ -6,10 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from tsmix._src.atomic import write_json
 from tsmix._src.calibrators import linear, per_class
 from tsmix._src.calibrators.calibrator import METHODS, Calibrator, require_calibrator
 from tsmix._src.checks import arguments
-from tsmix._src.io.atomic import write_json
 from tsmix._src.io.documents import read_document
 from tsmix._src.status import FitStatus
 
@@ -19,7 +19,7 @@ _STATUSES = {status.name.lower(): status for status in FitStatus if status != Fi
 
 def save_calibrator(path: str | os.PathLike[str], calibrator: Calibrator) -> None:
     """Writes the calibrator as versioned JSON, without loss. A failed write keeps the old file."""
-    write_json(path, calibrator_document(calibrator), indent=None)
+    write_json(path, _document(calibrator), indent=None)
 
 
 def load_calibrator(path: str | os.PathLike[str]) -> Calibrator:
@@ -28,10 +28,26 @@ def load_calibrator(path: str | os.PathLike[str]) -> Calibrator:
     Raises:
       ValueError: If the file is damaged, or of a newer format; the message names the cause.
     """
-    return calibrator_from(path, read_document(path, "a tsmix calibrator", _FORMAT))
+    return load_with_classes(path)[0]
 
 
-def calibrator_document(calibrator: Calibrator) -> dict[str, Any]:
+def save_with_classes(path: str, calibrator: Calibrator, classes: list[str] | None) -> None:
+    write_json(path, _document(calibrator) | {"classes": classes}, indent=None)
+
+
+def load_with_classes(path: str | os.PathLike[str]) -> tuple[Calibrator, list[str] | None]:
+    """Also the names of the classes, in order, if the command line knew them."""
+    document = read_document(path, "a tsmix calibrator", _FORMAT)
+    calibrator, classes = _calibrator(path, document), document.get("classes")
+    texts = isinstance(classes, list) and all(isinstance(name, str) for name in classes)
+    if classes is not None and not (
+        texts and len(set(classes)) == len(classes) == calibrator.num_classes
+    ):
+        raise ValueError(f"{path} is not a tsmix calibrator: classes must name each class once")
+    return calibrator, classes
+
+
+def _document(calibrator: Calibrator) -> dict[str, Any]:
     require_calibrator(calibrator)
     status = FitStatus(int(calibrator.status))
     if status == FitStatus.INVALID:
@@ -45,35 +61,36 @@ def calibrator_document(calibrator: Calibrator) -> dict[str, Any]:
         "num_classes": calibrator.num_classes,
         "status": status.name.lower(),
         "dtype": str(arguments.wide_dtype(*params.values())),
-        "params": {name: np.asarray(value).tolist() for name, value in params.items()},
+        **{name: np.asarray(value).tolist() for name, value in params.items()},
     }
 
 
-def calibrator_from(path: str | os.PathLike[str], document: dict[str, Any]) -> Calibrator:
+def _calibrator(path: str | os.PathLike[str], document: dict[str, Any]) -> Calibrator:
     try:
         method: Any = document.get("method")
         arguments.require_choice("method", method, METHODS)
         arguments.require_choice("status", document.get("status"), _STATUSES)
         arguments.require_choice("dtype", document.get("dtype"), ("float32", "float64"))
         num_classes = arguments.require_int("num_classes", document.get("num_classes"), 2)
-        params = _params(document.get("params"), method, num_classes, document["dtype"])
+        params = _params(document, method, num_classes, document["dtype"])
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path} is not a tsmix calibrator: {error}") from None
     return Calibrator(params, jnp.int32(_STATUSES[document["status"]]), method, num_classes)
 
 
-def _params(stored: Any, method: str, num_classes: int, dtype: str) -> dict[str, Any]:
-    if not isinstance(stored, dict):
-        raise ValueError("params is missing")
+def _params(document: dict[str, Any], method: str, num_classes: int, dtype: str) -> dict[str, Any]:
+    names = _shapes(method, num_classes, 1)
+    if missing := [name for name in names if name not in document]:
+        raise ValueError(f"{missing[0]} is missing")
     with np.errstate(over="ignore"):
         params = {
-            name: jnp.asarray(arguments.as_floats(name, value).astype(dtype))
-            for name, value in stored.items()
+            name: jnp.asarray(arguments.as_floats(name, document[name]).astype(dtype))
+            for name in names
         }
     found = {name: value.shape for name, value in params.items()}
     wanted = _shapes(method, num_classes, max((1, *found.get("values", ())[-1:])))
     if found != wanted:
-        raise ValueError(f"params must have the shapes {wanted}, not {found}")
+        raise ValueError(f"its arrays must have the shapes {wanted}, not {found}")
     for name, value in params.items():
         if not _in_range(name, np.asarray(value)):
             raise ValueError(f"{name} holds an impossible value")

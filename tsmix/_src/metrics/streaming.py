@@ -48,7 +48,7 @@ def init_metrics(*, num_bins: int = 15) -> MetricState:
     (4, 0.25)
     """
     sizes = {"bins": arguments.require_int("num_bins", num_bins, 1), "fine": _FINE_CELLS}
-    shapes = {name: (size,) for name, size in sizes.items()}
+    shapes: dict[str, tuple[int, ...]] = {name: (size,) for name, size in sizes.items()}
     counts = {name: Count.of(jnp.zeros(shape, jnp.int32)) for name, shape in shapes.items()}
     shapes |= {"smooth": (smooth.GRID_CELLS + 1,)} | dict.fromkeys(("accuracy", *_ROW_SCORES), ())
     return MetricState(counts, {name: Total.of(jnp.zeros(shape)) for name, shape in shapes.items()})
@@ -99,7 +99,8 @@ def compute_metrics(state: MetricState) -> dict[str, Any]:
 def _update(state: MetricState, examples: Examples) -> MetricState:
     rows = examples.rows()
     reduce = functools.partial(top_label_forecasts, "logits")
-    forecasts = Forecasts(*map_rows(reduce, rows.scores, rows.labels), rows.weights)
+    confidence, outcome = map_rows(reduce, rows.scores, rows.labels)
+    forecasts = Forecasts(confidence, outcome, rows.weights)
     kept = rows.weights > 0
 
     counts, totals = {}, {"smooth": smooth.spread_on_grid(forecasts, forecasts.residual)}

@@ -1,6 +1,5 @@
 """Reliability diagrams and the confidence histogram."""
 
-import statistics
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ from tsmix._src.checks.arguments import ArrayLike
 from tsmix._src.checks.examples import Predictions
 from tsmix._src.metrics import smooth
 from tsmix._src.metrics.bins import Binning, ReliabilityBins, reliability_bins
+from tsmix._src.metrics.error_bars import normal_quantile, wilson
 from tsmix._src.metrics.forecasts import Forecasts, Mode, map_forecasts, prepare_forecasts
 
 _COLOUR, _ACCENT, _GREY = "#2166ac", "#b2182b", "#777777"
@@ -37,11 +37,15 @@ def reliability_diagram(
     An empty bin is left blank. Weights are counts to the intervals. Without `ax`, a new figure is
     made. The other arguments are those of `tsmix.reliability_bins`.
     """
-    z = _normal_quantile(level)
     bins = _bins(logits, labels, mask, weights, num_bins, mode, binning)
+    return draw_reliability(bins, ax, mode, level)
+
+
+def draw_reliability(on_device: ReliabilityBins, ax: Axes | None, mode: Mode, level: float) -> Axes:
+    z, bins = normal_quantile(level), _on_host(on_device)
     filled = bins.count > 0
     confidence, accuracy = bins.confidence[filled], bins.accuracy[filled]
-    low, high = _wilson(accuracy, bins.count[filled], z)
+    low, high = wilson(accuracy, bins.count[filled], z)
     ax = _unit_square(ax, mode)
     ax.vlines(confidence, low, high, color=_COLOUR, alpha=0.6)
     ax.plot(confidence, accuracy, "o", color=_COLOUR, markersize=4, clip_on=False)
@@ -61,6 +65,11 @@ def confidence_histogram(
 ) -> Axes:
     """The share of examples in each bin, with lines at the mean confidence and the accuracy."""
     bins = _bins(logits, labels, mask, weights, num_bins, mode, "equal_width")
+    return draw_histogram(bins, ax, mode)
+
+
+def draw_histogram(on_device: ReliabilityBins, ax: Axes | None, mode: Mode) -> Axes:
+    bins = _on_host(on_device)
     shares = bins.count / bins.count.sum()
     forecast, outcome = _axis_names(mode)
     ax = _axes(ax)
@@ -92,7 +101,7 @@ def smooth_reliability_diagram(
     The bandwidth is by default the smooth ECE's own. The curve is left blank where no confidence
     lies near.
     """
-    z = _normal_quantile(level)
+    z = normal_quantile(level)
     _require_one_curve(mode)
     error = smooth.smooth_calibration_error(logits, labels, mask=mask, weights=weights, mode=mode)
     if bandwidth is not None:
@@ -109,7 +118,7 @@ def smooth_reliability_diagram(
     near = kernel[:, masses[0] > 0].max(axis=1) > np.exp(-2)  # within two bandwidths
     total, *sums = np.where(near, masses @ kernel.T, np.nan)
     confidence, accuracy = (np.clip(values / total, 0, 1) for values in sums)
-    low, high = _wilson(accuracy, total**2 / (kernel**2 @ masses[0]), z)
+    low, high = wilson(accuracy, total**2 / (kernel**2 @ masses[0]), z)
 
     ax = _unit_square(ax, mode)
     band = f"{100 * level:g}% band"
@@ -127,11 +136,14 @@ def _bins(
     num_bins: int,
     mode: Mode,
     binning: Binning,
-) -> Any:
+) -> ReliabilityBins:
     _require_one_curve(mode)
-    bins: ReliabilityBins = reliability_bins(
+    return reliability_bins(
         logits, labels, mask=mask, weights=weights, num_bins=num_bins, mode=mode, binning=binning
     )
+
+
+def _on_host(bins: ReliabilityBins) -> Any:
     return jax.tree.map(lambda leaf: np.asarray(leaf, float), bins)
 
 
@@ -141,18 +153,6 @@ def _reflected_kernel(bandwidth: float) -> np.ndarray:
     nodes = np.linspace(0, 1, smooth.GRID_CELLS + 1)
     images = [shift + sign * nodes for shift in (-2, 0, 2) for sign in (-1, 1)]
     return np.sum([np.exp(-0.5 * ((points - image) / bandwidth) ** 2) for image in images], axis=0)
-
-
-def _wilson(share: np.ndarray, count: np.ndarray, z: float) -> tuple[np.ndarray, np.ndarray]:
-    centre = (share * count + z**2 / 2) / (count + z**2)
-    reach = z * np.sqrt(np.maximum(share * (1 - share), 0) * count + z**2 / 4) / (count + z**2)
-    return centre - reach, centre + reach
-
-
-def _normal_quantile(level: float) -> float:
-    if not 0 < level < 1:
-        raise ValueError(f"level must be between 0 and 1, not {level!r}")
-    return statistics.NormalDist().inv_cdf((1 + level) / 2)
 
 
 def _require_one_curve(mode: Mode) -> None:

@@ -61,7 +61,7 @@ def as_apply_fn(model: Model) -> ApplyFn:
     return model
 
 
-def mode_flags(module: nn.Module, train: bool) -> dict[str, bool]:
+def mode_flags(module: nn.Module, train: bool) -> dict[str, Any]:
     accepted = inspect.signature(module.__call__).parameters  # type: ignore[operator]
     return {name: value == train for name, value in _MODE_FLAGS.items() if name in accepted}
 

@@ -120,8 +120,11 @@ def _statistics_program(apply_fn: ApplyFn, devices: tuple[jax.Device, ...]) -> C
 
         # A layer stores m * old + (1 - m) * measured, so its derivative in `old` is its momentum
         # m. A frozen layer has m = 1, and keeps what it had.
-        _, momentum = jax.jvp(update, (old,), (jax.tree.map(jnp.ones_like, old),))
-        keep = jax.tree.map(lambda m: m == 1, momentum)
+        _, slopes = jax.jvp(update, (old,), (jax.tree.map(jnp.ones_like, old),))
+        keep = jax.tree.map(lambda m: m == 1, slopes)
+        # Later layers measure what a frozen one puts out, so it must be held still.
+        moved = jax.tree.map(lambda k, x: jnp.where(k, 0, jnp.ones_like(x)), keep, old)
+        _, momentum = jax.jvp(update, (old,), (moved,))
         start = jax.tree.map(lambda k, x: jnp.where(k, x, 0), keep, old)
         measured = jax.tree.map(
             lambda k, x, m: jnp.where(k, x, x / (1 - m)), keep, update(start), momentum

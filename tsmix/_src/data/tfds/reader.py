@@ -41,7 +41,10 @@ def read_prepared(name: str, root: Path, image_size: int | None) -> ImageDataset
         remarks.append(f"resized to {image_size}x{image_size}")
 
     if info.name == BUILDER:
-        facts = json.loads((Path(builder.data_dir) / "metadata.json").read_bytes())
+        try:
+            facts = json.loads((Path(builder.data_dir) / "metadata.json").read_bytes())
+        except (ValueError, OSError) as error:
+            raise _damaged(builder.data_dir, error) from error
         origin = "the official set" if facts["official"] else "local files, not the official set"
     else:
         names = info.features[_feature_keys(info)[1]].names
@@ -66,7 +69,10 @@ def _find_builder(name: str, root: Path) -> Any:
     """Looks on the disk only; `tfds.builder` would also ask the community catalogue."""
     try:
         builder = read_only_builder.builder_from_files(name, data_dir=root)
-    except (ValueError, OSError) as error:
+    except Exception as error:  # for damaged metadata, each parser has its own type
+        entry = root / name.replace(":", "/")
+        if (entry / "dataset_info.json").exists():
+            raise _damaged(entry, error) from error
         raise ValueError(
             f"unknown data set {name!r}: it is none of {', '.join(CATALOGUE)}, and is not "
             f"prepared in {root}; for files of your own, give their folder as --source"
@@ -82,7 +88,7 @@ def _find_builder(name: str, root: Path) -> Any:
 
 
 def _feature_keys(info: Any) -> list[str]:
-    keys = []
+    keys: list[str] = []
     for kind in (tfds.features.Image, tfds.features.ClassLabel):
         found = [key for key, feature in info.features.items() if isinstance(feature, kind)]
         preferred = (*(info.supervised_keys or ()), "image", "label")
@@ -136,13 +142,14 @@ def _read_split(builder: Any, split: str, side: int | None) -> Rows:
                     raise _MixedSizesError
                 images[row], labels[row] = image, example[label_key]
     except (RuntimeError, ValueError, OSError, IndexError) as error:
-        raise ValueError(
-            f"cannot read the {split} split in {builder.data_dir} ({error}); "
-            "remove that folder and prepare it again"
-        ) from error
+        raise _damaged(builder.data_dir, error) from error
     if images is None:
         raise ValueError(f"the {split} split in {builder.data_dir} is empty")
     return images, labels
+
+
+def _damaged(folder: Path, error: Exception) -> ValueError:
+    return ValueError(f"cannot read {folder} ({error}); remove that folder and prepare it again")
 
 
 def _pixels(image: np.ndarray, channels: int, side: int | None) -> np.ndarray:
@@ -153,4 +160,4 @@ def _pixels(image: np.ndarray, channels: int, side: int | None) -> np.ndarray:
         return image
     picture = Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
     picture = picture.convert({1: "L", 4: "RGBA"}.get(channels, "RGB"))
-    return np.atleast_3d(picture if side is None else ImageOps.fit(picture, (side, side)))
+    return np.atleast_3d(np.asarray(ImageOps.fit(picture, (side, side)) if side else picture))

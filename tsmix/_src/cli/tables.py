@@ -1,6 +1,7 @@
-"""Tables of text, for the terminal and as Markdown."""
+"""Tables of text, for the terminal, as Markdown and as HTML."""
 
 import dataclasses
+import html
 import re
 import textwrap
 from collections.abc import Sequence
@@ -9,6 +10,8 @@ import rich.box
 import rich.console
 import rich.table
 from rich.text import Text
+
+from tsmix._src.cli.command import printable
 
 _WIDTH = 100
 
@@ -24,10 +27,11 @@ class Table:
 Report = Sequence[Table | str]
 
 
-def print_report(report: Report) -> None:
-    console = rich.console.Console(width=_WIDTH, highlight=False)
+def print_report(report: Report, *, stderr: bool = False) -> None:
+    console = rich.console.Console(width=_WIDTH, highlight=False, stderr=stderr)
 
     def text(value: str, style: str = "") -> Text:
+        value = printable(value)
         if not console.encoding.startswith("utf"):
             value = value.replace("μ", "mu").replace("∞", "inf").replace("α", "alpha")
             value = value.replace("±", "+-").encode("ascii", "replace").decode()
@@ -36,7 +40,8 @@ def print_report(report: Report) -> None:
     for part in report:
         console.print()
         if isinstance(part, str):
-            console.print(text(textwrap.fill(part, _WIDTH - 4)))
+            for line in textwrap.wrap(printable(part), _WIDTH - 4, break_on_hyphens=False):
+                console.print(text(line))
             continue
         console.print(text(part.title, "bold"))
         table = rich.table.Table(
@@ -59,6 +64,19 @@ def _markdown_part(part: Table | str) -> str:
     rule = [":--", *["--:"] * (len(part.header) - 1)]
     lines = [map(_escape, part.header), rule, *(map(_escape, row) for row in part.rows)]
     return f"**{_escape(part.title)}**\n\n" + "\n".join(f"| {' | '.join(x)} |" for x in lines)
+
+
+def html_part(part: Table | str) -> str:
+    if isinstance(part, str):
+        return f"<p>{html.escape(printable(part))}</p>"
+
+    def line(tag: str, cells: Sequence[str]) -> str:
+        return "".join(
+            ["<tr>", *(f"<{tag}>{html.escape(printable(x))}</{tag}>" for x in cells), "</tr>"]
+        )
+
+    body = "\n".join([line("th", part.header), *(line("td", row) for row in part.rows)])
+    return f'<h2>{html.escape(part.title)}</h2>\n<div class="table"><table>\n{body}\n</table></div>'
 
 
 def _escape(text: str) -> str:

@@ -3,12 +3,12 @@
 import contextlib
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import rich.console
 import rich.progress
 
-from experiments._study.command import note
+from tsmix._src.cli.command import note
 
 _SECONDS_BETWEEN_LINES = 15
 
@@ -67,6 +67,24 @@ def meter(total: int) -> Iterator[Meter]:
         transient=True,
     ) as bar:
         yield Meter(total, bar)
+
+
+@contextlib.contextmanager
+def stage(title: str) -> Iterator[Callable[[float], None]]:
+    """Takes the share that is done. It shows nothing unless the stage turns out to be slow."""
+    start, shown, done = time.monotonic(), None, 0
+    patience = 0.3 if sys.stderr.isatty() else _SECONDS_BETWEEN_LINES
+    with contextlib.ExitStack() as stack:
+
+        def update(share: float) -> None:
+            nonlocal shown, done
+            if shown is None and time.monotonic() - start > patience:
+                shown = stack.enter_context(meter(1000))
+            if shown is not None and (units := int(1000 * share) - done) > 0:
+                shown.advance(title, units)
+                done += units
+
+        yield update
 
 
 def duration(seconds: float) -> str:

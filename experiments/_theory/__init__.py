@@ -1,0 +1,1 @@
+"""The private parts of `python -m experiments.theory`."""

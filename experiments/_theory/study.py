@@ -1,0 +1,68 @@
+"""Runs the grid into a folder."""
+
+import dataclasses
+import itertools
+from pathlib import Path
+
+from experiments._study import folder
+from experiments._study.protocols import Row
+from experiments._theory.cell import TEST_POINTS, Cell, untrained_rows
+from experiments._theory.figures import write_figures
+from experiments._theory.networks import trained_rows
+from experiments._theory.report import theory_report
+from tsmix._src.atomic import write_text
+from tsmix._src.cli.command import note
+from tsmix._src.cli.progress import meter
+from tsmix._src.cli.tables import markdown, print_report
+
+_MAX_K = 16_384  # the test logits are then half a gigabyte
+_MAX_TRAINED_K = 1024
+_TRAINING_COST = 8  # in untrained cells, for the time left
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    dims: list[int]
+    k: list[int]
+    alpha: list[float]
+    trained_k: list[int]
+    seeds: int
+    per_class: int
+
+
+def run_theory_study(out: Path, grid: Grid) -> None:
+    for flag, values, limit in (
+        ("k", grid.k, _MAX_K),
+        ("trained-k", grid.trained_k, _MAX_TRAINED_K),
+    ):
+        if max(values, default=0) > limit:
+            raise ValueError(f"--{flag} goes up to {limit}, for memory's sake; not {max(values)}")
+    config = {"experiment": "theory", **vars(grid), "test_size": TEST_POINTS}
+    folder.require_same(out, folder.saved_config(out) or config, config, "seeds")
+    with folder.writable(out):
+        saved = folder.read_results(out) if folder.saved_config(out) else {"config": config}
+        config["seeds"] = max(grid.seeds, saved["config"]["seeds"])
+        rows: list[Row] = saved.get("rows", [])
+        done = {(row["dim"], row["k"], row["alpha"], row["seed"]) for row in rows}
+        axes = itertools.product(grid.dims, grid.k, grid.alpha, range(grid.seeds))
+        # Whether each cell that is left trains networks.
+        pending = {
+            x: x[1] in grid.trained_k and x[2] == grid.alpha[0] for x in axes if x not in done
+        }
+        note(
+            f"{len(pending)} data sets to go, {len(done)} finished; networks are trained on "
+            f"{sum(pending.values())}.\nOutput: {out}"
+        )
+        with meter(len(pending) + _TRAINING_COST * sum(pending.values())) as progress:
+            for place, trains in pending.items():
+                cell = Cell(*place, grid.per_class)
+                new = untrained_rows(cell) + (trained_rows(cell) if trains else [])
+                rows += [cell.keys | row for row in new]
+                folder.write_results(out, config, rows)
+                title = "{dim}-d, k = {k}, α = {alpha}, seed {seed}".format(**cell.keys)
+                progress.advance(title, 1 + _TRAINING_COST * trains)
+        report = theory_report(config, rows)
+        write_text(out / "table.md", markdown(report))
+        write_figures(out / "figures", config, rows)
+    print_report(report)
+    note(f"\nResults, tables and figures are in {out}")

@@ -1,0 +1,38 @@
+"""The names of `tsmix`, apart so that `tsmix --help` need not import JAX."""
+
+# ruff: noqa: F401
+from tsmix._src.calibrators.calibrator import Calibrator, apply_calibrator, fit_calibrator
+from tsmix._src.checks.examples import Confidences, Probabilities
+from tsmix._src.diagnosis.confusions import Confusion
+from tsmix._src.diagnosis.diagnose import Candidate, Diagnosis, diagnose
+from tsmix._src.io.calibrator_files import load_calibrator, save_calibrator
+from tsmix._src.logits import logits_from_binary, logits_from_probs
+from tsmix._src.losses import softmax_cross_entropy
+from tsmix._src.metrics.binned import (
+    adaptive_calibration_error,
+    average_calibration_error,
+    debiased_squared_calibration_error,
+    expected_calibration_error,
+    maximum_calibration_error,
+)
+from tsmix._src.metrics.bins import ReliabilityBins, reliability_bins
+from tsmix._src.metrics.decomposition import LossDecomposition, decompose_loss
+from tsmix._src.metrics.intervals import (
+    Interval,
+    bootstrap_difference,
+    bootstrap_interval,
+    calibrated_baseline,
+)
+from tsmix._src.metrics.scores import accuracy, brier_score, kl_divergence, negative_log_likelihood
+from tsmix._src.metrics.smooth import smooth_calibration_error
+from tsmix._src.metrics.streaming import (
+    MetricState,
+    compute_metrics,
+    init_metrics,
+    merge_metrics,
+    update_metrics,
+)
+from tsmix._src.mixing import mix_examples, mixup, mixup_loss
+from tsmix._src.simplex import sample_simplex
+from tsmix._src.status import FitStatus
+from tsmix._src.temperature import TemperatureFit, apply_temperature, fit_temperature

@@ -1,0 +1,49 @@
+"""A calibrator's effect on the predictions of a file."""
+
+import dataclasses
+
+import jax
+import numpy as np
+from scipy import special
+
+from tsmix._src.calibrators.calibrator import Calibrator, apply_calibrator
+from tsmix._src.io.predictions.gather import row_blocks
+from tsmix._src.io.predictions.labels import match
+from tsmix._src.io.predictions.load import PredictionFile
+
+
+def class_order(classes: list[str] | None, size: int, data: PredictionFile) -> np.ndarray:
+    """Where the file has each of another file's classes. Unnamed classes go by position."""
+    if data.scores.shape[1] != size:
+        raise ValueError(f"it has {data.scores.shape[1]} classes, where {size} are expected")
+    if classes is None or data.classes is None:
+        return np.arange(size)
+    order = np.array(match(classes, data.classes))
+    if order.min() < 0 or len(set(order)) < size:
+        raise ValueError(
+            f"it lacks the class {classes[order.argmin()]!r}; if it has another name there, "
+            "give the expected names in this file's order with --classes"
+        )
+    return order
+
+
+def calibrated(calibrator: Calibrator, order: np.ndarray, data: PredictionFile) -> PredictionFile:
+    """Takes over the memory of `data.scores`, and leaves logits there."""
+    logits = data.scores.astype(np.promote_types(data.scores.dtype, np.float32), copy=False)
+    # The others were fitted in float32, and a tie at a knot or an edge must stay one.
+    wide = calibrator.method == "temperature"
+    with jax.enable_x64(wide):
+        for rows in row_blocks(logits):
+            block = data.logits(rows) if wide else data.float32_logits(rows)
+            logits[rows, order] = apply_calibrator(calibrator, block[:, order])
+    return dataclasses.replace(data, kind="logits", scores=logits)
+
+
+def as_written(logits: np.ndarray, like: PredictionFile) -> np.ndarray:
+    """In place, the kind of value that the file had, in as many columns."""
+    for rows in row_blocks(logits):
+        if like.kind == "probs":
+            logits[rows] = special.softmax(logits[rows].astype(np.float64), axis=1)
+        elif like.binary:
+            logits[rows, 1] -= logits[rows, 0]
+    return logits[:, 1:] if like.binary else logits

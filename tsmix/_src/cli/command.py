@@ -1,0 +1,74 @@
+"""The conventions of a command: flags, exit codes and one-line errors."""
+
+import argparse
+import math
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str | None = None, **options: Any) -> None:
+        super().__init__(prog, description=description, allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {printable(message)}\n")
+
+
+def run_command(
+    command: Callable[[], None], stopped: str = "The same command goes on from what was saved."
+) -> int:
+    """0 on success, 2 on bad input, 1 if training diverged, and 130 on Ctrl-C."""
+    try:
+        command()
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`; Python would complain again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, OSError, FloatingPointError, MemoryError) as error:
+        cause = "out of memory" if isinstance(error, MemoryError) else str(error)
+        if isinstance(error, OSError) and error.filename and error.strerror:
+            cause = f"{error.filename}: {error.strerror}"
+        note(f"error: {printable(' '.join(cause.splitlines()))}")
+        return 1 if isinstance(error, FloatingPointError) else 2
+    except KeyboardInterrupt:
+        note(f"Stopped. {stopped}")
+        return 130
+    return 0
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, which a terminal would obey."""
+    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
+
+
+def integer(minimum: int, maximum: int | None = None) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        try:
+            value = int(text)
+        except ValueError:
+            value = minimum - 1
+        if not minimum <= value <= (maximum or 2**31 - 1):
+            span = f"from {minimum} " + (f"to {maximum}" if maximum else "up")
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number {span}")
+        return value
+
+    return parse
+
+
+def number(low: float, high: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not low <= value <= high:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a number from {low:g} to {high:g}")
+        return value + 0.0  # no negative zero in a folder's name
+
+    return parse
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

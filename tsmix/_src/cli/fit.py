@@ -1,0 +1,55 @@
+"""`tsmix fit`."""
+
+import argparse
+
+import numpy as np
+
+from tsmix._src.calibrators.calibrator import Calibrator, fit_calibrator
+from tsmix._src.cli import files
+from tsmix._src.cli.calibrate import calibrated
+from tsmix._src.cli.measure import measure
+from tsmix._src.cli.output import before_and_after, show
+from tsmix._src.diagnosis.verdict import LABELS
+from tsmix._src.io.calibrator_files import save_with_classes
+from tsmix._src.io.predictions.source import naming
+from tsmix._src.status import FitStatus
+
+
+def run(flags: argparse.Namespace) -> None:
+    files.require_output(flags, "out")
+    data = files.read_labelled(flags.file, files.read_options(flags))
+    files.require_all_classes(flags.file, data)
+    with naming(flags.file):
+        calibrator = fit_calibrator(*data.for_fitting(), method=flags.method, num_bins=flags.bins)
+    before = measure(data, flags.bins).metrics
+    order = np.arange(calibrator.num_classes)
+    after = measure(calibrated(calibrator, order, data), flags.bins).metrics
+    save_with_classes(flags.out, calibrator, data.classes)
+
+    facts = calibrator_facts(calibrator)
+    outcome = f"Fitted {LABELS[flags.method]}"
+    if facts["temperature"] is not None:
+        outcome += f": T = {facts['temperature']:.5g}"
+    title = "On the fitted rows, which flatter a calibrator; tsmix diagnose uses held-out ones"
+    report = [
+        files.reading_note(flags.file, data),
+        before_and_after(title, before, after, flags.bins),
+        f"{outcome}. {facts['message']} Saved to {flags.out}.",
+    ]
+    show(flags, after | facts | {"before": before} | files.reading_facts(data), report)
+
+
+def calibrator_facts(calibrator: Calibrator) -> dict[str, object]:
+    status, temperature = FitStatus(int(calibrator.status)), calibrator.params.get("temperature")
+    message = status.message
+    if status == FitStatus.AT_ZERO and temperature is None:
+        message = (
+            "This calibrator can separate the rows' classes, which would make the model infinitely "
+            "sure. The predictions are left as they are; use more rows."
+        )
+    return {
+        "method": calibrator.method,
+        "temperature": None if temperature is None else float(temperature),
+        "status": status.name.lower(),
+        "message": message,
+    }

@@ -1,0 +1,117 @@
+"""The rule that turns held-out losses into a verdict. docs/command-line.md states it in words."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from tsmix._src.diagnosis.held_out import RICHER
+from tsmix._src.metrics.error_bars import mean_interval, normal_quantile
+
+Verdict: TypeAlias = Literal[
+    "calibrated", "temperature_suffices", "needs_richer_calibrator", "uninformative", "too_few_rows"
+]
+Decision = tuple[Verdict, str | None, str]  # with the calibrator to use, and the reason
+
+MIN_ROWS, MIN_ROWS_PER_CLASS, MIN_MISTAKES = 100, 2, 10
+_RELATIVE_GAIN = 0.05  # a nearly perfect model has less than min_gain to lose
+_FALSE_ALARM = 0.025
+LABELS = {
+    "raw": "the raw model",
+    "temperature": "temperature scaling",
+    "temperature_bias": "temperature with class biases",
+    "vector": "vector scaling",
+    "matrix": "matrix scaling",
+    "isotonic": "isotonic regression",
+    "histogram": "histogram binning",
+    "class_frequencies": "class frequencies",
+}
+
+
+def too_few(rows: int, num_classes: int, mistakes: float) -> Decision | None:
+    needed = max(MIN_ROWS, MIN_ROWS_PER_CLASS * num_classes)
+    if rows < needed:
+        cause = (
+            f"{rows:,} rows cannot tell calibrators apart; {num_classes:,} classes need {needed:,}"
+        )
+    elif mistakes < MIN_MISTAKES:
+        cause = (
+            f"A calibrator learns from mistakes, and {rows:,} rows hold {mistakes:.0f}; it takes "
+            f"{MIN_MISTAKES}. If the model was trained on these rows, use held-out ones"
+        )
+    else:
+        return None
+    return "too_few_rows", None, f"{cause}."
+
+
+def decide(losses: Mapping[str, np.ndarray], min_gain: float) -> Decision:
+    """`losses` holds each candidate's held-out NLL, row by row."""
+
+    def compare(rivals: Sequence[str], baseline: str) -> list[_Gain]:
+        return [_gain(losses, rival, baseline, len(rivals), min_gain) for rival in rivals]
+
+    signal = compare([name for name in losses if name != "class_frequencies"], "class_frequencies")
+    if not any(gain.shown for gain in signal):
+        best = max(signal, key=lambda gain: gain.estimate)
+        return _undecided(best) or (
+            "uninformative",
+            None,
+            f"No calibrator beats class frequencies by the {best.threshold:.3f} nats that would "
+            "matter, so calibration can only erase these predictions. Retrain the model, for "
+            "instance with Mixup.",
+        )
+
+    simple = min(("temperature", "raw"), key=lambda name: losses[name].mean())
+    richer = compare([name for name in RICHER if name in losses], simple)
+    best = max(richer, key=lambda gain: gain.estimate)
+    if shown := [gain for gain in richer if gain.shown]:
+        most = max(gain.estimate for gain in shown)
+        chosen = next(gain for gain in shown if most - gain.estimate < gain.threshold)
+        reason = f"One temperature is not enough: {chosen}. Use --method {chosen.rival}."
+        return "needs_richer_calibrator", chosen.rival, reason
+
+    (tempered,) = compare(["temperature"], "raw")
+    rest = f"No richer calibrator adds the {best.threshold:.3f} nats that would matter."
+    if undecided := _undecided(best) or _undecided(tempered):
+        return undecided
+    if tempered.shown:
+        return "temperature_suffices", "temperature", f"{str(tempered).capitalize()}. {rest}"
+    reason = f"A temperature changes the held-out NLL by only {-tempered.estimate:+.3f}. {rest}"
+    return "calibrated", None, reason
+
+
+@dataclasses.dataclass(frozen=True)
+class _Gain:
+    rival: str
+    baseline: str
+    estimate: float
+    low: float
+    threshold: float
+
+    @property
+    def matters(self) -> bool:
+        return self.estimate >= self.threshold
+
+    @property
+    def shown(self) -> bool:
+        return self.matters and self.low > 0
+
+    def __str__(self) -> str:
+        rival, baseline = LABELS[self.rival], LABELS[self.baseline]
+        return f"{rival} beats {baseline} by {self.estimate:.3f} nats of held-out NLL"
+
+
+def _gain(
+    losses: Mapping[str, np.ndarray], rival: str, baseline: str, num_rivals: int, min_gain: float
+) -> _Gain:
+    z = normal_quantile(1 - 2 * _FALSE_ALARM / num_rivals)  # the best of several is luckier
+    estimate, low, _ = mean_interval(losses[baseline] - losses[rival], z)
+    threshold = min(min_gain, _RELATIVE_GAIN * float(losses[baseline].mean()))
+    return _Gain(rival, baseline, estimate, low, threshold)
+
+
+def _undecided(gain: _Gain) -> Decision | None:
+    if gain.shown or not gain.matters:
+        return None
+    return "too_few_rows", None, f"{str(gain).capitalize()}, but on so few rows that may be chance."
