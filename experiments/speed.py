@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tsmix._src.cli.command import Parser, integer, run_command
 from tsmix._src.cli.tables import Table, markdown, print_report
 
-_PARTS = ("step", "library")
+_PARTS = ("step", "images", "library", "commands")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,16 +17,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = parser.parse_args(argv)
 
     def benchmark() -> None:
+        from experiments._speed.commands import time_commands
+        from experiments._speed.input_pipeline import time_input_pipeline
         from experiments._speed.library import time_library
         from experiments._speed.training_step import time_training_step
         from experiments._study.folder import environment
 
         report: list[Table | str] = [", ".join(f"{k} {v}" for k, v in environment().items())]
         if "step" in flags.only:
-            report.append(time_training_step(10, 2, flags.repeats, stock_flax=True))
+            report.append(time_training_step(10, 2, flags.repeats, stock_flax=True)[0])
+        if "images" in flags.only:
+            table, seconds = time_training_step(32, 10, flags.repeats, stock_flax=False)
+            report += [table, time_input_pipeline(seconds, flags.repeats)]
         if "library" in flags.only:
             report += time_library(1_000_000, 10, flags.repeats)
             report += time_library(50_000, 1_000, flags.repeats)
+        if "commands" in flags.only:
+            report.append(time_commands(flags.repeats))
         if flags.markdown:
             print(markdown(report))
         else:

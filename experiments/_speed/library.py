@@ -25,7 +25,7 @@ _OURS: dict[str, Callable[..., Any]] = {
 
 
 def time_library(num_rows: int, num_classes: int, repeats: int) -> list[Table]:
-    logits, labels = _overconfident_model(num_rows, num_classes)
+    logits, labels = overconfident_model(num_rows, num_classes)
     on_device = jnp.asarray(logits), jnp.asarray(labels)
     size = f"{num_rows:,} x {num_classes:,}"
     peers = {
@@ -67,7 +67,7 @@ def _growth(size: str, logits: jax.Array, labels: jax.Array, repeats: int) -> Ta
     return Table(f"Growth from {size}", header, rows)
 
 
-def _overconfident_model(num_rows: int, num_classes: int) -> tuple[np.ndarray, np.ndarray]:
+def overconfident_model(num_rows: int, num_classes: int) -> tuple[np.ndarray, np.ndarray]:
     """Labels follow the softmax of the logits at T = 1.7."""
     random = np.random.default_rng(0)
     logits = random.standard_normal((num_rows, num_classes), np.float32)

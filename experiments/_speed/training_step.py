@@ -14,7 +14,10 @@ from tsmix import models, training
 from tsmix._src.cli.tables import Table
 
 
-def time_training_step(side: int, num_classes: int, repeats: int, *, stock_flax: bool) -> Table:
+def time_training_step(
+    side: int, num_classes: int, repeats: int, *, stock_flax: bool
+) -> tuple[Table, float]:
+    """The table, and the seconds of our step."""
     random = np.random.default_rng(0)
     images = random.standard_normal((500, side, side, 3), np.float32)
     labels = random.integers(num_classes, size=500, dtype=np.int32)
@@ -49,9 +52,14 @@ def time_training_step(side: int, num_classes: int, repeats: int, *, stock_flax:
         if not math.isclose(timing.answer, ours.answer, rel_tol=5e-3):
             raise FloatingPointError(f"{name}'s loss is {timing.answer}, but ours {ours.answer}")
     rows = [
-        (name, f"{t.first:.1f}", f"{t.seconds:.2f}", f"{t.seconds / ours.seconds:.2f}")
+        (
+            name,
+            f"{t.first:.1f}",
+            f"{t.seconds:.2f}",
+            f"{t.seconds / ours.seconds:.2f}",
+            f"{t.answer:.4f}",
+        )
         for name, t in timings.items()
     ]
-    losses = [f"{timing.answer:.4f}" for timing in timings.values()]
     header = ("", "First call, s", "Step, s", "Time / tsmix", "First loss")
-    return Table(title, header, [(*row, loss) for row, loss in zip(rows, losses, strict=True)])
+    return Table(title, header, rows), ours.seconds

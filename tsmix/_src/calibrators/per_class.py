@@ -45,6 +45,7 @@ def apply(params: Params, logits: jax.Array) -> jax.Array:
     probs = class_probabilities(logits.reshape(-1, logits.shape[-1]))
     if "knots" in params:
         scores = jax.vmap(jnp.interp, (1, 0, 0), 1)(probs, params["knots"], params["values"])
+        scores = jnp.maximum(scores, 0)  # at a knot of value 0, rounding can undershoot
     else:
         index = equal_width_index(probs, params["values"].shape[-1])
         scores = jnp.take_along_axis(params["values"].T, index, axis=0)

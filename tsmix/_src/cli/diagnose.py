@@ -86,7 +86,8 @@ def _tables(
     ]
     pairs = [
         [
-            f"{classes[pair.predicted][:24]}, but {classes[pair.actual][:24]}",
+            classes[pair.predicted][:24],
+            classes[pair.actual][:24],
             f"{pair.count:,.0f}",
             f"{pair.observed:.3f}",
             f"{pair.forecast:.3f}",
@@ -107,7 +108,7 @@ def _tables(
         f"Intervals are paired, at 95%. ECE is top-label, in {flags.bins} equal-width bins.{limit}",
         Table(
             "The most frequent mistakes, and what one temperature leaves wrong",
-            ("Predicted, but actually", "Rows", "Observed", "Forecast", "Left wrong"),
+            ("Predicted", "Actual", "Rows", "Observed", "Forecast", "Left wrong"),
             pairs,
         ),
         "Of the rows predicted as the first class, Observed is the share that belong to the "

@@ -101,7 +101,9 @@ def _mistakes(result: Diagnosis, classes: Sequence[str]) -> Figure:
     ax.hlines(rows, *zip(*ends, strict=True), color="#2166ac", alpha=0.6)
     ax.plot([pair.observed for pair in pairs], rows, "o", color="#2166ac", label="Observed")
     ax.plot([pair.forecast for pair in pairs], rows, "x", color="#b2182b", label="Forecast")
-    names = [f"{classes[x.predicted][:24]}, but {classes[x.actual][:24]}" for x in pairs]
+    names = [
+        f"{classes[x.predicted][:24]} predicted, {classes[x.actual][:24]} actual" for x in pairs
+    ]
     ax.set_yticks(rows, list(map(printable, names)), parse_math=False)
     ax.set(xlabel="Share of the rows predicted as the first class", ylim=(-0.6, len(pairs) - 0.4))
     ax.set_xlim(left=0)

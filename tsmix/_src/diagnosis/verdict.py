@@ -66,8 +66,8 @@ def decide(losses: Mapping[str, np.ndarray], min_gain: float) -> Decision:
     richer = compare([name for name in RICHER if name in losses], simple)
     best = max(richer, key=lambda gain: gain.estimate)
     if shown := [gain for gain in richer if gain.shown]:
-        most = max(gain.estimate for gain in shown)
-        chosen = next(gain for gain in shown if most - gain.estimate < gain.threshold)
+        leader = max(shown, key=lambda gain: gain.estimate).rival
+        chosen = next(gain for gain in shown if not compare([leader], gain.rival)[0].shown)
         reason = f"One temperature is not enough: {chosen}. Use --method {chosen.rival}."
         return "needs_richer_calibrator", chosen.rival, reason
 

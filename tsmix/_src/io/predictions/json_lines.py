@@ -59,7 +59,7 @@ class JsonLinesSheet(Sheet):
 
     def _records(self) -> Iterator[Record]:
         for number, line in enumerate(self._text.lines(), 1):
-            if not line.strip():
+            if is_remark(line):
                 continue
             self._line, self._line_length = number, len(line)
             try:
@@ -71,6 +71,10 @@ class JsonLinesSheet(Sheet):
                     f"line {number} is not a whole JSON object; JSON Lines has one on each line"
                 )
             yield record
+
+
+def is_remark(line: str) -> bool:
+    return not line.strip() or line.lstrip().startswith(("#", "//", "```"))
 
 
 def _paths(record: Record) -> Iterator[tuple[str, ...]]:

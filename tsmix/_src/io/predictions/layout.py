@@ -30,7 +30,7 @@ def records(lines: Iterable[str], delimiter: str) -> Any:
 
 
 def is_comment(row: list[str]) -> bool:
-    return row[0].startswith("#") and not any(map(cells.is_number, row[1:]))
+    return row[0].startswith(("#", "```")) and not any(map(cells.is_number, row[1:]))
 
 
 def find_layout(lines: Iterator[str], hints: frozenset[str]) -> Layout:
@@ -49,6 +49,8 @@ def find_layout(lines: Iterator[str], hints: frozenset[str]) -> Layout:
     limits.require_columns(max(map(len, rows.values())))
     position = _header_position(rows, hints)
     header = None if position is None else rows[position]
+    if header and delimiter == " " and header[0] == "#":  # from numpy.savetxt
+        header = header[1:] or None
     skip = min(rows) if position is None else position + 1
     text = " ".join(
         cell
@@ -60,7 +62,7 @@ def find_layout(lines: Iterator[str], hints: frozenset[str]) -> Layout:
     return Layout(
         delimiter,
         header,
-        len(header or rows[skip]),
+        len(header or rows[min(rows)]),
         skip,
         "," if len(re.findall(r"\d,\d", text)) > len(re.findall(r"\d\.\d", text)) else ".",
         "\r\n" if sample[0].endswith("\r\n") else "\n",

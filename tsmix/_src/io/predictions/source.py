@@ -13,7 +13,7 @@ from typing import IO
 from tsmix._src.io.predictions import limits
 from tsmix._src.io.predictions.arrays import ArraySheet
 from tsmix._src.io.predictions.delimited import DelimitedSheet
-from tsmix._src.io.predictions.json_lines import JsonLinesSheet
+from tsmix._src.io.predictions.json_lines import JsonLinesSheet, is_remark
 from tsmix._src.io.predictions.sheet import Sheet
 from tsmix._src.io.predictions.text import Text
 
@@ -89,9 +89,9 @@ def _sheet(file: IO[bytes], stem: str, hints: frozenset[str]) -> Sheet:
 
         return ParquetSheet(file)
     text = Text(file)
-    opening = next((line.strip() for line in text.lines() if line.strip()), None)
+    opening = next((line.strip() for line in text.lines() if not is_remark(line)), None)
     if opening is None:
-        raise ValueError("it is empty")
+        raise ValueError("it has no rows")
     if re.match(r"\[\s*([\[{]|$)", opening):
         raise ValueError("it is one JSON array; write JSON Lines, with one object on each line")
     return JsonLinesSheet(text) if opening.startswith("{") else DelimitedSheet(text, hints)

@@ -1,0 +1,56 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from experiments import theory
+from experiments._theory.cell import Cell, untrained_rows
+from experiments._theory.report import known_answer
+
+FLAGS = ["--dims", "1", "--k", "4", "32", "--alpha", "0.25", "--trained-k", "4", "--seeds", "1"]
+
+
+@pytest.fixture(scope="module")
+def finished(python, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("theory")
+    run = python("-m", "experiments.theory", *FLAGS, "--out", folder)
+    assert run.returncode == 0, run.stderr
+    return folder, run
+
+
+def rows_of(folder):
+    return json.loads((folder / "results.json").read_text(), parse_constant=pytest.fail)["rows"]
+
+
+def test_the_known_answer_is_measured(finished):
+    kl = {(row["method"], row["k"]): row["kl"] for row in rows_of(finished[0])}
+    assert known_answer(np.array([4, 32]), 0.25) == pytest.approx([0.554, 1.429], abs=5e-4)
+    assert [kl["erm_oracle", k] for k in (4, 32)] == pytest.approx([0.554, 1.429], abs=0.04)
+    assert kl["uniform", 32] == pytest.approx(np.log(32) - 0.75 * np.log(2), abs=0.02)
+    assert kl["mixup_trained", 4] < kl["erm_trained", 4] < kl["uniform", 4]
+
+
+def test_outputs(finished):
+    folder, run = finished
+    assert all({"dim", "k", "alpha", "seed", "method", "kl"} <= set(row) for row in rows_of(folder))
+    assert next(x for x in rows_of(folder) if x["method"] == "erm_trained")["interpolated"] >= 0.99
+    assert len(list(folder.glob("figures/*.png"))) == 4
+    assert max(map(len, run.stdout.splitlines())) <= 100 and "Slope" in run.stdout
+
+
+@pytest.mark.parametrize("dim", [1, 3])
+def test_only_erm_grows_with_k(dim):
+    few, many = (
+        [row["kl"] for row in untrained_rows(Cell(dim, k, 0.25, 0, 100))] for k in (32, 1024)
+    )
+    assert many[0] - few[0] > 1 and abs(many[1] - few[1]) < 0.06
+
+
+def test_a_rerun_skips_and_another_grid_is_refused(finished, tmp_path, capsys):
+    out = ["--out", str(shutil.copytree(finished[0], tmp_path / "out"))]
+    assert theory.main([*FLAGS, *out]) == 0
+    assert "0 data sets to go" in capsys.readouterr().err
+    assert theory.main([*FLAGS, "--alpha", "0.5", *out]) == 2
+    assert "alpha is [0.25] there" in capsys.readouterr().err
+    assert rows_of(tmp_path / "out") == rows_of(finished[0])
