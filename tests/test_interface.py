@@ -10,7 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 FACES = ["tsmix", *sorted(f"tsmix.{p.stem}" for p in (ROOT / "tsmix").glob("[a-z]*.py"))]
 LAYERS = [
-    {"atomic", "checks", "rowwise", "status"},
+    {"atomic", "blocks", "checks", "rowwise", "status"},
     {"losses", "simplex", "logits"},
     {"temperature", "temperature_solver", "mixing"},
     {"calibrators", "metrics"},

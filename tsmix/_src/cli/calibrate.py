@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from scipy import special
 
+from tsmix._src.blocks import row_blocks
 from tsmix._src.calibrators.calibrator import Calibrator, apply_calibrator
-from tsmix._src.io.predictions.gather import row_blocks
 from tsmix._src.io.predictions.labels import match
 from tsmix._src.io.predictions.load import PredictionFile
 

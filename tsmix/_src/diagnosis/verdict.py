@@ -76,7 +76,7 @@ def decide(losses: Mapping[str, np.ndarray], min_gain: float) -> Decision:
     if undecided := _undecided(best) or _undecided(tempered):
         return undecided
     if tempered.shown:
-        return "temperature_suffices", "temperature", f"{str(tempered).capitalize()}. {rest}"
+        return "temperature_suffices", "temperature", f"{tempered.sentence}. {rest}"
     reason = f"A temperature changes the held-out NLL by only {-tempered.estimate:+.3f}. {rest}"
     return "calibrated", None, reason
 
@@ -97,6 +97,10 @@ class _Gain:
     def shown(self) -> bool:
         return self.matters and self.low > 0
 
+    @property
+    def sentence(self) -> str:
+        return str(self)[0].upper() + str(self)[1:]
+
     def __str__(self) -> str:
         rival, baseline = LABELS[self.rival], LABELS[self.baseline]
         return f"{rival} beats {baseline} by {self.estimate:.3f} nats of held-out NLL"
@@ -114,4 +118,4 @@ def _gain(
 def _undecided(gain: _Gain) -> Decision | None:
     if gain.shown or not gain.matters:
         return None
-    return "too_few_rows", None, f"{str(gain).capitalize()}, but on so few rows that may be chance."
+    return "too_few_rows", None, f"{gain.sentence}, but on so few rows that may be chance."

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tsmix._src.blocks import row_blocks
 from tsmix._src.io.predictions import cells, limits
 from tsmix._src.io.predictions.sheet import Column, Sheet
 
@@ -92,12 +93,6 @@ def gather(
             block = block[len(reader.columns) :]
         start += count
         on_progress(share)
-
-
-def row_blocks(array: np.ndarray) -> Iterator[slice]:
-    """Slices small enough for their temporaries not to count."""
-    size = max(1, 2**20 * len(array) // array.size)
-    return (slice(start, start + size) for start in range(0, len(array), size))
 
 
 def keep_rows(array: np.ndarray, kept: np.ndarray) -> np.ndarray:

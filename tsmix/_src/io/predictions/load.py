@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from tsmix._src.blocks import row_blocks
 from tsmix._src.io.predictions import cells, columns, labels, scores
 from tsmix._src.io.predictions.columns import Selection
-from tsmix._src.io.predictions.gather import Categories, Numbers, gather, keep_rows, row_blocks
+from tsmix._src.io.predictions.gather import Categories, Numbers, gather, keep_rows
 from tsmix._src.io.predictions.options import ReadOptions
 from tsmix._src.io.predictions.sheet import Sheet
 from tsmix._src.io.predictions.source import naming, open_sheet

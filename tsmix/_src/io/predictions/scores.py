@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tsmix._src.io.predictions.gather import row_blocks
+from tsmix._src.blocks import row_blocks
 
 Place = Callable[[int], str]
 

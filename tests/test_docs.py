@@ -1,0 +1,59 @@
+"""The manual's examples run, and do what it says."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+import tsmix
+from tsmix._src.cli.main import main
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+
+
+def blocks(page, language):
+    return "\n".join(re.findall(rf"(?s)```{language}\n(.*?)```", (ROOT / page).read_text("utf-8")))
+
+
+def test_the_flax_guide():
+    exec(blocks("docs/flax.md", "python"), names := {"__name__": __name__})
+    inputs, labels = (names[name][names["test"]] for name in "xy")
+    best = tsmix.negative_log_likelihood(
+        tsmix.data.gaussian_posterior_logits(inputs, mu=0.5), labels
+    )
+    for name in ("logits", "nnx_logits", "loop_logits"):
+        assert tsmix.negative_log_likelihood(names[name], labels) < best + 0.1
+
+    stale, fresh = (names[x]["batch_stats"]["BatchNorm_0"]["var"] for x in ("stale", "variables"))
+    assert (stale / fresh).mean() < 0.6
+    dense, norm = names["net"].layers[:2]
+    assert norm.var[...] == pytest.approx(dense(names["x"][names["train"]]).var(0), rel=1e-3)
+
+
+def test_the_readmes_python():
+    exec(blocks("README.md", "python"), names := {})
+    assert float(names["fit"].temperature) == pytest.approx(2.5, abs=0.15)
+
+
+def test_the_command_line_examples(tmp_path, monkeypatch, capsys):
+    (tmp_path / "docs").mkdir()
+    shutil.copy(ROOT / "docs" / "example.csv", tmp_path / "docs")
+    monkeypatch.chdir(tmp_path)
+    for page in ("README.md", "docs/command-line.md"):
+        for arguments in re.findall(r"(?m)^tsmix (.*)", blocks(page, "sh")):
+            assert main(shlex.split(arguments, comments=True)) == 0
+        assert "Verdict: temperature_suffices" in capsys.readouterr().out
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text("utf-8")):
+            assert (page.parent / target).exists(), (page, target)
+
+
+def test_ci_runs_the_readmes_test_command():
+    (command,) = (line for line in blocks("README.md", "sh").splitlines() if "pytest" in line)
+    assert command in (ROOT / ".ci" / "run").read_text()
