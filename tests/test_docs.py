@@ -24,8 +24,9 @@ def test_the_flax_guide():
     best = tsmix.negative_log_likelihood(
         tsmix.data.gaussian_posterior_logits(inputs, mu=0.5), labels
     )
-    for name in ("logits", "nnx_logits", "loop_logits"):
-        assert tsmix.negative_log_likelihood(names[name], labels) < best + 0.1
+    for name in ("logits", "nnx_logits"):
+        assert tsmix.negative_log_likelihood(names[name], labels) < best + 0.05
+    assert tsmix.accuracy(names["loop_logits"], labels) > 0.78  # it has no temperature
 
     stale, fresh = (names[x]["batch_stats"]["BatchNorm_0"]["var"] for x in ("stale", "variables"))
     assert (stale / fresh).mean() < 0.6
