@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from experiments._study import options
+from experiments._study import execution, options
 from experiments._study.allocator import keep_freed_memory
 from tsmix._src.cli.command import Parser, integer, number, run_command
 
@@ -49,6 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--image-size", type=integer(1), metavar="N", help="crop and resize the images to N x N")
     quick = f"a narrow ResNeXt-14, {_QUICK_IMAGES:,} images, one seed"
     options.add_training_flags(parser, ("erm", "mixup"), quick)
+    execution.add_flags(parser)
     flags = parser.parse_args(argv)
     settings = options.resolve_training(flags, _QUICK)
     noise = sorted(set(flags.noise))
@@ -73,11 +74,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         out = flags.out or options.default_folder("-".join(filter(None, parts)), settings)
         limit = flags.train_size or (_QUICK_IMAGES if flags.preset == "quick" else None)
         images = ImageSettings(flags.dataset, noise, flags.clean_calibration, flags.image_size)
-        run_image_study(out, dataset, limit, images, settings)
+        run_image_study(out, dataset, limit, images, settings, execution.start(flags))
 
     return run_command(study)
 
 
 if __name__ == "__main__":
     keep_freed_memory()
+    execution.use_compilation_cache()
     sys.exit(main())

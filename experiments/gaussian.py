@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from experiments._study import options
+from experiments._study import execution, options
 from experiments._study.allocator import keep_freed_memory
 from tsmix._src.cli.command import Parser, number, run_command
 
@@ -20,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     methods = ("erm", "mixup", "2-mixup", "4-mixup")
     options.add_training_flags(parser, methods, quick="ResNeXt-50, 20 epochs, one seed")
+    execution.add_flags(parser)
     flags = parser.parse_args(argv)
     settings = options.resolve_training(flags, {"epochs": 20, "seeds": 1})
     mus = sorted(set(flags.mu), reverse=True)
@@ -29,11 +30,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Imported here, so that --help and a bad flag need not wait for JAX.
         from experiments._study.gaussian_study import run_gaussian_study
 
-        run_gaussian_study(out, mus, settings)
+        run_gaussian_study(out, mus, settings, execution.start(flags))
 
     return run_command(study)
 
 
 if __name__ == "__main__":
     keep_freed_memory()
+    execution.use_compilation_cache()
     sys.exit(main())

@@ -7,17 +7,18 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from experiments._study import protocols
-from experiments._study.folder import StudyFolder, load_predictions
+from experiments._study.folder import load_predictions, run_path
 from experiments._study.summary import REFERENCES, lines, method_label
 from tsmix import plot
 from tsmix._src.atomic import replacing
 
 
 def write_diagrams(
-    folder: StudyFolder, condition: str, title: str, rows: Sequence[protocols.Row], caption: str
+    folder: Path, condition: str, title: str, rows: Sequence[protocols.Row], caption: str
 ) -> None:
-    """As in the paper, ERM is drawn with its temperature and the others without. Seed 0."""
-    first_seed = [row for row in rows if row["seed"] == 0]
+    """As in the paper, ERM is drawn with its temperature and the others without. One seed."""
+    seed = min(row["seed"] for row in rows)
+    first_seed = [row for row in rows if row["seed"] == seed]
     for protocol in protocols.PROTOCOLS:
         drawn = [
             line.rows[0]
@@ -28,7 +29,7 @@ def write_diagrams(
         figure = Figure(figsize=(width, 5.8), layout="constrained")
         grid = figure.subplots(2, len(drawn), squeeze=False, height_ratios=(2, 3))
         for row, (above, below) in zip(drawn, grid.T, strict=True):
-            path = folder.run_path(condition, row["method"], 0)
+            path = run_path(folder, condition, row["method"], seed)
             logits, labels = load_predictions(path, "test", protocol)
             logits = logits / row["temperature"]
             mode = protocols.calibration_mode(protocol, logits.shape[-1])
@@ -36,9 +37,9 @@ def write_diagrams(
             plot.reliability_diagram(logits, labels, ax=below, mode=mode)
             name = method_label(row["method"], row["scaled"])
             above.set_title(f"{name}\nNLL {row['nll']:.3f}, ECE {row['ece']:.3f}", size="medium")
-        figure.suptitle(f"{title}, {protocol} protocol, seed 0", parse_math=False)
+        figure.suptitle(f"{title}, {protocol} protocol, seed {seed}", parse_math=False)
         figure.supxlabel(textwrap.fill(caption, int(14 * width)), size="small", parse_math=False)
-        save_figure(figure, folder.path / "figures" / f"{condition}-{protocol}.png")
+        save_figure(figure, folder / "figures" / f"{condition}-{protocol}.png")
 
 
 def save_figure(figure: Figure, path: Path) -> None:

@@ -21,34 +21,23 @@ FORMAT = 1
 _OUTPUTS = ("runs", "figures", "table.md")
 
 
-class StudyFolder:
-    def __init__(self, path: Path, config: dict[str, Any]) -> None:
-        self.path = path
-        self.config = config
-
-    def run_path(self, condition: str, method: str, seed: int) -> Path:
-        return self.path / "runs" / f"{condition}-{method}-seed{seed}"
-
-    def write_results(self, rows: list[dict[str, Any]]) -> None:
-        write_results(self.path, self.config, rows)
+def run_path(study: Path, condition: str, method: str, seed: int) -> Path:
+    return study / "runs" / f"{condition}-{method}-seed{seed}"
 
 
-@contextlib.contextmanager
-def open_study(path: Path, config: dict[str, Any]) -> Iterator[StudyFolder]:
-    """Locks the folder. It may gain seeds and methods; any other change is refused."""
+def open_study(path: Path, config: dict[str, Any]) -> None:
+    """Starts the folder, or adds seeds and methods to it; any other change is refused."""
     _merged_config(path, config)  # a refused folder is not even given a lock file
-    with writable(path):
-        folder = StudyFolder(path, _merged_config(path, config))
-        known = (path / "results.json").exists()
-        folder.write_results(read_results(path)["rows"] if known else [])
-        yield folder
+    with writable(path, wait=True):
+        saved = read_results(path) if (path / "results.json").exists() else {"rows": []}
+        write_results(path, _merged_config(path, config), saved["rows"], saved.get("environment"))
 
 
 @contextlib.contextmanager
-def writable(path: Path) -> Iterator[None]:
+def writable(path: Path, *, wait: bool = False) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(exclusive(path))
+            stack.enter_context(exclusive(path, wait=wait))
         except BlockingIOError:
             raise
         except OSError as error:
@@ -58,11 +47,12 @@ def writable(path: Path) -> Iterator[None]:
 
 def saved_config(path: Path) -> dict[str, Any] | None:
     """The configuration that a folder holds. Somebody else's files are never overwritten."""
+    # In this order, since a shard that starts meanwhile writes results.json first.
+    others = [name for name in _OUTPUTS if (path / name).exists()]
     if (path / "results.json").exists():
         return read_results(path)["config"]
-    for name in _OUTPUTS:
-        if (path / name).exists():
-            raise ValueError(f"{path} holds {name} but no results.json; choose another --out")
+    if others:
+        raise ValueError(f"{path} holds {others[0]} but no results.json; choose another --out")
     return None
 
 
@@ -83,8 +73,15 @@ def read_results(path: Path) -> dict[str, Any]:
     return results
 
 
-def write_results(path: Path, config: dict[str, Any], rows: list[dict[str, Any]]) -> None:
-    results = {"format": FORMAT, "config": config, "environment": environment(), "rows": rows}
+def write_results(
+    path: Path, config: dict[str, Any], rows: list[dict[str, Any]], made_in: Any = None
+) -> None:
+    results = {
+        "format": FORMAT,
+        "config": config,
+        "environment": made_in or environment(),
+        "rows": rows,
+    }
     write_json(path / "results.json", results)
 
 
@@ -119,7 +116,8 @@ def environment() -> dict[str, Any]:
         "system": f"{platform.system()} {platform.machine()}",
         "cpu_count": os.cpu_count(),
         "device": jax.local_devices()[0].device_kind,
-        "device_count": jax.local_device_count(),
+        "device_count": jax.device_count(),
+        "process_count": jax.process_count(),
     }
 
 

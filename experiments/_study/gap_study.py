@@ -89,9 +89,7 @@ def _saved_model(study: Path, settings: GapSettings) -> tuple[dict[str, Any], Pa
     config = folder.read_results(study)["config"] if (study / "results.json").exists() else {}
     if config.get("experiment") != "benchmarks":
         raise ValueError(f"{study} is not an output folder of python -m experiments.benchmarks")
-    run = folder.StudyFolder(study, config).run_path(
-        f"noise{settings.noise}", settings.method, settings.seed
-    )
+    run = folder.run_path(study, f"noise{settings.noise}", settings.method, settings.seed)
     if folder.read_run(run) is None:
         finished = sorted(path.parent.name for path in study.glob("runs/*/run.json"))
         raise ValueError(f"{study} has no finished run {run.name}; it has {finished}")
@@ -113,7 +111,7 @@ def _curve(
         raise ValueError(f"give the --data-dir that the study used: {error}") from None
     sizes = config["train_size"], config["calibration_size"]
     problem = image_problem(dataset, *sizes, False, settings.noise, settings.seed)
-    model = build_model(config["model"], problem.num_classes)
+    model = build_model(config["model"], problem.num_classes, config.get("precision", "float32"))
     variables = jax.device_put(training.load_variables(weights))
 
     def predict(inputs: np.ndarray) -> np.ndarray:

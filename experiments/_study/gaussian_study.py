@@ -1,18 +1,15 @@
 """Section 5.1's data, and the study on it."""
 
-import functools
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from experiments._study.folder import open_study
+from experiments._study.execution import Execution
 from experiments._study.options import Training
-from experiments._study.reports import gaussian_caption, gaussian_report
 from experiments._study.runs import Problem, seed_key
-from experiments._study.study import Condition, publish, run_study
+from experiments._study.study import Study
 from tsmix import data
-from tsmix._src.cli.command import note
 
 _SIZES = {"train_size": 3600, "calibration_size": 400, "test_size": 1000}
 _IMAGE = (10, 10, 3)
@@ -27,18 +24,13 @@ def gaussian_problem(mu: float, seed: int) -> Problem:
     return Problem(train, calibration, test, 2, np.asarray(posterior))
 
 
-def run_gaussian_study(out: Path, mus: Sequence[float], settings: Training) -> None:
-    config = {"experiment": "gaussian", "mu": list(mus)}
-    conditions = [
-        Condition(f"mu{mu}", f"μ = {mu}", {"mu": mu}, functools.partial(gaussian_problem, mu))
-        for mu in mus
-    ]
-    with open_study(out, config | _SIZES | settings.as_config()) as folder:
-        note(
-            f"Two Gaussians in 300 dimensions, μ = {', '.join(map(str, mus))}: "
-            "{train_size:,} training, {calibration_size} calibration and {test_size:,} test "
-            "points.".format(**_SIZES)
-        )
-        rows = run_study(folder, settings, conditions, _SIZES["train_size"])
-        report = gaussian_report(folder.config, rows)
-        publish(folder, conditions, rows, report, gaussian_caption(folder.config))
+def run_gaussian_study(
+    out: Path, mus: Sequence[float], settings: Training, execution: Execution
+) -> None:
+    title = (
+        f"Two Gaussians in 300 dimensions, μ = {', '.join(map(str, mus))}: "
+        "{train_size:,} training, {calibration_size} calibration and {test_size:,} test "
+        "points.".format(**_SIZES)
+    )
+    config = {"experiment": "gaussian", "mu": list(mus)} | _SIZES | settings.as_config()
+    Study(out, config, settings, execution, gaussian_problem).run(title)

@@ -8,13 +8,12 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from experiments._study.folder import open_study
+from experiments._study.execution import Execution
 from experiments._study.options import Training
-from experiments._study.reports import image_caption, image_report, percent
+from experiments._study.reports import image_caption
 from experiments._study.runs import Problem, seed_key
-from experiments._study.study import Condition, publish, run_study
+from experiments._study.study import Study
 from tsmix import data
-from tsmix._src.cli.command import note
 
 _MIN_IMAGES = 20
 
@@ -73,6 +72,7 @@ def run_image_study(
     limit: int | None,
     images: ImageSettings,
     settings: Training,
+    execution: Execution,
 ) -> None:
     sizes = split_sizes(dataset, limit)
     facts = {"data": dataset.description, "official": dataset.official, "tfds": dataset.tfds_name}
@@ -84,17 +84,4 @@ def run_image_study(
         sizes["calibration_size"],
         images.clean_calibration,
     )
-    conditions = [
-        Condition(
-            f"noise{noise}",
-            f"{images.dataset}, {percent(noise)} label noise",
-            {"dataset": images.dataset, "official": dataset.official, "noise": noise},
-            functools.partial(load, noise),
-        )
-        for noise in images.noise
-    ]
-    with open_study(out, config) as folder:
-        note(image_caption(config))
-        rows = run_study(folder, settings, conditions, sizes["train_size"])
-        report = image_report(folder.config, rows)
-        publish(folder, conditions, rows, report, image_caption(folder.config))
+    Study(out, config, settings, execution, load).run(image_caption(config))

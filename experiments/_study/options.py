@@ -29,9 +29,13 @@ class Training:
     methods: tuple[Method, ...]
     preset: str
     erm_max_epochs: int  # ERM goes on past `epochs`, up to this, until it fits its labels
+    precision: str = "float32"
 
     def as_config(self) -> dict[str, Any]:
-        return vars(self) | {"methods": [method.name for method in self.methods]}
+        config = vars(self) | {"methods": [method.name for method in self.methods]}
+        if self.precision == "float32":  # a configuration that names no precision means this one
+            del config["precision"]
+        return config
 
 
 def add_training_flags(parser: argparse.ArgumentParser, methods: Sequence[str], quick: str) -> None:
@@ -68,6 +72,12 @@ def add_training_flags(parser: argparse.ArgumentParser, methods: Sequence[str], 
         metavar="X",
         help="Dirichlet concentration of the mixing weights (default: 1, uniform)",
     )
+    add(
+        "--precision",
+        choices=("float32", "bfloat16"),
+        default="float32",
+        help="of convolutions and activations; bfloat16 is for accelerators",
+    )
     add("--out", type=Path, metavar="DIR", help="default: a folder under runs/, named by settings")
 
 
@@ -90,6 +100,7 @@ def resolve_training(flags: argparse.Namespace, quick: Mapping[str, Any]) -> Tra
         alpha=flags.alpha,
         methods=tuple(sorted(set(flags.methods))),
         preset=flags.preset,
+        precision=flags.precision,
         erm_max_epochs=chosen["epochs"] * (3 if extends else 1),
     )
 
@@ -101,17 +112,19 @@ def default_folder(stem: str, training: Training) -> Path:
     for name, usual in (("batch_size", 500), ("learning_rate", 1e-3), ("alpha", 1.0)):
         if getattr(training, name) != usual:
             parts.append(f"{name.replace('_', '')}{getattr(training, name)}")
+    if training.precision != "float32":
+        parts.append(training.precision)
     return Path("runs", "-".join(parts))
 
 
 def reductions(config: Mapping[str, Any]) -> list[str]:
     """How a configuration departs from the paper's training."""
-    paper = PAPER_PRESET | {"learning_rate": 1e-3, "alpha": 1.0}
+    paper = PAPER_PRESET | {"learning_rate": 1e-3, "alpha": 1.0, "precision": "float32"}
     shown = dict(config)
     if config["erm_max_epochs"] > config["epochs"]:
         shown["epochs"] = f"{config['epochs']}, ERM up to {config['erm_max_epochs']} until it fits"
     return [
         f"{name.replace('_', ' ')} {shown[name]} (paper: {value})"
         for name, value in paper.items()
-        if config[name] != value
+        if config.get(name, value) != value
     ]

@@ -12,7 +12,7 @@ from tsmix._src.cli.tables import Report, Table
 
 def gaussian_report(config: Mapping[str, Any], rows: Sequence[Row]) -> Report:
     report: list[Table | str] = []
-    for mu in config["mu"]:
+    for mu in dict.fromkeys(row["mu"] for row in rows):
         chosen = [row for row in rows if row["mu"] == mu]
         report.append(_paper_table(f"μ = {mu}", chosen, published.GAUSSIAN.get(mu, {})))
         report.append(_standard_table(f"μ = {mu}", chosen))
@@ -26,17 +26,18 @@ def gaussian_caption(config: Mapping[str, Any]) -> str:
 
 def image_report(config: Mapping[str, Any], rows: Sequence[Row]) -> Report:
     report: list[Table | str] = [image_caption(config)]
-    by_noise = {noise: [row for row in rows if row["noise"] == noise] for noise in config["noise"]}
+    levels = dict.fromkeys(row["noise"] for row in rows)
+    by_noise = {noise: [row for row in rows if row["noise"] == noise] for noise in levels}
     for noise, chosen in by_noise.items():
-        title = f"{config['dataset']}, {percent(noise)} label noise"
+        title = noise_title(config, noise)
         figures = published.IMAGES.get((config["dataset"], noise), {})
         report += [_paper_table(title, chosen, figures), _standard_table(title, chosen)]
     report += [_calibration_labels_table(by_noise), _training_table(config["dataset"], by_noise)]
     erm = [row for row in rows if row["method"] == "erm" and row["train_accuracy"] < INTERPOLATES]
     if erm:
-        levels = ", ".join(map(percent, sorted({row["noise"] for row in erm})))
+        unfitted = ", ".join(map(percent, sorted({row["noise"] for row in erm})))
         report.append(
-            f"At noise {levels}, ERM fits under {percent(INTERPOLATES)} of its training labels. "
+            f"At noise {unfitted}, ERM fits under {percent(INTERPOLATES)} of its training labels. "
             "The paper's claim is about models that fit them; raise --epochs."
         )
     return [*report, EXPLANATION, f"{_legend(config)} Published figures are for the official sets."]
@@ -53,6 +54,10 @@ def image_caption(config: Mapping[str, Any]) -> str:
         f"{config['calibration_size']:,} calibration ({labels} labels) and "
         f"{config['test_size']:,} test images. {reduction_note(reduced)}"
     )
+
+
+def noise_title(config: Mapping[str, Any], noise: float) -> str:
+    return f"{config['dataset']}, {percent(noise)} label noise"
 
 
 def percent(share: float) -> str:

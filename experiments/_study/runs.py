@@ -20,9 +20,13 @@ from experiments._study.options import MODELS, Training
 from tsmix import models, training
 from tsmix._src.atomic import write_json
 from tsmix._src.io.documents import read_document
+from tsmix._src.training.team import Team
 
 # The published code scores in batches of 500, and its batch norm makes that size matter.
 _SCORING_BATCH = 500
+
+# A model, its variables with fresh batch statistics, and how it fits its training data.
+Trained = tuple[nn.Module, dict[str, Any], dict[str, float]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,9 +47,9 @@ def seed_key(seed: int, purpose: str) -> jax.Array:
     return jax.random.fold_in(jax.random.key(seed), zlib.crc32(purpose.encode()))
 
 
-def build_model(name: str, num_classes: int) -> nn.Module:
+def build_model(name: str, num_classes: int, precision: str) -> nn.Module:
     kind, attributes = MODELS[name]
-    return getattr(models, kind)(num_classes, **attributes)
+    return getattr(models, kind)(num_classes, dtype=precision, **attributes)
 
 
 @functools.cache  # one object, so that runs share their compiled step
@@ -66,20 +70,11 @@ def time_step(settings: Training, method: Method, problem: Problem) -> float:
     return min(times)
 
 
-def run(
-    path: Path,
-    settings: Training,
-    method: Method,
-    seed: int,
-    problem: Problem,
-    on_progress: Callable[[training.Progress], None],
-) -> dict[str, Any]:
-    """Goes on from the checkpoint in `path`, if any. Saves weights and predictions there."""
-    started = time.monotonic()
-    model, variables, fit = _train(
-        path / "checkpoints", settings, method, seed, problem, on_progress
-    )
-    shutil.rmtree(path / "weights", ignore_errors=True)  # of a run that stopped while scoring
+def score(path: Path, trained: Trained, problem: Problem) -> list[protocols.Row]:
+    """Saves the weights and the predictions in `path`."""
+    model, variables, fit = trained
+    for leftover in path.glob("weights*"):  # of a run that stopped while scoring
+        shutil.rmtree(leftover)
     training.save_variables(path / "weights", variables)
 
     rows = []
@@ -97,14 +92,14 @@ def run(
                 for name, labels in problem.calibration_labels.items()
             }
         rows += [plain | fit, scaled | fit]
-    return {"seconds": round(time.monotonic() - started, 1), "rows": rows}
+    return rows
 
 
 def _start(
     settings: Training, method: Method, problem: Problem, key: jax.Array
 ) -> tuple[nn.Module, Any, training.TrainState]:
     """The model, its step and its first state."""
-    model = build_model(settings.model, problem.num_classes)
+    model = build_model(settings.model, problem.num_classes, settings.precision)
     optimizer = adam(settings.learning_rate)
     step = training.make_train_step(
         model,
@@ -113,27 +108,45 @@ def _start(
         d=method.d,
         alpha=settings.alpha,
         regmixup=method.regmixup,
+        devices=jax.devices(),
     )
     return model, step, training.init_state(key, model, optimizer, problem.train[0])
 
 
-def _train(
+def train(
     checkpoints: Path,
+    checkpoint_seconds: float,
     settings: Training,
     method: Method,
     seed: int,
     problem: Problem,
     on_progress: Callable[[training.Progress], None],
-) -> tuple[nn.Module, dict[str, Any], dict[str, float]]:
-    """The model, its variables with fresh batch statistics, and how it fits its training data."""
+) -> Trained:
+    """Goes on from what `checkpoints` holds. Only the leader's statistics are fresh."""
     init_key, train_key = jax.random.split(seed_key(seed, method.name))
     model, step, state = _start(settings, method, problem, init_key)
-    inputs, labels = problem.train
+    (inputs, labels), variables = problem.train, state.variables
     limit = settings.epochs if method.d else settings.erm_max_epochs
-    plan, epochs = checkpoints / "plan.json", settings.epochs
-    if plan.exists():
-        epochs = read_document(plan, "a tsmix training plan", folder.FORMAT)["epochs"]
-    while True:
+    team, plan = Team.of(jax.devices()), checkpoints / "plan.json"
+
+    def planned_epochs() -> int:
+        saved = plan.exists() and read_document(plan, "a tsmix training plan", folder.FORMAT)
+        return saved["epochs"] if saved else settings.epochs
+
+    def measure_and_plan() -> dict[str, float]:
+        nonlocal variables
+        variables = training.reestimate_batch_stats(
+            model, state.variables, inputs, batch_size=_SCORING_BATCH
+        )
+        fit = _training_fit(_predict(model, variables, inputs, "standard"), labels)
+        if fit["train_accuracy"] < protocols.INTERPOLATES and epochs < limit:
+            more = min(limit, epochs + max(1, settings.epochs // 4))
+            write_json(plan, {"format": folder.FORMAT, "epochs": more})
+        return fit
+
+    epochs, fit = 0, {}
+    while (planned := team.decide(planned_epochs)) > epochs:
+        epochs = planned
         state = training.train(
             train_key,
             step,
@@ -143,16 +156,11 @@ def _train(
             epochs=epochs,
             batch_size=settings.batch_size,
             checkpoint_dir=checkpoints,
+            checkpoint_seconds=checkpoint_seconds,
             on_progress=on_progress,
         )
-        variables = training.reestimate_batch_stats(
-            model, state.variables, inputs, batch_size=_SCORING_BATCH
-        )
-        fit = _training_fit(_predict(model, variables, inputs, "standard"), labels)
-        if epochs >= limit or fit["train_accuracy"] >= protocols.INTERPOLATES:
-            return model, variables, {"epochs": epochs} | fit
-        epochs = min(limit, epochs + max(1, settings.epochs // 4))
-        write_json(plan, {"format": folder.FORMAT, "epochs": epochs})
+        fit = team.decide(measure_and_plan)
+    return model, variables, {"epochs": epochs} | fit
 
 
 def _predict(model: nn.Module, variables: dict[str, Any], inputs: Any, protocol: str) -> np.ndarray:

@@ -1,151 +1,165 @@
 """Runs a grid of conditions, methods and seeds into a folder."""
 
+import contextlib
 import dataclasses
+import io
 import itertools
 import shutil
-from collections.abc import Callable, Sequence
-from typing import Any
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from experiments._study import protocols, runs
-from experiments._study.figures import write_diagrams
-from experiments._study.folder import StudyFolder, read_run, write_run
+from experiments._study import folder, protocols, results, runs
+from experiments._study.execution import Execution
 from experiments._study.methods import Method
 from experiments._study.options import Training
 from experiments._study.protocols import Row
-from tsmix._src.atomic import write_text
 from tsmix._src.cli.command import note
 from tsmix._src.cli.progress import Meter, duration, meter
-from tsmix._src.cli.tables import Report, markdown, print_report
+from tsmix._src.training.team import Team
 from tsmix.training import DivergenceError, Progress
 
 
+class Run(NamedTuple):
+    seed: int
+    condition: results.Condition
+    method: Method
+
+    def __str__(self) -> str:
+        return f"{self.condition.label}, {self.method.label}, seed {self.seed}"
+
+
 @dataclasses.dataclass(frozen=True)
-class Condition:
-    """One setting of the data, such as a value of μ."""
+class Study:
+    out: Path
+    config: dict[str, Any]
+    settings: Training
+    execution: Execution
+    load: Callable[[float, int], runs.Problem]  # by a condition's value and a seed
 
-    name: str  # for files
-    label: str  # for people
-    keys: dict[str, Any]  # for rows
-    load: Callable[[int], runs.Problem]
+    def run(self, title: str) -> None:
+        """Runs what this shard has not finished, and reports on the whole folder."""
+        team = Team.of(jax.devices())
+        with contextlib.nullcontext() if team.leads else contextlib.redirect_stderr(io.StringIO()):
+            team.decide(lambda: folder.open_study(self.out, self.config))
+            axes = (
+                range(self.settings.seeds),
+                results.conditions(self.config),
+                self.settings.methods,
+            )
+            index, parts = self.execution.shard
+            grid = list(itertools.starmap(Run, itertools.product(*axes)))[index::parts]
+            finished = team.decide(lambda: [self._is_finished(run) for run in grid])
+            pending = [run for run, done in zip(grid, finished, strict=True) if not done]
+            self._announce(title, len(grid), pending)
+            with meter(len(pending) * self.settings.epochs * self._steps_per_epoch) as progress:
+                for run in pending:
+                    self._run_one(run, team, progress)
+            team.decide(lambda: results.publish(self.out))
 
-    def select(self, rows: Sequence[Row]) -> list[Row]:
-        return [row for row in rows if self.keys.items() <= row.items()]
+    @property
+    def _steps_per_epoch(self) -> int:
+        return -(-self.config["train_size"] // self.settings.batch_size)
 
+    def _path(self, run: Run) -> Path:
+        return folder.run_path(self.out, run.condition.name, run.method.name, run.seed)
 
-def run_study(
-    folder: StudyFolder, settings: Training, conditions: Sequence[Condition], train_size: int
-) -> list[Row]:
-    """Runs what is not finished. Returns the rows of every finished run in the folder."""
-    steps = settings.epochs * -(-train_size // settings.batch_size)
-    grid = list(itertools.product(range(settings.seeds), conditions, settings.methods))
-    pending = [
-        (seed, condition, method)
-        for seed, condition, method in grid
-        if read_run(folder.run_path(condition.name, method.name, seed)) is None
-    ]
-    devices = jax.local_devices()
-    note(
-        f"Methods: {', '.join(method.label for method in settings.methods)}. "
-        f"Model: {settings.model}. Seeds: {settings.seeds}.\n"
-        f"Runs: {len(grid)}, of which {len(grid) - len(pending)} are finished. Each is "
-        f"{settings.epochs} epochs at batch {settings.batch_size} ({steps:,} steps), "
-        f"on {len(devices)} x {devices[0].device_kind}.\nOutput: {folder.path}"
-    )
-    if pending and settings.preset == "paper":
-        seed, condition, method = pending[0]
-        seconds = runs.time_step(settings, method, condition.load(seed))
+    def _is_finished(self, run: Run) -> bool:
+        """If it is, whatever a kill left of its optimiser state goes."""
+        if finished := folder.read_run(self._path(run)) is not None:
+            shutil.rmtree(self._path(run) / "checkpoints", ignore_errors=True)
+        return finished
+
+    def _announce(self, title: str, count: int, pending: list[Run]) -> None:
+        settings, devices, parts = self.settings, jax.devices(), self.execution.shard[1]
+        steps = settings.epochs * self._steps_per_epoch
         note(
-            f"Estimated cost here: {duration(seconds * steps * len(pending))} "
-            f"({len(pending) * steps:,} steps of {seconds:.2g} s). Ctrl-C stops; a rerun goes on."
+            f"{title}\nMethods: {', '.join(method.label for method in settings.methods)}. "
+            f"Model: {settings.model}. Seeds: {settings.seeds}.\n"
+            f"Runs{' of this shard' * (parts > 1)}: {count}, of which {count - len(pending)} are "
+            f"finished. Each is {settings.epochs} epochs at batch {settings.batch_size} "
+            f"({steps:,} steps), on {len(devices)} x {devices[0].device_kind}.\nOutput: {self.out}"
         )
-    with meter(len(pending) * steps) as progress:
-        for seed, condition, method in pending:
-            _run_one(folder, settings, condition, method, seed, progress)
-            folder.write_results(_finished_rows(folder, conditions))
-    rows = _finished_rows(folder, conditions)
-    folder.write_results(rows)
-    for seed, condition, method in grid:
-        path = folder.run_path(condition.name, method.name, seed)
-        shutil.rmtree(path / "checkpoints", ignore_errors=True)
-    return rows
+        if pending and settings.preset == "paper":
+            seed, condition, method = pending[0]
+            seconds = runs.time_step(settings, method, self.load(condition.value, seed))
+            note(
+                f"Estimated cost here: {duration(seconds * steps * len(pending))} "
+                f"({len(pending) * steps:,} steps of {seconds:.2g} s). "
+                "Ctrl-C stops; a rerun goes on."
+            )
+
+    def _run_one(self, run: Run, team: Team, progress: Meter) -> None:
+        path, started = self._path(run), time.monotonic()
+        with contextlib.ExitStack() as stack:
+
+            def claim() -> bool:
+                stack.enter_context(folder.writable(path))
+                for leftover in path.glob(".*.tmp"):
+                    leftover.unlink()
+                return not self._is_finished(run)  # another process may have, meanwhile
+
+            if not team.decide(claim):
+                return
+            problem = self.load(run.condition.value, run.seed)
+            try:
+                trained = runs.train(
+                    path / "checkpoints",
+                    self.execution.checkpoint_seconds,
+                    self.settings,
+                    run.method,
+                    run.seed,
+                    problem,
+                    self._reporter(run, progress),
+                )
+                team.decide(lambda: self._finish(run, trained, problem, started))
+            except DivergenceError as error:
+                raise DivergenceError(f"{run}: {error}") from None
+
+    def _finish(
+        self, run: Run, trained: runs.Trained, problem: runs.Problem, started: float
+    ) -> None:
+        path, keys = (
+            self._path(run),
+            run.condition.keys | {"method": run.method.name, "seed": run.seed},
+        )
+        rows = [keys | row for row in runs.score(path, trained, problem)]
+        seconds = round(time.monotonic() - started, 1)
+        references = [keys | row for row in _reference_rows(problem)]
+        folder.write_run(path, {"seconds": seconds, "rows": rows, "references": references})
+        shutil.rmtree(path / "checkpoints")
+        results.collect(self.out)
+        note(
+            f"{run}: done in {duration(seconds)}, training accuracy {rows[0]['train_accuracy']:.3f}"
+        )
+
+    def _reporter(self, run: Run, progress: Meter) -> Callable[[Progress], None]:
+        reported, planned = 0, self.settings.epochs * self._steps_per_epoch
+
+        def on_progress(at: Progress) -> None:
+            nonlocal reported, planned
+            progress.extend(at.total_steps - planned)
+            if at.step > reported + 1:
+                note(f"{run}: resumed after step {at.step - 1}")
+                progress.skip(at.step - 1 - reported)
+            reported, planned = at.step, at.total_steps
+            epoch = f"epoch {at.epoch}/{planned // self._steps_per_epoch}"
+            progress.advance(f"{run}: {epoch}, loss {at.loss:.3f}")
+
+        return on_progress
 
 
-def publish(
-    folder: StudyFolder,
-    conditions: Sequence[Condition],
-    rows: Sequence[Row],
-    report: Report,
-    caption: str,
-) -> None:
-    write_text(folder.path / "table.md", markdown(report))
-    for condition in conditions:
-        write_diagrams(folder, condition.name, condition.label, condition.select(rows), caption)
-    print_report(report)
-    note(f"\nResults, tables, figures and predictions are in {folder.path}")
-
-
-def _run_one(
-    folder: StudyFolder,
-    settings: Training,
-    condition: Condition,
-    method: Method,
-    seed: int,
-    progress: Meter,
-) -> None:
-    title = f"{condition.label}, {method.label}, seed {seed}"
-    path = folder.run_path(condition.name, method.name, seed)
-    problem = condition.load(seed)
-    steps_per_epoch = -(-len(problem.train[1]) // settings.batch_size)
-    reported, planned = 0, settings.epochs * steps_per_epoch
-
-    def on_progress(at: Progress) -> None:
-        nonlocal reported, planned
-        progress.extend(at.total_steps - planned)
-        if at.step > reported + 1:
-            note(f"{title}: resumed after step {at.step - 1}")
-            progress.skip(at.step - 1 - reported)
-        reported, planned = at.step, at.total_steps
-        epoch = f"epoch {at.epoch}/{planned // steps_per_epoch}"
-        progress.advance(f"{title}: {epoch}, loss {at.loss:.3f}")
-
-    try:
-        record = runs.run(path, settings, method, seed, problem, on_progress)
-    except DivergenceError as error:
-        raise DivergenceError(f"{title}: {error}") from None
-    record["rows"] = [
-        condition.keys | {"method": method.name, "seed": seed} | row for row in record["rows"]
-    ]
-    record["references"] = _reference_rows(condition, seed, problem)
-    write_run(path, record)
-    shutil.rmtree(path / "checkpoints")
-    fitted = record["rows"][0]["train_accuracy"]
-    note(f"{title}: done in {duration(record['seconds'])}, training accuracy {fitted:.3f}")
-
-
-def _reference_rows(condition: Condition, seed: int, problem: runs.Problem) -> list[Row]:
+def _reference_rows(problem: runs.Problem) -> list[Row]:
     labels = problem.test[1]
     references = {"uniform": np.zeros((len(labels), problem.num_classes), np.float32)}
     if problem.posterior_logits is not None:
         references["bayes"] = problem.posterior_logits
     return [
-        condition.keys
-        | {"method": name, "seed": seed}
-        | protocols.score(protocol, logits, labels, problem.posterior_logits)
+        {"method": name} | protocols.score(protocol, logits, labels, problem.posterior_logits)
         for name, logits in references.items()
         for protocol in protocols.PROTOCOLS
     ]
-
-
-def _finished_rows(folder: StudyFolder, conditions: Sequence[Condition]) -> list[Row]:
-    rows = []
-    for condition, seed in itertools.product(conditions, range(folder.config["seeds"])):
-        paths = [folder.run_path(condition.name, name, seed) for name in folder.config["methods"]]
-        records = [record for record in map(read_run, paths) if record is not None]
-        for record in records:
-            rows += record["rows"]
-        if records:
-            rows += records[0]["references"]
-    return rows

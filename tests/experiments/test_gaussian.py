@@ -1,8 +1,5 @@
 import json
 import shutil
-import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import jax
@@ -110,18 +107,11 @@ def test_a_rerun_skips_finished_runs_and_may_add_seeds_and_methods(finished, pyt
     assert f"{np.mean(losses):.3f}±{np.std(losses):.3f}" in run.stdout and losses[0] != losses[1]
 
 
-def test_a_killed_study_goes_on_to_the_same_numbers(
-    finished, python, command_environment, tmp_path
-):
-    arguments = [*COMMAND, "--methods", "4-mixup", "mixup", "--out", tmp_path]
-    with subprocess.Popen(
-        [sys.executable, *arguments], env=command_environment, stderr=subprocess.PIPE
-    ) as process:
-        next(line for line in process.stderr if b"done in" in line)
-        process.send_signal(signal.SIGKILL)
-    assert python(*arguments).returncode == 0
-    kept = [row for row in results(finished[0])["rows"] if row["method"] not in ("erm", "2-mixup")]
-    assert results(tmp_path)["rows"] == kept
+def test_bfloat16_trains_to_nearly_the_same_loss(finished, python, tmp_path):
+    run = python(*COMMAND, "--methods", "erm", "--precision", "bfloat16", "--out", tmp_path)
+    assert "bfloat16 (paper: float32)" in " ".join(run.stdout.split())
+    narrow, wide = (results(folder)["rows"][0]["nll"] for folder in (tmp_path, finished[0]))
+    assert narrow != wide and narrow == pytest.approx(wide, rel=0.05)
 
 
 def test_format_1_results_make_the_same_table(python, tmp_path):
@@ -151,6 +141,7 @@ def test_divergence_is_one_clear_line(python, tmp_path):
         "--model vgg",
         "--alpha 0",
         "--epo 3",
+        "--shard 3/2",
     ],
 )
 def test_a_bad_flag_is_refused(flags, tmp_path, capsys):

@@ -3,6 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 
 from tsmix._src.models import convolution
@@ -97,3 +98,22 @@ def test_mlp_is_relu_layers_on_the_flattened_input():
     first, head = variables["params"]["hidden1"], variables["params"]["head"]
     hidden = np.maximum(images.reshape(5, 6) @ first["kernel"] + first["bias"], 0)
     assert_allclose(model.apply(variables, images), hidden @ head["kernel"] + head["bias"], 1e-5)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [ResNeXt(3, convolutions=kind, **SMALL | {"depths": (1,)}) for kind in ("matmul", "native")]
+    + [MLP(3)],
+)
+def test_bfloat16_keeps_parameters_statistics_and_logits_in_float32(model):
+    images = np.random.default_rng(0).standard_normal((64, 10, 10, 3), np.float32)
+    variables = jax.tree.map(np.float32, random_variables(model, images))
+    narrow = model.clone(dtype=jnp.bfloat16)
+    assert jax.eval_shape(narrow.init, jax.random.key(0), images) == jax.eval_shape(
+        model.init, jax.random.key(0), images
+    )
+    ours, exact = (outputs_and_gradients(x, variables, images) for x in (narrow, model))
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(ours)} == {"float32"}
+    for part in (lambda x: x[0][0][0], lambda x: x[0][1], lambda x: x[1]):
+        found, wanted = (ravel_pytree(part(x))[0] for x in (ours, exact))
+        assert 1e-5 < np.linalg.norm(found - wanted) / np.linalg.norm(wanted) < 0.2

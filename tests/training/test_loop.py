@@ -2,6 +2,7 @@ import dataclasses
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import chex
 import jax
@@ -11,6 +12,9 @@ from filelock import FileLock
 
 from tests.support.own_model import ADAM, OwnModel, blobs, fit
 from tsmix import training
+from tsmix._src.training import loop
+from tsmix._src.training.feed import make_feed
+from tsmix.data import NormalizedImages
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -138,3 +142,29 @@ def test_format_1_opens_and_resumes(tmp_path):
     variables = training.load_variables(folder / "step-3")
     assert jax.tree.map(np.ndarray.tolist, variables) == recorded
     assert resume(folder, epochs=2)[1] == [4, 5, 6]
+
+
+def test_data_on_the_device_gives_the_same_run():
+    on_host, resident = (fit(devices=2, data_on_device=flag) for flag in (False, True))
+    chex.assert_trees_all_equal(jax.device_get(on_host), jax.device_get(resident))
+    images = np.random.default_rng(0).integers(256, size=(9, 2, 2, 3), dtype=np.uint8)
+    view, rows = NormalizedImages(images, rows=[8, 1, 5, 3]), np.array([2, 0])
+    (batch,) = make_feed([view], tuple(jax.devices()), True)(rows)
+    np.testing.assert_allclose(batch, view[rows], atol=1e-6)
+
+
+def test_on_an_accelerator_the_host_runs_ahead_of_the_losses(monkeypatch):
+    monkeypatch.setattr(
+        loop, "as_devices", lambda _: [SimpleNamespace(platform="gpu", process_index=0)]
+    )
+    queued, leads = [], []
+
+    def step(state, batch, key):
+        queued.append(batch)
+        return state, {"loss": 0.0}
+
+    state, rows = training.TrainState.create({"params": np.zeros(1)}, ADAM), np.arange(100)
+    options = {"epochs": 1, "batch_size": 1, "data_on_device": False}
+    options["on_progress"] = lambda progress: leads.append(len(queued) - progress.step)
+    training.train(jax.random.key(0), step, state, rows, rows, **options)
+    assert leads == [64] * 36 + list(range(63, -1, -1))

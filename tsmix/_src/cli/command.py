@@ -1,10 +1,14 @@
 """The conventions of a command: flags, exit codes and one-line errors."""
 
 import argparse
+import contextlib
 import math
 import os
+import signal
 import sys
-from collections.abc import Callable
+import threading
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 
@@ -19,9 +23,10 @@ class Parser(argparse.ArgumentParser):
 def run_command(
     command: Callable[[], None], stopped: str = "The same command goes on from what was saved."
 ) -> int:
-    """0 on success, 2 on bad input, 1 if training diverged, and 130 on Ctrl-C."""
+    """0 on success, 2 on bad input, 1 if training diverged, and 128 + N on signal N."""
     try:
-        command()
+        with _plain_stops_and_warnings():
+            command()
         sys.stdout.flush()
     except BrokenPipeError:  # as under `| head`; Python would complain again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -32,10 +37,25 @@ def run_command(
             cause = f"{error.filename}: {error.strerror}"
         note(f"error: {printable(' '.join(cause.splitlines()))}")
         return 1 if isinstance(error, FloatingPointError) else 2
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
         note(f"Stopped. {stopped}")
-        return 130
+        return 128 + (signal.SIGTERM if str(stop) == "SIGTERM" else signal.SIGINT)
     return 0
+
+
+@contextlib.contextmanager
+def _plain_stops_and_warnings() -> Iterator[None]:
+    """SIGTERM unwinds as Ctrl-C does, and a warning is one line."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, _terminate))
+        yield
+
+
+def _terminate(*_: object) -> NoReturn:
+    raise KeyboardInterrupt("SIGTERM")
 
 
 def printable(text: str) -> str:

@@ -90,3 +90,8 @@ class NormalizedImages:
         mean = shares @ values
         std = np.sqrt(np.sum(shares * (values - mean[:, None]) ** 2, axis=1))
         return mean, np.where(std > 0, std, 1)
+
+
+def stored_form(images: NormalizedImages) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The view's uint8 rows, and the gain and shift that normalise them."""
+    return images._images[images._rows], images._gain, images._shift

@@ -26,11 +26,11 @@ class ExamplesLastBatchNorm(nn.Module):
         scale = self.param("scale", nn.initializers.ones, shape, jnp.float32)
         bias = self.param("bias", nn.initializers.zeros, shape, jnp.float32)
 
-        rows = maps.reshape(len(maps), -1)
+        rows = maps.reshape(len(maps), -1).astype(jnp.promote_types(maps.dtype, jnp.float32))
         if self.use_running_average:
             gain = scale * jax.lax.rsqrt(running_var.value + self.epsilon)
             rows = (rows - running_mean.value[:, None]) * gain[:, None] + bias[:, None]
-            return rows.reshape(maps.shape)
+            return rows.reshape(maps.shape).astype(maps.dtype)
 
         if mask is not None:
             mask = jnp.broadcast_to(mask, maps.shape[1:]).reshape(-1)
@@ -38,7 +38,7 @@ class ExamplesLastBatchNorm(nn.Module):
         if not self.is_initializing():
             for running, value in ((running_mean, mean), (running_var, var)):
                 running.value = self.momentum * running.value + (1 - self.momentum) * value
-        return rows.reshape(maps.shape)
+        return rows.reshape(maps.shape).astype(maps.dtype)
 
 
 def _row_means(rows: jax.Array, mask: jax.Array | None, axis_name: str | None) -> jax.Array:

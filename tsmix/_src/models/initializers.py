@@ -20,7 +20,9 @@ def uniform_by_fan_in(fan_in: int) -> Callable[..., jax.Array]:
     return initialize
 
 
-def dense(inputs: jax.Array, features: int, name: str) -> jax.Array:
+def dense(inputs: jax.Array, features: int, name: str, dtype: Any = None) -> jax.Array:
     """A dense layer of the calling module, initialised in that way."""
     initialize = uniform_by_fan_in(inputs.shape[-1])
-    return nn.Dense(features, kernel_init=initialize, bias_init=initialize, name=name)(inputs)
+    return nn.Dense(features, dtype=dtype, kernel_init=initialize, bias_init=initialize, name=name)(
+        inputs
+    )

@@ -1,5 +1,7 @@
 """A multilayer perceptron."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -8,15 +10,19 @@ from tsmix._src.models.initializers import dense
 
 
 class MLP(nn.Module):
-    """Maps inputs `[N, ...]`, flattened, to logits through ReLU layers of the given widths."""
+    """Maps inputs `[N, ...]`, flattened, to logits through ReLU layers of the given widths.
+
+    `dtype` is that of the hidden layers, as for `ResNeXt`.
+    """
 
     num_classes: int
     widths: tuple[int, ...] = (256, 256)
+    dtype: Any = None
 
     @nn.compact
     def __call__(self, inputs: jax.Array, *, train: bool = False) -> jax.Array:
         hidden = inputs.reshape(len(inputs), -1)
         hidden = hidden.astype(jnp.promote_types(hidden.dtype, jnp.float32))
         for layer, width in enumerate(self.widths):
-            hidden = nn.relu(dense(hidden, width, f"hidden{layer + 1}"))
+            hidden = nn.relu(dense(hidden, width, f"hidden{layer + 1}", self.dtype))
         return dense(hidden, self.num_classes, "head")

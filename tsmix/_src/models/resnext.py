@@ -26,6 +26,8 @@ class ResNeXt(nn.Module):
         products, and `"auto"` takes the latter on the CPU only. All share their variables.
       axis_name: The mapped axis over which batch norm is synchronised, for a `pmap` of your
         own. `tsmix.training` does not need it.
+      dtype: Of the convolutions and activations, such as bfloat16; by default float32 or wider.
+        Parameters, batch statistics and logits stay float32.
     """
 
     num_classes: int
@@ -35,6 +37,7 @@ class ResNeXt(nn.Module):
     stem_width: int = 64
     convolutions: Literal["auto", "matmul", "native"] = "auto"
     axis_name: str | None = None
+    dtype: Any = None
 
     @nn.compact
     def __call__(self, images: jax.Array, *, train: bool = False) -> jax.Array:
@@ -43,7 +46,7 @@ class ResNeXt(nn.Module):
         matmul = self._uses_matmul()
         unit = functools.partial(_ConvNorm, matmul=matmul, train=train, axis_name=self.axis_name)
 
-        maps = images.astype(jnp.promote_types(images.dtype, jnp.float32))
+        maps = images.astype(self.dtype or jnp.promote_types(images.dtype, jnp.float32))
         if matmul:
             maps = maps.transpose(3, 1, 2, 0)
         maps = nn.relu(unit(self.stem_width, size=7, stride=2, name="stem")(maps))
@@ -64,7 +67,7 @@ class ResNeXt(nn.Module):
                     name=f"stage{stage + 1}_block{block + 1}",
                 )(maps)
 
-        pooled = maps.mean(axis=(1, 2))
+        pooled = maps.mean(axis=(1, 2), dtype=jnp.promote_types(maps.dtype, jnp.float32))
         return dense(pooled.T if matmul else pooled, self.num_classes, "head")
 
     def _uses_matmul(self) -> bool:
@@ -124,10 +127,11 @@ class _ConvNorm(nn.Module):
                 padding=self.size // 2,
                 feature_group_count=self.groups,
                 use_bias=False,
+                dtype=maps.dtype,
                 kernel_init=initialize,
                 name="conv",
             )
-            norm = functools.partial(nn.BatchNorm, use_fast_variance=False)
+            norm = functools.partial(nn.BatchNorm, use_fast_variance=False, dtype=maps.dtype)
         return norm(not self.train, momentum=0.9, axis_name=self.axis_name, name="norm")(conv(maps))
 
 

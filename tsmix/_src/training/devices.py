@@ -30,17 +30,21 @@ def replicated_map(
         devices=devices,
         donate_argnums=(0,) if donate_first else (),
     )
-    indices = np.arange(len(devices), dtype=np.int32)
+    indices = np.arange(len(_local(devices)), dtype=np.int32)
     return lambda first, *rest: mapped(replicate(first, devices), rest, indices)
 
 
 def replicate(tree: Any, devices: tuple[jax.Device, ...]) -> Any:
     """Places arrays as `replicated_map` returns them; otherwise a first call compiles apart."""
-    mesh = jax.sharding.Mesh(np.array(devices), (AXIS,))
+    mesh = jax.sharding.Mesh(np.array(_local(devices)), (AXIS,))
     sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
     if all(getattr(leaf, "sharding", None) == sharding for leaf in jax.tree.leaves(tree)):
         return tree
     return jax.device_put(tree, sharding)
+
+
+def _local(devices: tuple[jax.Device, ...]) -> list[jax.Device]:
+    return [device for device in devices if device.process_index == jax.process_index()]
 
 
 @dataclasses.dataclass(frozen=True)

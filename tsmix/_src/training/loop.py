@@ -1,7 +1,9 @@
 """The training loop."""
 
+import collections
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import time
@@ -19,8 +21,14 @@ from tsmix._src.checks.faults import checked
 from tsmix._src.io.locks import exclusive
 from tsmix._src.training import checkpoints
 from tsmix._src.training.batches import count_rows, take_rows
+from tsmix._src.training.devices import as_devices
+from tsmix._src.training.feed import make_feed
+from tsmix._src.training.signals import DeferredStop
 from tsmix._src.training.state import TrainState
 from tsmix._src.training.step import MixupStep, Step
+from tsmix._src.training.team import Team
+
+_ACCELERATOR_LEAD = 64  # steps that the host may queue before it waits for one
 
 
 class DivergenceError(FloatingPointError):
@@ -49,6 +57,7 @@ def train(
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_seconds: float = 60.0,
     on_progress: Callable[[Progress], None] | None = None,
+    data_on_device: bool | None = None,
 ) -> TrainState:
     """Takes steps until `state.step` has covered `epochs` passes over the data.
 
@@ -65,9 +74,12 @@ def train(
       epochs: Passes over the data, counted from step 0.
       batch_size: Rows per step, over all devices together.
       checkpoint_dir: A folder for the two newest checkpoints. If it holds one, training goes on
-        from there; one of another run is refused.
+        from there; one of another run is refused. Ctrl-C and SIGTERM wait for a last save. Of
+        several processes, only the first uses the folder.
       checkpoint_seconds: The time between checkpoints. One is also saved at the end.
-      on_progress: Called once for each step.
+      on_progress: Called once for each step, a little after it.
+      data_on_device: Whether to copy all the data to the devices first. By default that is done
+        on an accelerator, for arrays that take at most a quarter of its memory.
 
     Raises:
       DivergenceError: If the loss stops being finite. No such state is saved.
@@ -84,41 +96,85 @@ def train(
     total = epochs * steps_per_epoch
     order_key, step_key = jax.random.split(key)
 
-    def report(number: int, loss: jax.Array) -> None:
-        progress = Progress(number, total, -(-number // steps_per_epoch), float(loss))
-        if not math.isfinite(progress.loss):
-            raise DivergenceError(
-                f"the loss became {progress.loss} at step {number} (epoch {progress.epoch}); "
-                "lower the learning rate, and check that the inputs are finite"
-            )
-        if on_progress is not None:
-            on_progress(progress)
+    devices = step.devices if isinstance(step, MixupStep) else as_devices(None)
+    team, lead = Team.of(devices), 1 if devices[0].platform == "cpu" else _ACCELERATOR_LEAD
+    losses = _Losses(total, steps_per_epoch, on_progress)
+    feed = make_feed((inputs, labels), devices, data_on_device)
 
     with contextlib.ExitStack() as stack:
-        folder = None if checkpoint_dir is None else Path(checkpoint_dir)
+        folder, stop = None if checkpoint_dir is None else Path(checkpoint_dir), DeferredStop()
         if folder is not None:
-            stack.enter_context(exclusive(folder))
             settings = _settings(key, step, inputs, labels, batch_size)
-            checkpoints.remove_unfinished(folder)
-            state = checkpoints.restore_state(folder, state, settings) or state
+            state = _resume(folder, state, settings, team, stack)
+            stack.enter_context(stop)
         if int(state.step) > total:
             raise ValueError(f"the run is at step {int(state.step)}, past its {epochs} epochs")
 
-        last_save, waiting = time.monotonic(), None
+        last_save = time.monotonic()
         for number, rows in _schedule(order_key, count, batch_size, int(state.step), total):
-            state, metrics = step(state, take_rows((inputs, labels), rows), step_key)
-            # Reading the previous loss, not this one, keeps the devices busy.
-            if waiting is not None:
-                report(*waiting)
-            waiting = number, metrics["loss"]
-            due = folder is not None and time.monotonic() - last_save >= checkpoint_seconds
-            if due or number == total:
-                report(*waiting)
+            state, metrics = step(state, feed(rows), step_key)
+            losses.add(number, metrics["loss"], lead)
+            signal, due = 0, int(number == total)
+            if folder is not None and (team.alone or number % lead == 0):
+                overdue = team.leads and time.monotonic() - last_save >= checkpoint_seconds
+                signal, due = team.largest(stop.received, due or overdue)
+            if signal or due:
+                losses.report(0)
                 _require_finite(state)
                 if folder is not None:
-                    checkpoints.save_state(folder, state, settings)
-                last_save, waiting = time.monotonic(), None
+                    team.decide(functools.partial(checkpoints.save_state, folder, state, settings))
+                    if signal:
+                        stop.deliver(signal)
+                last_save = time.monotonic()
     return state
+
+
+class _Losses:
+    """Reads each loss some steps late, so that the devices always have work queued."""
+
+    def __init__(
+        self, total: int, steps_per_epoch: int, on_progress: Callable[[Progress], None] | None
+    ) -> None:
+        self._total, self._steps_per_epoch, self._on_progress = total, steps_per_epoch, on_progress
+        self._waiting: collections.deque[tuple[int, jax.Array]] = collections.deque()
+
+    def add(self, number: int, loss: jax.Array, lead: int) -> None:
+        self._waiting.append((number, loss))
+        self.report(lead)
+
+    def report(self, left: int) -> None:
+        while len(self._waiting) > left:
+            number, loss = self._waiting.popleft()
+            progress = Progress(
+                number, self._total, -(-number // self._steps_per_epoch), float(loss)
+            )
+            if not math.isfinite(progress.loss):
+                raise DivergenceError(
+                    f"the loss became {progress.loss} at step {number} (epoch {progress.epoch}); "
+                    "lower the learning rate, and check that the inputs are finite"
+                )
+            if self._on_progress is not None:
+                self._on_progress(progress)
+
+
+def _resume(
+    folder: Path,
+    state: TrainState,
+    settings: dict[str, Any],
+    team: Team,
+    stack: contextlib.ExitStack,
+) -> TrainState:
+    """The newest saved state, if there is one. `stack` keeps the folder's lock."""
+
+    def restore() -> int:
+        nonlocal state
+        stack.enter_context(exclusive(folder))
+        checkpoints.remove_unfinished(folder)
+        state = checkpoints.restore_state(folder, state, settings) or state
+        return int(state.step)
+
+    resumed = team.decide(restore)
+    return team.share(state) if resumed else state
 
 
 def _schedule(

@@ -63,7 +63,8 @@ def make_train_step(
       per_example: As for `tsmix.mixup`.
       regmixup: As for `tsmix.mixup_loss`.
       label_smoothing: As for `tsmix.softmax_cross_entropy`.
-      devices: By default, every local device.
+      devices: By default, every local device. After `jax.distributed.initialize`, pass
+        `jax.devices()`, and call the step with the same arguments in every process.
     """
     arguments.positive_scalar("alpha", alpha)
     arguments.bounded_scalar("label_smoothing", label_smoothing, 0, 1)
