@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments._study import execution, options
-from experiments._study.allocator import keep_freed_memory
+from experiments._study.process import tune_process
 from tsmix._src.cli.command import Parser, integer, number, run_command
 
 _QUICK = {"model": "resnext14", "epochs": 16, "seeds": 1, "batch_size": 100}
@@ -80,6 +80,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    keep_freed_memory()
-    execution.use_compilation_cache()
+    tune_process()
     sys.exit(main())

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from experiments._study import execution, options
-from experiments._study.allocator import keep_freed_memory
+from experiments._study.process import tune_process
 from tsmix._src.cli.command import Parser, number, run_command
 
 
@@ -36,6 +36,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    keep_freed_memory()
-    execution.use_compilation_cache()
+    tune_process()
     sys.exit(main())

@@ -4,10 +4,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from experiments._study.allocator import keep_freed_memory
-from experiments._study.execution import use_compilation_cache
 from experiments._study.methods import parse_method
 from experiments._study.options import add_data_dir_flag
+from experiments._study.process import tune_process
 from tsmix._src.cli.command import Parser, integer, number, run_command
 
 
@@ -47,6 +46,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    keep_freed_memory()
-    use_compilation_cache()
+    tune_process()
     sys.exit(main())

@@ -3,10 +3,11 @@
 import sys
 from collections.abc import Sequence
 
+from experiments._study.allocator import keep_freed_memory
 from tsmix._src.cli.command import Parser, integer, run_command
 from tsmix._src.cli.tables import Table, markdown, print_report
 
-_PARTS = ("step", "images", "library", "commands")
+_PARTS = ("step", "images", "run", "library", "commands")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,15 +21,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         from experiments._speed.commands import time_commands
         from experiments._speed.input_pipeline import time_input_pipeline
         from experiments._speed.library import time_library
-        from experiments._speed.training_step import time_training_step
+        from experiments._speed.memory import measure_memory
+        from experiments._speed.timing import installed
+        from experiments._speed.training_step import TORCH_LAYOUTS, time_training_step
+        from experiments._speed.whole_run import time_start, time_whole_run
         from experiments._study.folder import environment
 
         report: list[Table | str] = [", ".join(f"{k} {v}" for k, v in environment().items())]
         if "step" in flags.only:
-            report.append(time_training_step(10, 2, flags.repeats, stock_flax=True)[0])
+            report += time_training_step(10, 2, flags.repeats, stock_flax=True)[0]
         if "images" in flags.only:
-            table, seconds = time_training_step(32, 10, flags.repeats, stock_flax=False)
-            report += [table, time_input_pipeline(seconds, flags.repeats)]
+            tables, seconds = time_training_step(32, 10, flags.repeats, stock_flax=False)
+            memory = measure_memory(["tsmix", *TORCH_LAYOUTS * installed("torch")])
+            report += [*tables, time_input_pipeline(seconds, flags.repeats), memory]
+        if "run" in flags.only:
+            report += [time_whole_run(), time_start()]
         if "library" in flags.only:
             report += time_library(1_000_000, 10, flags.repeats)
             report += time_library(50_000, 1_000, flags.repeats)
@@ -43,4 +50,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    keep_freed_memory()  # as in the commands that train, and here for every contender
     sys.exit(main())

@@ -4,8 +4,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from experiments._study.allocator import keep_freed_memory
-from experiments._study.execution import use_compilation_cache
+from experiments._study.process import tune_process
 from tsmix._src.cli.command import Parser, integer, number, run_command
 
 _TRAINED_K = (2, 8, 32)
@@ -65,6 +64,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    keep_freed_memory()
-    use_compilation_cache()
+    tune_process()
     sys.exit(main())

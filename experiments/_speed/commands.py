@@ -1,8 +1,6 @@
 """The `tsmix` command as a whole process: its time and its peak memory."""
 
 import statistics
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -11,18 +9,10 @@ import pyarrow as pa
 import pyarrow.csv
 
 from experiments._speed.library import overconfident_model
+from experiments._speed.processes import seconds_and_gigabytes
 from tsmix._src.cli.command import note
 from tsmix._src.cli.tables import Table
 
-# A child starts with its parent's peak memory, so a small process stands in between.
-_MEASURE = """
-import resource, subprocess, sys, time
-start = time.perf_counter()
-command = [sys.executable, "-m", "tsmix", *sys.argv[1:]]
-subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-print(time.perf_counter() - start, peak * (1 if sys.platform == "darwin" else 1024))
-"""
 _CASES = (
     ("evaluate", 10_000, 10, "npz"),
     ("evaluate", 10_000, 10, "csv"),
@@ -54,7 +44,6 @@ def _write(path: Path, logits: np.ndarray, labels: np.ndarray) -> None:
 
 def _time(arguments: list[str], repeats: int) -> tuple[str, str]:
     note(f"Timing tsmix {arguments[0]}")
-    command = [sys.executable, "-c", _MEASURE, *arguments]
-    runs = [subprocess.check_output(command, text=True).split() for _ in range(repeats)]
-    seconds, peak = (statistics.median(map(float, column)) for column in zip(*runs, strict=True))
-    return f"{seconds:.2f}", f"{peak / 1e9:.2f}"
+    runs = [seconds_and_gigabytes(["-m", "tsmix", *arguments]) for _ in range(repeats)]
+    seconds, peak = (statistics.median(column) for column in zip(*runs, strict=True))
+    return f"{seconds:.2f}", f"{peak:.2f}"

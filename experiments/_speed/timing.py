@@ -20,16 +20,19 @@ class Timing:
 
 
 def race(
-    title: str, contenders: Mapping[str, Callable[[], Any]], repeats: int
+    title: str, contenders: Mapping[str, Callable[[], Any]], repeats: int, *, warm: bool = False
 ) -> dict[str, Timing]:
-    """The contenders take turns, so that a drift in the machine's speed hits them alike."""
+    """The contenders take turns, so that a drift in the machine's speed hits them alike.
+
+    With `warm`, a turn is three calls, and its first, which wins its memory back, does not count.
+    """
     note(f"Timing {title}: {', '.join(contenders)}")
     firsts = {name: _timed(call) for name, call in contenders.items()}
     later: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(repeats):
+    for _ in range(-(-repeats // 2) if warm else repeats):
         for name, call in contenders.items():
             time.sleep(0.05)  # the last library's threads spin for a moment
-            later[name].append(_timed(call)[0])
+            later[name] += [_timed(call)[0] for _ in range(1 + 2 * warm)][warm:]
     return {
         name: Timing(first, statistics.median(later[name]), answer)
         for name, (first, answer) in firsts.items()

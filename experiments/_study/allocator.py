@@ -12,7 +12,7 @@ _SECONDS_BETWEEN_TRIMS = 3
 def keep_freed_memory() -> None:
     """XLA frees its work space after every step, and glibc would fault each page in again.
 
-    It holds for the whole process, so `tsmix` never calls it. Call it before threads start.
+    Call it before threads start.
     """
     if platform.libc_ver()[0] != "glibc":
         return

@@ -1,18 +1,12 @@
 """How and where a study runs. None of this changes its results beyond rounding."""
 
 import argparse
-import contextlib
 import dataclasses
 import os
-import platform
 import re
 import signal
-import zlib
-from pathlib import Path
 
 from tsmix._src.cli.command import integer, number
-
-_CACHE_BYTES = 2**31
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,29 +49,6 @@ def start(flags: argparse.Namespace) -> Execution:
     elif cluster != (None, None, None):
         raise ValueError("--coordinator, --num-processes and --process-id need --distributed")
     return Execution(flags.shard, flags.checkpoint_seconds)
-
-
-def use_compilation_cache() -> None:
-    """Through JAX's environment variables, so that a user's own settings win."""
-    with contextlib.suppress(OSError, RuntimeError):  # a read-only or missing home has no cache
-        if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-            root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-            (folder := root / "tsmix" / f"xla-{_processor()}").mkdir(parents=True, exist_ok=True)
-            if os.access(folder, os.W_OK):
-                os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
-                os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(_CACHE_BYTES))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-    # XLA logs a false alarm about CPU features for each program that it loads.
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-
-
-def _processor() -> str:
-    """Machines that share a home folder must not share code built for another processor."""
-    description = platform.machine() + platform.processor()
-    with contextlib.suppress(OSError):
-        features = re.search(r"(?m)^(flags|Features).*", Path("/proc/cpuinfo").read_text())
-        description += features[0] if features else ""
-    return f"{zlib.crc32(description.encode()):08x}"
 
 
 def _join(coordinator: str | None, size: int | None, rank: int | None) -> None:

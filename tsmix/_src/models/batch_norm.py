@@ -34,7 +34,7 @@ class ExamplesLastBatchNorm(nn.Module):
 
         if mask is not None:
             mask = jnp.broadcast_to(mask, maps.shape[1:]).reshape(-1)
-        rows, mean, var = _normalize(rows, scale, bias, mask, self.epsilon, self.axis_name)
+        rows, mean, var = _jitted(rows, scale, bias, mask, self.epsilon, self.axis_name)
         if not self.is_initializing():
             for running, value in ((running_mean, mean), (running_var, var)):
                 running.value = self.momentum * running.value + (1 - self.momentum) * value
@@ -63,6 +63,9 @@ def _normalize(
     var = _row_means(centred**2, mask, axis_name)
     gain = scale * jax.lax.rsqrt(var + epsilon)
     return centred * gain[:, None] + bias[:, None], mean, var
+
+
+_jitted = jax.jit(_normalize, static_argnums=(4, 5))  # layers of one shape are traced once
 
 
 @_normalize.defjvp

@@ -16,6 +16,7 @@ import numpy as np
 _MAX_UNROLLED_PIXELS_PER_TAP = 8
 
 
+@jax.jit(static_argnames=("stride", "groups"))  # layers of one shape are then traced once
 def convolve(maps: jax.Array, kernel: jax.Array, *, stride: int, groups: int) -> jax.Array:
     """Convolves with an odd, square `[S, S, C / groups, O]` kernel, padded by `S // 2`."""
     size = kernel.shape[0]

@@ -55,7 +55,7 @@ def train(
     epochs: int,
     batch_size: int = 500,
     checkpoint_dir: str | os.PathLike[str] | None = None,
-    checkpoint_seconds: float = 60.0,
+    checkpoint_seconds: float = 120.0,
     on_progress: Callable[[Progress], None] | None = None,
     data_on_device: bool | None = None,
 ) -> TrainState:
