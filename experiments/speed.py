@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         from experiments._speed.memory import measure_memory
         from experiments._speed.timing import installed
         from experiments._speed.training_step import TORCH_LAYOUTS, time_training_step
-        from experiments._speed.whole_run import time_start, time_whole_run
+        from experiments._speed.whole_run import time_whole_run
         from experiments._study.folder import environment
 
         report: list[Table | str] = [", ".join(f"{k} {v}" for k, v in environment().items())]
@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             memory = measure_memory(["tsmix", *TORCH_LAYOUTS * installed("torch")])
             report += [*tables, time_input_pipeline(seconds, flags.repeats), memory]
         if "run" in flags.only:
-            report += [time_whole_run(), time_start()]
+            report += time_whole_run()
         if "library" in flags.only:
             report += time_library(1_000_000, 10, flags.repeats)
             report += time_library(50_000, 1_000, flags.repeats)

@@ -20,7 +20,7 @@ from tsmix._src.cli.tables import Table
 _EPOCHS, _BATCH = 20, 500
 
 
-def time_whole_run() -> Table:
+def time_whole_run() -> list[Table]:
     """Bare steps are timed before and after the run, in case the machine's speed drifts."""
     note("Timing a run of 4-Mixup beside its bare steps")
     data, key = gaussian_problem(0.01, 0).train, jax.random.key(0)
@@ -55,22 +55,20 @@ def time_whole_run() -> Table:
     bare = _EPOCHS * (before + bare_epochs(2)) / 2
     header = "Epochs", "Bare ERM steps, s", "With data, 4-Mixup, checkpoints, progress, s", "Excess"
     row = str(_EPOCHS), f"{bare:.1f}", f"{whole:.1f}", f"{whole / bare - 1:+.1%}"
-    return Table("A whole run on the Gaussians", header, [row])
+    step_seconds = bare / _EPOCHS * _BATCH / len(data[1])
+    return [Table("A whole run on the Gaussians", header, [row]), _time_start(step_seconds)]
 
 
-def time_start() -> Table:
+def _time_start(step_seconds: float) -> Table:
     note("Timing the start of experiments.gaussian")
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(Path(folder, "cache"))}
-        rows = [
-            (name, f"{_seconds_to_first_step(Path(folder, name), environment):.1f}")
-            for name in ("First process", "Second process")
-        ]
-    return Table(
-        "From the command to its first progress line, which comes after two steps",
-        ("", "Time, s"),
-        rows,
-    )
+        rows = []
+        for name in ("First", "Second"):
+            seconds = _seconds_to_first_step(Path(folder, name), environment)
+            rows.append((name, f"{seconds:.1f}", f"{seconds - 2 * step_seconds:.1f}"))
+    header = "Process", "To the first progress line, s", "Less the two steps before it, s"
+    return Table("The start of experiments.gaussian, with one compilation cache", header, rows)
 
 
 def _seconds_to_first_step(out: Path, environment: Mapping[str, str]) -> float:

@@ -1,12 +1,15 @@
 """Runs the grid into a folder."""
 
+import contextlib
 import dataclasses
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from experiments._study import folder
 from experiments._study.protocols import Row
 from experiments._theory.cell import TEST_POINTS, Cell, untrained_rows
+from experiments._theory.curves import TRAINED
 from experiments._theory.figures import write_figures
 from experiments._theory.networks import trained_rows
 from experiments._theory.report import theory_report
@@ -17,6 +20,7 @@ from tsmix._src.cli.tables import markdown, print_report
 
 _MAX_K = 16_384  # the test logits are then half a gigabyte
 _MAX_TRAINED_K = 1024
+_WORKERS = 2  # a cell is mostly NumPy, which keeps one core busy
 _TRAINING_COST = 8  # in untrained cells, for the time left
 
 
@@ -53,16 +57,23 @@ def run_theory_study(out: Path, grid: Grid) -> None:
             f"{len(pending)} data sets to go, {len(done)} finished; networks are trained on "
             f"{sum(pending.values())}.\nOutput: {out}"
         )
-        with meter(len(pending) + _TRAINING_COST * sum(pending.values())) as progress:
-            for place, trains in pending.items():
-                cell = Cell(*place, grid.per_class)
-                new = untrained_rows(cell) + (trained_rows(cell) if trains else [])
-                rows += [cell.keys | row for row in new]
+        work = len(pending) + _TRAINING_COST * sum(pending.values())
+        with meter(work) as progress, contextlib.ExitStack() as stack:
+            pool = ThreadPoolExecutor(_WORKERS)
+            stack.callback(pool.shutdown, cancel_futures=True)
+            for new in pool.map(lambda x: _rows(Cell(*x, grid.per_class), pending[x]), pending):
+                rows += new
                 folder.write_results(out, config, rows)
-                title = "{dim}-d, k = {k}, α = {alpha}, seed {seed}".format(**cell.keys)
-                progress.advance(title, 1 + _TRAINING_COST * trains)
+                title = "{dim}-d, k = {k}, α = {alpha}, seed {seed}".format(**new[0])
+                progress.advance(title, 1 + _TRAINING_COST * (new[-1]["method"] in TRAINED))
         report = theory_report(config, rows)
         write_text(out / "table.md", markdown(report))
         write_figures(out / "figures", config, rows)
     print_report(report)
     note(f"\nResults, tables and figures are in {out}")
+
+
+def _rows(cell: Cell, trains: bool) -> list[Row]:
+    return [
+        cell.keys | row for row in untrained_rows(cell) + (trained_rows(cell) if trains else [])
+    ]
