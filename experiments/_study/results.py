@@ -65,7 +65,7 @@ def _collect(out: Path) -> tuple[dict[str, Any], list[Row], list[str]]:
     rows: list[Row] = []
     missing = []
     for condition, seed in itertools.product(conditions(config), range(config["seeds"])):
-        references = []
+        references: list[Row] = []
         for method in config["methods"]:
             path = folder.run_path(out, condition.name, method, seed)
             if (record := folder.read_run(path)) is None:

@@ -25,11 +25,11 @@ _REGULARITY_POINTS = 32
 
 @dataclasses.dataclass(frozen=True)
 class Cell:
+    per_class: int
     dim: int
     k: int
     alpha: float
     seed: int
-    per_class: int
 
     @property
     def keys(self) -> Row:

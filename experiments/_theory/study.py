@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from experiments._study import folder
 from experiments._study.protocols import Row
@@ -44,7 +45,9 @@ def run_theory_study(out: Path, grid: Grid) -> None:
     config = {"experiment": "theory", **vars(grid), "test_size": TEST_POINTS}
     folder.require_same(out, folder.saved_config(out) or config, config, "seeds")
     with folder.writable(out):
-        saved = folder.read_results(out) if folder.saved_config(out) else {"config": config}
+        saved: dict[str, Any] = (
+            folder.read_results(out) if folder.saved_config(out) else {"config": config}
+        )
         config["seeds"] = max(grid.seeds, saved["config"]["seeds"])
         rows: list[Row] = saved.get("rows", [])
         done = {(row["dim"], row["k"], row["alpha"], row["seed"]) for row in rows}
@@ -61,7 +64,7 @@ def run_theory_study(out: Path, grid: Grid) -> None:
         with meter(work) as progress, contextlib.ExitStack() as stack:
             pool = ThreadPoolExecutor(_WORKERS)
             stack.callback(pool.shutdown, cancel_futures=True)
-            for new in pool.map(lambda x: _rows(Cell(*x, grid.per_class), pending[x]), pending):
+            for new in pool.map(lambda x: _rows(Cell(grid.per_class, *x), pending[x]), pending):
                 rows += new
                 folder.write_results(out, config, rows)
                 title = "{dim}-d, k = {k}, α = {alpha}, seed {seed}".format(**new[0])

@@ -42,7 +42,7 @@ def test_outputs(finished):
 @pytest.mark.parametrize("dim", [1, 3])
 def test_only_erm_grows_with_k(dim):
     few, many = (
-        [row["kl"] for row in untrained_rows(Cell(dim, k, 0.25, 0, 100))] for k in (32, 1024)
+        [row["kl"] for row in untrained_rows(Cell(100, dim, k, 0.25, 0))] for k in (32, 1024)
     )
     assert many[0] - few[0] > 1 and abs(many[1] - few[1]) < 0.06
 

@@ -30,7 +30,7 @@ def run(flags: argparse.Namespace) -> None:
     found = measure(data, flags.bins, mode=flags.mode, seed=flags.seed)
 
     soft = data.labels is not None and data.labels.ndim > 1
-    report = [files.reading_note(flags.file, data), _table(found, flags, soft)]
+    report: list[Table | str] = [files.reading_note(flags.file, data), _table(found, flags, soft)]
     if data.kind == "top_label":
         report.append(
             "Top-label rows cannot give the NLL or the Brier score, which need every class's "

@@ -9,6 +9,7 @@ from tsmix._src.cli import files
 from tsmix._src.cli.calibrate import calibrated
 from tsmix._src.cli.measure import measure
 from tsmix._src.cli.output import before_and_after, show
+from tsmix._src.cli.tables import Report
 from tsmix._src.diagnosis.verdict import LABELS
 from tsmix._src.io.calibrator_files import save_with_classes
 from tsmix._src.io.predictions.source import naming
@@ -31,7 +32,7 @@ def run(flags: argparse.Namespace) -> None:
     if facts["temperature"] is not None:
         outcome += f": T = {facts['temperature']:.5g}"
     title = "On the fitted rows, which flatter a calibrator; tsmix diagnose uses held-out ones"
-    report = [
+    report: Report = [
         files.reading_note(flags.file, data),
         before_and_after(title, before, after, flags.bins),
         f"{outcome}. {facts['message']} Saved to {flags.out}.",

@@ -80,7 +80,7 @@ def diagnosis_page(title: str, result: Diagnosis, classes: Sequence[str], report
 
 def _diagrams(result: Diagnosis) -> Figure:
     richer = min(set(RICHER) & set(result.candidates), key=lambda x: result.candidates[x].nll)
-    names = "raw", "temperature", result.method if result.method in RICHER else richer
+    names = "raw", "temperature", next((x for x in RICHER if x == result.method), richer)
     figure = Figure(figsize=(10, 5.4), layout="constrained")
     for name, (above, below) in zip(
         names, figure.subplots(2, 3, height_ratios=(2, 3)).T, strict=True

@@ -131,8 +131,10 @@ class _Candidates:
         self.total = self._weights.sum() * math.exp(min(d * math.log(most), 100))
 
     def every(self) -> Iterator[np.ndarray]:
-        for apex in np.flatnonzero(self._weights):
-            grids = np.meshgrid(*[self._neighbours(apex)] * self._d, [apex], indexing="ij")
+        for apex in np.flatnonzero(self._weights).tolist():
+            grids = np.meshgrid(
+                *[self._neighbours(apex)] * self._d, np.array([apex]), indexing="ij"
+            )
             yield np.stack(grids, axis=-1).reshape(-1, self._d + 1)
 
     def draw(self, random: np.random.Generator, size: int) -> np.ndarray:
@@ -140,7 +142,7 @@ class _Candidates:
         counts = random.multinomial(size, self._weights / self._weights.sum())
         partners = [
             random.choice(self._neighbours(apex), (counts[apex], self._d))
-            for apex in np.flatnonzero(counts)
+            for apex in np.flatnonzero(counts).tolist()
         ]
         return np.column_stack([np.concatenate(partners), np.repeat(range(len(counts)), counts)])
 

@@ -155,7 +155,7 @@ def _checksum(arrays: Any) -> int:
     """Orbax does not notice a changed byte inside an array."""
     checksum = 0
     for leaf in jax.tree.leaves(arrays):
-        checksum = zlib.crc32(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8), checksum)
+        checksum = zlib.crc32(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data, checksum)
     return checksum
 
 

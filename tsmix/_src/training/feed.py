@@ -24,7 +24,7 @@ def make_feed(
         return functools.partial(take_rows, dataset)
     stored = [stored_form(x) if isinstance(x, NormalizedImages) else (x[:],) for x in leaves]
     resident = replicate(stored, devices)
-    return lambda rows: structure.unflatten(_take(resident, rows.astype(np.int32)))
+    return lambda rows: jax.tree.unflatten(structure, _take(resident, rows.astype(np.int32)))
 
 
 def _fits_accelerator(leaves: list[Any], devices: tuple[jax.Device, ...]) -> bool:
