@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -9,6 +10,14 @@ import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
 matplotlib.use("Agg")
+
+# Most of the time here goes to tracing and compiling. Commands get the environment as it was.
+QUICK_CODE = "--xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):
+    QUICK_CODE += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", QUICK_CODE)
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(100_000)
 
 ROOT = Path(__file__).parent.parent
 
@@ -31,10 +40,15 @@ def strict():
 @pytest.fixture(scope="session")
 def command_environment(tmp_path_factory):
     """Commands share one compilation cache, which is most of their time."""
-    return os.environ | {
+    base = tmp_path_factory.getbasetemp()
+    cache = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled"
+    environment = {key: value for key, value in os.environ.items() if value != QUICK_CODE}
+    return environment | {
         "PYTHONPATH": str(ROOT),
         "PYTHONUTF8": "1",
-        "JAX_COMPILATION_CACHE_DIR": str(tmp_path_factory.mktemp("compiled")),
+        "JAX_COMPILATION_CACHE_DIR": str(cache),
+        "JAX_COMPILATION_CACHE_MAX_SIZE": str(2**31),  # which makes JAX lock it
+        "OPENBLAS_NUM_THREADS": "1",
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         "TF_CPP_MIN_LOG_LEVEL": "3",  # loading from that cache is chatty
     }
