@@ -31,7 +31,7 @@ def test_the_flax_guide():
     stale, fresh = (names[x]["batch_stats"]["BatchNorm_0"]["var"] for x in ("stale", "variables"))
     assert (stale / fresh).mean() < 0.6
     dense, norm = names["net"].layers[:2]
-    assert norm.var[...] == pytest.approx(dense(names["x"][names["train"]]).var(0), rel=1e-3)
+    assert abs(norm.var[...] / dense(names["x"][names["train"]]).var(0) - 1).max() < 1e-3
 
 
 def test_the_readmes_python():

@@ -19,6 +19,13 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX sig
 
 TRIAL = ["--mu", "0.05", "--model", "mlp", "--epochs", "4", "--methods", "2-mixup"]
 EVERY_STEP = "--checkpoint-seconds", 0
+# A background job inherits an ignored Ctrl-C, so that is reset before the command starts.
+LAUNCH = """
+import os, resource, signal, sys
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+{}
+os.execv(sys.executable, [sys.executable, "-m", "experiments.gaussian", *sys.argv[1:]])
+"""
 RUN = "runs/mu0.05-2-mixup-seed0"
 
 
@@ -26,12 +33,12 @@ RUN = "runs/mu0.05-2-mixup-seed0"
 def start(command_environment):
     with contextlib.ExitStack() as stack:
 
-        def launch(out, *flags, environment=None, **options):
+        def launch(out, *flags, environment=None, first=""):
             process = subprocess.Popen(
                 [
                     sys.executable,
-                    "-m",
-                    "experiments.gaussian",
+                    "-c",
+                    LAUNCH.format(first),
                     *TRIAL,
                     "--out",
                     out,
@@ -41,7 +48,6 @@ def start(command_environment):
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 encoding="utf-8",
-                **options,
             )
             stack.enter_context(process)
             stack.callback(process.kill)
@@ -121,9 +127,7 @@ def test_kills_at_random_moments_change_nothing(start, undisturbed, tmp_path, tr
 
 
 def test_ctrl_c_saves_at_once(start, tmp_path):
-    process = start(
-        tmp_path, "--epochs", 10**5, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-    )
+    process = start(tmp_path, "--epochs", 10**5)
     next(line for line in process.stderr if "epoch 1/" in line)
     assert not checkpoints(tmp_path)
     process.send_signal(signal.SIGINT)
@@ -132,15 +136,11 @@ def test_ctrl_c_saves_at_once(start, tmp_path):
 
 
 def test_a_full_disk_and_then_a_damaged_checkpoint(start, stopped, undisturbed, tmp_path):
-    import resource
-
     folder = shutil.copytree(stopped, tmp_path / "out")
     older, newest = checkpoints(folder)
 
-    def fill_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
-
-    error = finish(start(folder, *EVERY_STEP, preexec_fn=fill_disk), 2).splitlines()[-1]
+    fill_disk = "resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))"
+    error = finish(start(folder, *EVERY_STEP, first=fill_disk), 2).splitlines()[-1]
     assert re.fullmatch(r"error: could not write .*step-\d+ \(File too large\); .* is kept", error)
     assert checkpoints(folder) == [older, newest]
 

@@ -13,6 +13,8 @@ from tsmix._src.training.batches import count_rows, take_rows
 from tsmix._src.training.devices import Share, as_devices, replicate, replicated_map
 from tsmix._src.training.forward import ApplyFn, ForwardPass, Model, Variables, as_apply_fn
 
+_HUGE = 2.0**50
+
 
 def predict(
     model: Model,
@@ -64,11 +66,26 @@ def reestimate_batch_stats(
         return variables
     program = _statistics_program(as_apply_fn(model), as_devices(devices))
     on_device = replicate(variables, as_devices(devices))
+    batches = np.array_split(np.random.default_rng(0).permutation(count), num_batches)
+    old = jax.tree.map(np.asarray, variables["batch_stats"])
+
+    def update(frozen: Any, value: float, rows: np.ndarray) -> Any:
+        """The statistics after one batch, if all but the frozen ones were `value` before."""
+        start = jax.tree.map(lambda f, x: np.where(f, x, value).astype(x.dtype), frozen, old)
+        stats = program(on_device | {"batch_stats": start}, take_rows(inputs, rows))
+        return jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), stats)
+
+    # A layer stores m * old + (1 - m) * measured, so a huge old value shows its momentum m. A
+    # frozen layer has m = 1; it must then be left alone, since later ones measure its outputs.
+    probe = update(jax.tree.map(lambda _: False, old), _HUGE, batches[0])
+    frozen = jax.tree.map(lambda x: np.abs(x / _HUGE - 1) < 1e-6, probe)
+    if any(map(np.any, jax.tree.leaves(frozen))):
+        probe = update(frozen, _HUGE, batches[0])
+    shares = jax.tree.map(lambda f, x: np.where(f, 1, 1 - x / _HUGE), frozen, probe)
 
     pooled, seen = None, 0
-    for rows in np.array_split(np.random.default_rng(0).permutation(count), num_batches):
-        measured = program(on_device, take_rows(inputs, rows))
-        measured = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), measured)
+    for rows in batches:
+        measured = jax.tree.map(np.divide, update(frozen, 0, rows), shares)
         seen += len(rows)
         pooled = measured if pooled is None else _pool(pooled, measured, len(rows) / seen)
     variables["batch_stats"] = jax.tree.map(
@@ -112,23 +129,7 @@ def _logits_program(
 def _statistics_program(apply_fn: ApplyFn, devices: tuple[jax.Device, ...]) -> Callable[..., Any]:
     def statistics(variables: Variables, inputs: Any) -> Any:
         share = Share(count_rows(inputs), len(devices))
-        old = variables["batch_stats"]
-
-        def update(stats: Any) -> Any:
-            start = {**variables, "batch_stats": stats}
-            return _forward(apply_fn, "batch_stats", share, start, inputs)[1]["batch_stats"]
-
-        # A layer stores m * old + (1 - m) * measured, so its derivative in `old` is its momentum
-        # m. A frozen layer has m = 1, and keeps what it had.
-        _, slopes = jax.jvp(update, (old,), (jax.tree.map(jnp.ones_like, old),))
-        keep = jax.tree.map(lambda m: m == 1, slopes)
-        # Later layers measure what a frozen one puts out, so it must be held still.
-        moved = jax.tree.map(lambda k, x: jnp.where(k, 0, jnp.ones_like(x)), keep, old)
-        _, momentum = jax.jvp(update, (old,), (moved,))
-        start = jax.tree.map(lambda k, x: jnp.where(k, x, 0), keep, old)
-        measured = jax.tree.map(
-            lambda k, x, m: jnp.where(k, x, x / (1 - m)), keep, update(start), momentum
-        )
-        return share.average(measured)
+        _, updates = _forward(apply_fn, "batch_stats", share, variables, inputs)
+        return share.average(updates["batch_stats"])
 
     return replicated_map(statistics, devices)
