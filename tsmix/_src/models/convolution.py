@@ -19,10 +19,8 @@ _MAX_UNROLLED_PIXELS_PER_TAP = 8
 @jax.jit(static_argnames=("stride", "groups"))  # layers of one shape are then traced once
 def convolve(maps: jax.Array, kernel: jax.Array, *, stride: int, groups: int) -> jax.Array:
     """Convolves with an odd, square `[S, S, C / groups, O]` kernel, padded by `S // 2`."""
-    size, dtype = kernel.shape[0], maps.dtype
+    size = kernel.shape[0]
     _, height, width, batch = maps.shape
-    # The CPU has no faster narrow product, and XLA's bfloat16 one can give NaN.
-    maps, kernel = (x.astype(jnp.promote_types(dtype, jnp.float32)) for x in (maps, kernel))
     if size == 1 or height == width == 1:
         centre = kernel[size // 2, size // 2]
         outputs = _pointwise(maps[:, ::stride, ::stride], centre, groups)
@@ -30,9 +28,7 @@ def convolve(maps: jax.Array, kernel: jax.Array, *, stride: int, groups: int) ->
         outputs = _unrolled(maps, kernel, stride, groups)
     else:
         outputs = _from_patches(maps, kernel, stride, groups)
-    return outputs.astype(dtype).reshape(
-        -1, _strided(height, stride), _strided(width, stride), batch
-    )
+    return outputs.reshape(-1, _strided(height, stride), _strided(width, stride), batch)
 
 
 def max_pool(maps: jax.Array) -> jax.Array:

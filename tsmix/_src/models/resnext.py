@@ -67,7 +67,10 @@ class ResNeXt(nn.Module):
                     name=f"stage{stage + 1}_block{block + 1}",
                 )(maps)
 
-        pooled = maps.mean(axis=(1, 2), dtype=jnp.promote_types(maps.dtype, jnp.float32))
+        if maps.dtype.itemsize < 4:
+            # JAX 0.12's CPU compiler gives garbage if it fuses this cast into the mean.
+            maps = jax.lax.optimization_barrier(maps.astype(jnp.float32))
+        pooled = maps.mean(axis=(1, 2))
         return dense(pooled.T if matmul else pooled, self.num_classes, "head")
 
     def _uses_matmul(self) -> bool:
