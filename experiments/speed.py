@@ -7,7 +7,7 @@ from experiments._study.allocator import keep_freed_memory
 from tsmix._src.cli.command import Parser, integer, run_command
 from tsmix._src.cli.tables import Table, markdown, print_report
 
-_PARTS = ("step", "images", "run", "library", "commands")
+_PARTS = ("library", "commands", "step", "images", "run")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,7 +27,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         from experiments._speed.whole_run import time_whole_run
         from experiments._study.folder import environment
 
-        report: list[Table | str] = [", ".join(f"{k} {v}" for k, v in environment().items())]
+        report: list[Table | str] = []
+        if "library" in flags.only:
+            report += time_library(1_000_000, 10, flags.repeats)
+            report += time_library(50_000, 1_000, flags.repeats)
+        if "commands" in flags.only:
+            report.append(time_commands(flags.repeats))
+        # From here on as in the commands that train, for every contender.
+        keep_freed_memory()
         if "step" in flags.only:
             report += time_training_step(10, 2, flags.repeats, stock_flax=True)[0]
         if "images" in flags.only:
@@ -36,11 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             report += [*tables, time_input_pipeline(seconds, flags.repeats), memory]
         if "run" in flags.only:
             report += time_whole_run()
-        if "library" in flags.only:
-            report += time_library(1_000_000, 10, flags.repeats)
-            report += time_library(50_000, 1_000, flags.repeats)
-        if "commands" in flags.only:
-            report.append(time_commands(flags.repeats))
+        report.insert(0, ", ".join(f"{name} {value}" for name, value in environment().items()))
         if flags.markdown:
             print(markdown(report))
         else:
@@ -50,5 +53,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    keep_freed_memory()  # as in the commands that train, and here for every contender
     sys.exit(main())
