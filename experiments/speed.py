@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         from experiments._speed.commands import time_commands
         from experiments._speed.input_pipeline import time_input_pipeline
         from experiments._speed.library import time_library
-        from experiments._speed.memory import measure_memory
+        from experiments._speed.own_process import measure_own_processes
         from experiments._speed.timing import installed
         from experiments._speed.training_step import TORCH_LAYOUTS, time_training_step
         from experiments._speed.whole_run import time_whole_run
@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             report += time_training_step(10, 2, flags.repeats, stock_flax=True)[0]
         if "images" in flags.only:
             tables, seconds = time_training_step(32, 10, flags.repeats, stock_flax=False)
-            memory = measure_memory(["tsmix", *TORCH_LAYOUTS * installed("torch")])
+            memory = measure_own_processes(["tsmix", *TORCH_LAYOUTS * installed("torch")])
             report += [*tables, time_input_pipeline(seconds, flags.repeats), memory]
         if "run" in flags.only:
             report += time_whole_run()

@@ -7,6 +7,7 @@ from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 
 from tsmix._src.models import convolution
+from tsmix._src.models.batch_norm import ExamplesLastBatchNorm
 from tsmix.models import MLP, ResNeXt
 
 SMALL = {"depths": (2, 1, 1, 1), "groups": 4, "group_width": 2, "stem_width": 4}
@@ -117,3 +118,35 @@ def test_bfloat16_keeps_parameters_statistics_and_logits_in_float32(model):
     for part in (lambda x: x[0][0][0], lambda x: x[0][1], lambda x: x[1]):
         found, wanted = (ravel_pytree(part(x))[0] for x in (ours, exact))
         assert 1e-5 < np.linalg.norm(found - wanted) / np.linalg.norm(wanted) < 0.2
+
+
+def test_batch_norms_gradient_stays_accurate_far_from_zero():
+    random = np.random.default_rng(0)
+    maps = 100 + random.standard_normal((4, 8, 8, 500), np.float32)
+    cotangent = 0.5 + random.standard_normal(maps.shape, np.float32) + (maps - 100)
+    norm = ExamplesLastBatchNorm(use_running_average=False)
+    variables = norm.init(jax.random.key(0), maps)
+    _, pull_back = jax.vjp(lambda v, x: norm.apply(v, x, mutable=True)[0], variables, maps)
+    by_variables, by_maps = pull_back(cotangent)
+
+    x, g = (array.reshape(4, -1).astype(np.float64) for array in (maps, cotangent))
+    std = np.sqrt(x.var(1, keepdims=True) + 1e-5)
+    unit = (x - x.mean(1, keepdims=True)) / std
+    expected = (g - g.mean(1, keepdims=True) - unit * (g * unit).mean(1, keepdims=True)) / std
+    assert_allclose(by_variables["params"]["scale"], (g * unit).sum(1), rtol=2e-4)
+    assert_allclose(by_maps.reshape(4, -1), expected, atol=1e-3)
+
+
+def test_the_backward_pass_keeps_two_arrays_for_each_layer():
+    """Its convolution's output and its own. XLA is apt to keep batch norm's centred rows too."""
+    images = jax.ShapeDtypeStruct((500, 8, 8, 3), np.float32)
+
+    def work_space(depth):
+        model = ResNeXt(3, depths=(depth,), convolutions="matmul")
+        variables = jax.eval_shape(model.init, jax.random.key(0), images)
+        gradient = jax.grad(lambda v, x: model.apply(v, x, train=True, mutable=True)[0].sum())
+        compiled = jax.jit(gradient).lower(variables, images).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    one_array_per_layer = (128 + 128 + 256) * 2 * 2 * 500 * 4
+    assert (work_space(5) - work_space(2)) / 3 < 2.4 * one_array_per_layer

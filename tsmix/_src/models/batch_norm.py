@@ -81,6 +81,7 @@ def _normalize_jvp(
     d_mean = _row_means(d_rows, mask, axis_name)
     d_var = 2 * _row_means(d_rows * centred, mask, axis_name)
     d_gain = inverse_std * (d_scale - 0.5 * gain * inverse_std * d_var)
-    d_shift = d_bias - gain * d_mean
-    d_outputs = d_rows * gain[:, None] + centred * d_gain[:, None] + d_shift[:, None]
+    # From `rows`, not `centred`: XLA would keep both until the backward pass, a third more memory.
+    d_shift = d_bias - gain * d_mean - mean * d_gain
+    d_outputs = d_rows * gain[:, None] + rows * d_gain[:, None] + d_shift[:, None]
     return outputs, (d_outputs, d_mean, d_var)
