@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     def measure() -> None:
         # Imported here, so that --help and a bad flag need not wait for JAX.
-        from experiments._study.gap_study import GapSettings, run_gap_study
+        from experiments._gap.study import GapSettings, run_gap_study
 
         radii = sorted({0.0, *flags.radii})
         settings = GapSettings(

@@ -21,16 +21,22 @@ FORMAT = 1
 _OUTPUTS = ("runs", "figures", "table.md")
 
 
+def run_name(condition: str, method: str, seed: int) -> str:
+    return f"{condition}-{method}-seed{seed}"
+
+
 def run_path(study: Path, condition: str, method: str, seed: int) -> Path:
-    return study / "runs" / f"{condition}-{method}-seed{seed}"
+    return study / "runs" / run_name(condition, method, seed)
 
 
 def open_study(path: Path, config: dict[str, Any]) -> None:
     """Starts the folder, or adds seeds and methods to it; any other change is refused."""
     _merged_config(path, config)  # a refused folder is not even given a lock file
     with writable(path, wait=True):
-        saved = read_results(path) if (path / "results.json").exists() else {"rows": []}
-        write_results(path, _merged_config(path, config), saved["rows"], saved.get("environment"))
+        if saved_config(path) is None:
+            write_results(path, config, [])
+        else:
+            update_results(path, config=_merged_config(path, config))
 
 
 @contextlib.contextmanager
@@ -73,16 +79,15 @@ def read_results(path: Path) -> dict[str, Any]:
     return results
 
 
-def write_results(
-    path: Path, config: dict[str, Any], rows: list[dict[str, Any]], made_in: Any = None
-) -> None:
-    results = {
-        "format": FORMAT,
-        "config": config,
-        "environment": made_in or environment(),
-        "rows": rows,
-    }
+def write_results(path: Path, config: dict[str, Any], rows: list[dict[str, Any]]) -> None:
+    results = {"format": FORMAT, "config": config, "environment": environment(), "rows": rows}
     write_json(path / "results.json", results)
+
+
+def update_results(path: Path, **changes: Any) -> dict[str, Any]:
+    results = read_results(path) | changes
+    write_json(path / "results.json", results)
+    return results
 
 
 def read_run(path: Path) -> dict[str, Any] | None:

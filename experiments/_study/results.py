@@ -1,16 +1,17 @@
 """Gathers a folder's finished runs into results.json, tables and figures."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from experiments._study import folder, reports
-from experiments._study.protocols import Row
-from tsmix._src.atomic import write_text
+from experiments._study.outputs import Outputs
+from experiments._study.protocols import PROTOCOLS, Row
 from tsmix._src.cli.command import note
-from tsmix._src.cli.tables import markdown, print_report
+from tsmix._src.cli.tables import print_report
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +22,9 @@ class Condition:
     name: str  # for files
     label: str  # for people
     keys: dict[str, Any]  # for rows
+
+    def select(self, rows: Sequence[Row]) -> list[Row]:
+        return [row for row in rows if self.keys.items() <= row.items()]
 
 
 def conditions(config: Mapping[str, Any]) -> list[Condition]:
@@ -40,41 +44,65 @@ def collect(out: Path) -> None:
 
 def publish(out: Path) -> None:
     """Under the folder's lock, so that the last shard to end has the last word."""
-    from experiments._study.figures import write_diagrams  # matplotlib is slow to import
+    from experiments._study.diagrams import measure_diagrams  # matplotlib is slow to import
 
     with folder.writable(out, wait=True):
-        config, rows, missing = _collect(out)
-        gaussian = config["experiment"] == "gaussian"
-        describe = reports.gaussian_report if gaussian else reports.image_report
-        report = [*describe(config, rows)] if rows else []
-        if missing:
-            report.append(f"Runs not finished ({len(missing)}): {', '.join(missing)}.")
-        write_text(out / "table.md", markdown(report))
-        caption = (reports.gaussian_caption if gaussian else reports.image_caption)(config)
-        for condition in conditions(config):
-            if own := [row for row in rows if condition.keys.items() <= row.items()]:
-                write_diagrams(out, condition.name, condition.label, own, caption)
-    print_report(report)
+        results = _collect(out)
+        results["diagrams"] = [
+            condition.keys | diagram
+            for condition in conditions(results["config"])
+            if (rows := condition.select(results["rows"]))
+            for diagram in measure_diagrams(out, condition.name, rows)
+        ]
+        folder.update_results(out, diagrams=results["diagrams"])
+        outputs = study_outputs(results)
+        outputs.write(out)
+    print_report(outputs.report)
     note(f"\nResults, tables, figures and predictions are in {out}")
 
 
-def _collect(out: Path) -> tuple[dict[str, Any], list[Row], list[str]]:
-    """The folder's configuration, its rows, and the names of the runs that it lacks."""
-    saved = folder.read_results(out)
-    config, made_in = saved["config"], saved.get("environment")
-    rows: list[Row] = []
+def study_outputs(results: Mapping[str, Any]) -> Outputs:
+    from experiments._study.diagrams import draw_diagrams
+
+    config, rows = results["config"], results["rows"]
+    gaussian = config["experiment"] == "gaussian"
+    describe = reports.gaussian_report if gaussian else reports.image_report
+    report = [*describe(config, rows)] if rows else []
+    if missing := _missing_runs(config, rows):
+        report.append(f"Runs not finished ({len(missing)}): {', '.join(missing)}.")
+
+    caption = (reports.gaussian_caption if gaussian else reports.image_caption)(config)
+    figures = {}
+    for condition, protocol in itertools.product(conditions(config), PROTOCOLS):
+        own = condition.select(results.get("diagrams", []))
+        if drawn := [diagram for diagram in own if diagram["protocol"] == protocol]:
+            draw = functools.partial(draw_diagrams, drawn, condition.label, caption)
+            figures[f"{condition.name}-{protocol}"] = draw
+    return Outputs(report, figures)
+
+
+def _missing_runs(config: Mapping[str, Any], rows: Sequence[Row]) -> list[str]:
     missing = []
+    for condition in conditions(config):
+        finished = {(row["seed"], row["method"]) for row in condition.select(rows)}
+        for seed, method in itertools.product(range(config["seeds"]), config["methods"]):
+            if (seed, method) not in finished:
+                missing.append(folder.run_name(condition.name, method, seed))
+    return missing
+
+
+def _collect(out: Path) -> dict[str, Any]:
+    """Rewrites results.json from the finished runs, and returns it."""
+    saved = folder.read_results(out)
+    config, made_in = saved["config"], saved.get("environment") or folder.environment()
+    rows: list[Row] = []
     for condition, seed in itertools.product(conditions(config), range(config["seeds"])):
         references: list[Row] = []
         for method in config["methods"]:
-            path = folder.run_path(out, condition.name, method, seed)
-            if (record := folder.read_run(path)) is None:
-                missing.append(path.name)
-                continue
-            rows += record["rows"]
-            references, made_in = references or record["references"], record["environment"]
+            if record := folder.read_run(folder.run_path(out, condition.name, method, seed)):
+                rows += record["rows"]
+                references, made_in = references or record["references"], record["environment"]
         rows += references
     if len(rows) < len(saved["rows"]) and not (out / "runs").exists():
         raise ValueError(f"{out} has results.json but not its runs/ folder; nothing was changed")
-    folder.write_results(out, config, rows, made_in)
-    return config, rows, missing
+    return folder.update_results(out, rows=rows, environment=made_in)

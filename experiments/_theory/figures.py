@@ -1,37 +1,40 @@
 """The plots of the theory experiment, and the paper's Figure 1."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from experiments._study.figures import save_figure
+from experiments._study.outputs import Outputs
 from experiments._study.protocols import Row
 from experiments._theory.curves import NAMES, TRAINED, UNTRAINED, Curve, curve
-from experiments._theory.report import caption
+from experiments._theory.report import caption, theory_report
 from tsmix import theory
+from tsmix._src.plots.colours import BLUE, GREY, RED
 
-_RED, _BLUE = "#b2182b", "#2166ac"
 _STYLES = {
-    "uniform": ("#777777", ":"),
-    "erm_oracle": (_RED, "o-"),
-    "mixup_optimum": (_BLUE, "o-"),
+    "uniform": (GREY, ":"),
+    "erm_oracle": (RED, "o-"),
+    "mixup_optimum": (BLUE, "o-"),
     "erm_trained": ("#ef8a62", "s--"),
     "mixup_trained": ("#67a9cf", "s--"),
 }
 
 
-def write_figures(folder: Path, config: Mapping[str, Any], rows: Sequence[Row]) -> None:
-    save_figure(_intervals(config["alpha"][0]), folder / "intervals.png")
-    save_figure(_against_k(config, rows, config["alpha"], UNTRAINED), folder / "kl-against-k.png")
-    save_figure(_against_alpha(config, rows), folder / "kl-against-alpha.png")
+def theory_outputs(results: Mapping[str, Any]) -> Outputs:
+    config, rows = results["config"], results["rows"]
+    figures = {
+        "intervals": lambda: _intervals(config["alpha"][0]),
+        "kl-against-k": lambda: _against_k(config, rows, config["alpha"], UNTRAINED),
+        "kl-against-alpha": lambda: _against_alpha(config, rows),
+    }
     if config["trained_k"]:
         near = [row for row in rows if row["k"] in config["trained_k"]]
-        figure = _against_k(config, near, config["alpha"][:1], UNTRAINED + TRAINED)
-        save_figure(figure, folder / "trained.png")
+        alphas, methods = config["alpha"][:1], UNTRAINED + TRAINED
+        figures["trained"] = lambda: _against_k(config, near, alphas, methods)
+    return Outputs(theory_report(config, rows), figures)
 
 
 def _against_k(
@@ -84,7 +87,7 @@ def _intervals(alpha: float) -> Figure:
     figure = Figure(figsize=(7, 2.1), layout="constrained")
     ax = figure.subplots()
     for label, (start,) in enumerate(theory.overlapping_supports(num_classes=4, alpha=alpha)):
-        colour = (_RED, _BLUE, "#1b7837", "#e08214")[label]
+        colour = (RED, BLUE, "#1b7837", "#e08214")[label]
         ax.bar(start, 1, 1, align="edge", color=colour, alpha=0.45, label=f"Class {label + 1}")
     ax.set(xlabel="x", ylabel="Density", yticks=[0, 1], ylim=(0, 1.2))
     ax.set_title(f"Definition 4.1 with k = 4 and α = {alpha}")

@@ -11,13 +11,11 @@ from experiments._study import folder
 from experiments._study.protocols import Row
 from experiments._theory.cell import TEST_POINTS, Cell, untrained_rows
 from experiments._theory.curves import TRAINED
-from experiments._theory.figures import write_figures
+from experiments._theory.figures import theory_outputs
 from experiments._theory.networks import trained_rows
-from experiments._theory.report import theory_report
-from tsmix._src.atomic import write_text
 from tsmix._src.cli.command import note
 from tsmix._src.cli.progress import meter
-from tsmix._src.cli.tables import markdown, print_report
+from tsmix._src.cli.tables import print_report
 
 _MAX_K = 16_384  # the test logits are then half a gigabyte
 _MAX_TRAINED_K = 1024
@@ -69,10 +67,9 @@ def run_theory_study(out: Path, grid: Grid) -> None:
                 folder.write_results(out, config, rows)
                 title = "{dim}-d, k = {k}, α = {alpha}, seed {seed}".format(**new[0])
                 progress.advance(title, 1 + _TRAINING_COST * (new[-1]["method"] in TRAINED))
-        report = theory_report(config, rows)
-        write_text(out / "table.md", markdown(report))
-        write_figures(out / "figures", config, rows)
-    print_report(report)
+        outputs = theory_outputs({"config": config, "rows": rows})
+        outputs.write(out)
+    print_report(outputs.report)
     note(f"\nResults, tables and figures are in {out}")
 
 

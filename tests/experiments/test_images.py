@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from experiments import benchmarks, logit_gap
-from experiments._study.gap_study import mean_gaps
+from experiments._gap.study import mean_gaps
 from experiments._study.image_study import image_problem
 from tests.support import archives, reference
 from tsmix import data

@@ -1,6 +1,7 @@
 """How a fit ended."""
 
 import enum
+from typing import SupportsInt
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +43,11 @@ _MESSAGES = {
     FitStatus.INVALID: "The input holds a bad value, or no example.",
     FitStatus.NOT_CONVERGED: "The solver stopped before it converged; this is its last iterate.",
 }
+
+
+def status_name(status: SupportsInt) -> str:
+    """As JSON spells it."""
+    return FitStatus(int(status)).name.lower()
 
 
 def first_status(*cases: tuple[jax.Array, FitStatus], default: FitStatus | jax.Array) -> jax.Array:

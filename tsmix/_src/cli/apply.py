@@ -20,7 +20,8 @@ from tsmix._src.cli.tables import Table
 from tsmix._src.diagnosis.verdict import LABELS
 from tsmix._src.io.calibrator_files import load_with_classes
 from tsmix._src.io.predictions.columns import listing
-from tsmix._src.io.predictions.load import PredictionFile, hints, load_predictions
+from tsmix._src.io.predictions.contents import PredictionFile
+from tsmix._src.io.predictions.load import hints, load_predictions
 from tsmix._src.io.predictions.options import ReadOptions
 from tsmix._src.io.predictions.sheet import Sheet
 from tsmix._src.io.predictions.source import STANDARD_STREAM, naming, open_sheet

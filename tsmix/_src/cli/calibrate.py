@@ -8,8 +8,8 @@ from scipy import special
 
 from tsmix._src.blocks import row_blocks
 from tsmix._src.calibrators.calibrator import Calibrator, apply_calibrator
+from tsmix._src.io.predictions.contents import PredictionFile
 from tsmix._src.io.predictions.labels import match
-from tsmix._src.io.predictions.load import PredictionFile
 
 
 def class_order(classes: list[str] | None, size: int, data: PredictionFile) -> np.ndarray:

@@ -16,10 +16,10 @@ from tsmix._src.cli.progress import stage
 from tsmix._src.cli.tables import Table
 from tsmix._src.diagnosis.diagnose import Diagnosis, diagnose
 from tsmix._src.diagnosis.verdict import LABELS
-from tsmix._src.io.predictions.load import PredictionFile
+from tsmix._src.io.predictions.contents import PredictionFile
 from tsmix._src.io.predictions.source import display_name, naming
 from tsmix._src.metrics.intervals import Interval
-from tsmix._src.status import FitStatus
+from tsmix._src.status import FitStatus, status_name
 
 
 def run(flags: argparse.Namespace) -> None:
@@ -136,7 +136,7 @@ def _facts(result: Diagnosis, classes: Sequence[str]) -> dict[str, Any]:
         "reason": result.reason,
         "method": result.method,
         "temperature": float(result.fit.temperature),
-        "status": FitStatus(int(result.fit.status)).name.lower(),
+        "status": status_name(result.fit.status),
         "held_out_rows": result.n,
         "candidates": {name: plain(found) for name, found in result.candidates.items()},
         "confusions": [

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from tsmix._src.cli.progress import stage
-from tsmix._src.io.predictions.load import PredictionFile, hints, load_predictions
+from tsmix._src.io.predictions.contents import PredictionFile
+from tsmix._src.io.predictions.load import hints, load_predictions
 from tsmix._src.io.predictions.options import ReadOptions
 from tsmix._src.io.predictions.source import STANDARD_STREAM, display_name, open_sheet
 

@@ -13,7 +13,7 @@ from tsmix._src.cli.tables import Report
 from tsmix._src.diagnosis.verdict import LABELS
 from tsmix._src.io.calibrator_files import save_with_classes
 from tsmix._src.io.predictions.source import naming
-from tsmix._src.status import FitStatus
+from tsmix._src.status import FitStatus, status_name
 
 
 def run(flags: argparse.Namespace) -> None:
@@ -51,6 +51,6 @@ def calibrator_facts(calibrator: Calibrator) -> dict[str, object]:
     return {
         "method": calibrator.method,
         "temperature": None if temperature is None else float(temperature),
-        "status": status.name.lower(),
+        "status": status_name(status),
         "message": message,
     }

@@ -9,7 +9,7 @@ import numpy as np
 
 from tsmix._src.blocks import row_blocks
 from tsmix._src.cli.progress import stage
-from tsmix._src.io.predictions.load import PredictionFile
+from tsmix._src.io.predictions.contents import PredictionFile
 from tsmix._src.losses import cross_entropy
 from tsmix._src.metrics import scores
 from tsmix._src.metrics.error_bars import mean_interval, normal_quantile, wilson

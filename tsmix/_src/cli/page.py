@@ -15,6 +15,7 @@ from tsmix._src.cli.tables import Report, html_part
 from tsmix._src.diagnosis.diagnose import Diagnosis
 from tsmix._src.diagnosis.held_out import RICHER
 from tsmix._src.diagnosis.verdict import LABELS
+from tsmix._src.plots.colours import BLUE, RED
 from tsmix._src.plots.diagrams import draw_histogram, draw_reliability
 
 _HEADLINES = {
@@ -98,9 +99,9 @@ def _mistakes(result: Diagnosis, classes: Sequence[str]) -> Figure:
     figure = Figure(figsize=(10, 1.3 + 0.3 * len(pairs)), layout="constrained")
     ax, rows = figure.subplots(), range(len(pairs))
     ends = [[float(end) + pair.forecast for end in (pair.gap.low, pair.gap.high)] for pair in pairs]
-    ax.hlines(rows, *zip(*ends, strict=True), color="#2166ac", alpha=0.6)
-    ax.plot([pair.observed for pair in pairs], rows, "o", color="#2166ac", label="Observed")
-    ax.plot([pair.forecast for pair in pairs], rows, "x", color="#b2182b", label="Forecast")
+    ax.hlines(rows, *zip(*ends, strict=True), color=BLUE, alpha=0.6)
+    ax.plot([pair.observed for pair in pairs], rows, "o", color=BLUE, label="Observed")
+    ax.plot([pair.forecast for pair in pairs], rows, "x", color=RED, label="Forecast")
     names = [
         f"{classes[x.predicted][:24]} predicted, {classes[x.actual][:24]} actual" for x in pairs
     ]

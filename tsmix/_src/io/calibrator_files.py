@@ -11,10 +11,10 @@ from tsmix._src.calibrators import linear, per_class
 from tsmix._src.calibrators.calibrator import METHODS, Calibrator, require_calibrator
 from tsmix._src.checks import arguments
 from tsmix._src.io.documents import read_document
-from tsmix._src.status import FitStatus
+from tsmix._src.status import FitStatus, status_name
 
 _FORMAT = 1
-_STATUSES = {status.name.lower(): status for status in FitStatus if status != FitStatus.INVALID}
+_STATUSES = {status_name(status): status for status in FitStatus if status != FitStatus.INVALID}
 
 
 def save_calibrator(path: str | os.PathLike[str], calibrator: Calibrator) -> None:
@@ -49,8 +49,7 @@ def load_with_classes(path: str | os.PathLike[str]) -> tuple[Calibrator, list[st
 
 def _document(calibrator: Calibrator) -> dict[str, Any]:
     require_calibrator(calibrator)
-    status = FitStatus(int(calibrator.status))
-    if status == FitStatus.INVALID:
+    if int(calibrator.status) == FitStatus.INVALID:
         raise ValueError("calibrator was fitted to bad values; fit it outside jit to see which")
     params = calibrator.params
     if calibrator.method == "isotonic":
@@ -59,7 +58,7 @@ def _document(calibrator: Calibrator) -> dict[str, Any]:
         "format": _FORMAT,
         "method": calibrator.method,
         "num_classes": calibrator.num_classes,
-        "status": status.name.lower(),
+        "status": status_name(calibrator.status),
         "dtype": str(arguments.wide_dtype(*params.values())),
         **{name: np.asarray(value).tolist() for name, value in params.items()},
     }

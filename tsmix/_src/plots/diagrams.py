@@ -14,8 +14,8 @@ from tsmix._src.metrics import smooth
 from tsmix._src.metrics.bins import Binning, ReliabilityBins, reliability_bins
 from tsmix._src.metrics.error_bars import normal_quantile, wilson
 from tsmix._src.metrics.forecasts import Forecasts, Mode, map_forecasts, prepare_forecasts
+from tsmix._src.plots.colours import BLUE, GREY, RED
 
-_COLOUR, _ACCENT, _GREY = "#2166ac", "#b2182b", "#777777"
 _CURVE_POINTS = 257
 _MIN_BANDWIDTH = 0.005  # narrower than this, the curve's points could not follow it
 
@@ -47,8 +47,8 @@ def draw_reliability(on_device: ReliabilityBins, ax: Axes | None, mode: Mode, le
     confidence, accuracy = bins.confidence[filled], bins.accuracy[filled]
     low, high = wilson(accuracy, bins.count[filled], z)
     ax = _unit_square(ax, mode)
-    ax.vlines(confidence, low, high, color=_COLOUR, alpha=0.6)
-    ax.plot(confidence, accuracy, "o", color=_COLOUR, markersize=4, clip_on=False)
+    ax.vlines(confidence, low, high, color=BLUE, alpha=0.6)
+    ax.plot(confidence, accuracy, "o", color=BLUE, markersize=4, clip_on=False)
     ax.set_ylabel(f"{ax.get_ylabel()} ({100 * level:g}% interval)")
     return ax
 
@@ -73,9 +73,9 @@ def draw_histogram(on_device: ReliabilityBins, ax: Axes | None, mode: Mode) -> A
     shares = bins.count / bins.count.sum()
     forecast, outcome = _axis_names(mode)
     ax = _axes(ax)
-    ax.bar(bins.edges[:-1], shares, np.diff(bins.edges), align="edge", color=_COLOUR, ec="white")
+    ax.bar(bins.edges[:-1], shares, np.diff(bins.edges), align="edge", color=BLUE, ec="white")
     for name, values, colour, style in (
-        (f"Mean {forecast.split()[0].lower()}", bins.confidence, _ACCENT, "--"),
+        (f"Mean {forecast.split()[0].lower()}", bins.confidence, RED, "--"),
         (outcome.split()[0], bins.accuracy, "black", ":"),
     ):
         mean = float(np.nansum(shares * values))
@@ -122,8 +122,8 @@ def smooth_reliability_diagram(
 
     ax = _unit_square(ax, mode)
     band = f"{100 * level:g}% band"
-    ax.fill_between(confidence, low, high, color=_COLOUR, alpha=0.2, linewidth=0, label=band)
-    ax.plot(confidence, accuracy, ".-", color=_COLOUR, ms=2, label=f"Smooth ECE {error:.3f}")
+    ax.fill_between(confidence, low, high, color=BLUE, alpha=0.2, linewidth=0, label=band)
+    ax.plot(confidence, accuracy, ".-", color=BLUE, ms=2, label=f"Smooth ECE {error:.3f}")
     ax.legend(loc="upper left", fontsize="small", frameon=False)
     return ax
 
@@ -172,7 +172,7 @@ def _axis_names(mode: Mode) -> tuple[str, str]:
 def _unit_square(ax: Axes | None, mode: Mode) -> Axes:
     ax = _axes(ax)
     forecast, outcome = _axis_names(mode)
-    ax.axline((0, 0), (1, 1), color=_GREY, linestyle="--", linewidth=1, label="Calibrated")
+    ax.axline((0, 0), (1, 1), color=GREY, linestyle="--", linewidth=1, label="Calibrated")
     ax.set(xlim=(0, 1), ylim=(0, 1), xlabel=forecast, ylabel=outcome)
     return ax
 

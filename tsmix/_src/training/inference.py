@@ -69,23 +69,26 @@ def reestimate_batch_stats(
     batches = np.array_split(np.random.default_rng(0).permutation(count), num_batches)
     old = jax.tree.map(np.asarray, variables["batch_stats"])
 
-    def update(frozen: Any, value: float, rows: np.ndarray) -> Any:
-        """The statistics after one batch, if all but the frozen ones were `value` before."""
+    def filled(frozen: Any, value: float) -> Variables:
+        """The variables, with all statistics but the frozen ones at `value`."""
         start = jax.tree.map(lambda f, x: np.where(f, x, value).astype(x.dtype), frozen, old)
-        stats = program(on_device | {"batch_stats": start}, take_rows(inputs, rows))
+        return on_device | {"batch_stats": replicate(start, as_devices(devices))}
+
+    def update(start: Variables, rows: np.ndarray) -> Any:
+        stats = program(start, take_rows(inputs, rows))
         return jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), stats)
 
     # A layer stores m * old + (1 - m) * measured, so a huge old value shows its momentum m. A
     # frozen layer has m = 1; it must then be left alone, since later ones measure its outputs.
-    probe = update(jax.tree.map(lambda _: False, old), _HUGE, batches[0])
+    probe = update(filled(jax.tree.map(lambda _: False, old), _HUGE), batches[0])
     frozen = jax.tree.map(lambda x: np.abs(x / _HUGE - 1) < 1e-6, probe)
     if any(map(np.any, jax.tree.leaves(frozen))):
-        probe = update(frozen, _HUGE, batches[0])
+        probe = update(filled(frozen, _HUGE), batches[0])
     shares = jax.tree.map(lambda f, x: np.where(f, 1, 1 - x / _HUGE), frozen, probe)
 
-    pooled, seen = None, 0
+    zeroed, pooled, seen = filled(frozen, 0), None, 0
     for rows in batches:
-        measured = jax.tree.map(np.divide, update(frozen, 0, rows), shares)
+        measured = jax.tree.map(np.divide, update(zeroed, rows), shares)
         seen += len(rows)
         pooled = measured if pooled is None else _pool(pooled, measured, len(rows) / seen)
     variables["batch_stats"] = jax.tree.map(

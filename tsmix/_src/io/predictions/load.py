@@ -1,55 +1,20 @@
 """From an open file to checked predictions and labels."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tsmix._src.blocks import row_blocks
-from tsmix._src.io.predictions import cells, columns, labels, scores
+from tsmix._src.io.predictions import cells, columns, labels
 from tsmix._src.io.predictions.columns import Selection
-from tsmix._src.io.predictions.gather import Categories, Numbers, gather, keep_rows
+from tsmix._src.io.predictions.contents import PredictionFile
+from tsmix._src.io.predictions.gather import Categories, Numbers, gather
 from tsmix._src.io.predictions.options import ReadOptions
 from tsmix._src.io.predictions.sheet import Sheet
 from tsmix._src.io.predictions.source import naming, open_sheet
+from tsmix._src.io.predictions.usable import refuse_missing, usable_rows
 
 OnProgress = Callable[[float], None]
-_KINDS = {"logits": "logits", "probs": "probabilities", "top_label": "top-label confidences"}
-
-
-@dataclasses.dataclass(frozen=True)
-class PredictionFile:
-    """The rows that were kept. Top-label rows are `(1 - c, c)`, with label 1 where right."""
-
-    kind: str  # "logits", "probs" or "top_label"
-    scores: np.ndarray
-    labels: np.ndarray | None
-    classes: list[str] | None  # None where they are only numbered from 0
-    binary: bool  # whether the file has one score per row
-    columns: list[int]
-    kept: np.ndarray
-    counts: dict[str, int]
-    reading: str
-
-    def logits(self, rows: slice) -> np.ndarray:
-        values = self.scores[rows].astype(np.float64)
-        with np.errstate(divide="ignore"):
-            return values if self.kind == "logits" else np.log(values)
-
-    def float32_logits(self, rows: slice) -> np.ndarray:
-        """Each row less its largest, so that nothing that matters is rounded away."""
-        logits = self.logits(rows)
-        with np.errstate(over="ignore"):
-            shifted = logits - logits.max(axis=1, keepdims=True)
-        return np.where(np.isinf(logits), logits, np.maximum(shifted, -1e30)).astype(np.float32)
-
-    def for_fitting(self) -> tuple[np.ndarray, np.ndarray]:
-        assert self.labels is not None
-        logits = np.empty(self.scores.shape, np.float32)
-        for rows in row_blocks(logits):
-            logits[rows] = self.float32_logits(rows)
-        return logits, self.labels
 
 
 def hints(options: ReadOptions) -> frozenset[str]:
@@ -98,13 +63,13 @@ def load_predictions(
                 found = _labels(
                     label_sheet, truth, of_labels, readers[1:], classes, matrix, options
                 )
-                _refuse_missing(found.missing & ~found.ignored, "no label", label_sheet, options)
+                refuse_missing(found.missing & ~found.ignored, "no label", label_sheet, options)
             source = (
                 f"; labels from {columns.listing(label_sheet, of_labels.columns, 2)}, {found.form}"
             )
             classes = found.classes or classes
     with naming(path):
-        return _checked(sheet, of_scores, matrix, found, classes, options, source)
+        return usable_rows(sheet, of_scores, matrix, found, classes, options, source)
 
 
 def _label_columns(
@@ -182,74 +147,3 @@ def _labels(
         elif not (found.classes[0].isdigit() or classes[0].isdigit()):
             raise ValueError(f"its labels are for {found.classes}, but its scores for {classes}")
     return labels.from_matrix(votes, num_classes, sheet.place)
-
-
-def _refuse_missing(missing: np.ndarray, what: str, sheet: Sheet, options: ReadOptions) -> None:
-    if missing.any() and not options.drop_missing:
-        raise ValueError(
-            f"{sheet.place(int(missing.argmax()))} has {what}; --drop-missing leaves such rows "
-            f"out ({missing.sum():,} of {len(missing):,})"
-        )
-
-
-def _checked(
-    sheet: Sheet,
-    found: Selection,
-    matrix: np.ndarray,
-    truth: labels.Labels | None,
-    classes: list[str] | None,
-    options: ReadOptions,
-    label_source: str,
-) -> PredictionFile:
-    ignored = truth.ignored if truth else np.zeros(len(matrix), bool)
-    missing = np.zeros(len(matrix), bool)
-    with np.errstate(over="ignore"):
-        gaps = np.array(options.missing_value, matrix.dtype)
-    for rows in row_blocks(matrix):
-        missing[rows] = (np.isnan(matrix[rows]) | np.isin(matrix[rows], gaps)).any(axis=1)
-    _refuse_missing(missing & ~ignored, "a missing or NaN prediction", sheet, options)
-    kept = ~(ignored | missing | (truth.missing if truth else False))
-    if not kept.any():
-        raise ValueError("no row is left once missing and ignored ones are dropped")
-
-    def place(row: int) -> str:
-        return sheet.place(int(np.flatnonzero(kept)[row]))
-
-    matrix, binary = keep_rows(matrix, kept), matrix.shape[1] == 1
-    kind, why = _kind(found, options, matrix)
-    clipped = 0
-    if kind == "logits":
-        matrix = scores.check_logits(matrix, place)
-        if options.clip:
-            matrix, clipped = scores.clip_logits(matrix, options.clip)
-    else:
-        matrix, clipped = scores.check_probs(matrix, options.clip, place)
-    values = keep_rows(truth.values, kept) if truth else None
-    if values is not None and kind != "top_label":
-        scores.require_support(matrix, kind, values, place)
-
-    numbered = classes == [str(index) for index in range(matrix.shape[1])]
-    classes = None if numbered or len(classes or ()) != matrix.shape[1] else classes
-    of = f"class {(classes or '01')[1]} of 2" if binary else f"{matrix.shape[1]:,} classes"
-    what = _KINDS[kind] + ("" if kind == "top_label" else f" of {of}")
-    counts = {
-        "dropped_missing": int((~kept & ~ignored).sum()),
-        "dropped_ignored": int(ignored.sum()),
-        "clipped": clipped,
-    }
-    reading = f"{what} from {columns.listing(sheet, found.columns, 2)} ({why}){label_source}"
-    return PredictionFile(
-        kind, matrix, values, classes, binary, found.columns, kept, counts, reading
-    )
-
-
-def _kind(found: Selection, options: ReadOptions, matrix: np.ndarray) -> tuple[str, str]:
-    if found.kind == "top_label":
-        if options.kind == "logits":
-            raise ValueError("a top-label confidence is a probability; leave out --kind logits")
-        return found.kind, "by name"
-    if options.kind:
-        return options.kind, "by --kind"
-    if found.kind:
-        return found.kind, "by name"
-    return scores.infer_kind(matrix), "they cannot be probabilities"

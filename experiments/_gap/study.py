@@ -1,27 +1,22 @@
 """The logit gap on spheres around training points, from the weights that a study saved."""
 
 import dataclasses
-import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from matplotlib.figure import Figure
 
+from experiments._gap.report import gap_outputs
 from experiments._study import folder
-from experiments._study.figures import save_figure
 from experiments._study.image_study import image_problem
 from experiments._study.protocols import Row
-from experiments._study.reports import image_caption, percent
 from experiments._study.runs import build_model
-from experiments._study.summary import method_label, spread
 from tsmix import data, training
-from tsmix._src.atomic import write_text
 from tsmix._src.cli.command import note
 from tsmix._src.cli.progress import Meter, meter
-from tsmix._src.cli.tables import Table, markdown, print_report
+from tsmix._src.cli.tables import print_report
 
 _BATCH = 500
 
@@ -71,17 +66,11 @@ def run_gap_study(
         )
         with meter(sum(min(settings.points, c["train_size"]) for c in sources)) as progress:
             curves = [_curve(*model, data_dir, settings, progress) for model in saved]
-        folder.write_results(out, config, [row for curve in curves for row in curve])
-
-        title = (
-            f"{method_label(settings.method, False)} at {percent(settings.noise)} label noise, "
-            f"{curves[0][0]['points']} points, {settings.samples} samples each"
-        )
-        captions = [image_caption(source) for source in sources]
-        report: list[Table | str] = [_table(title, curves), *captions]
-        write_text(out / "table.md", markdown(report))
-        save_figure(_figure(title, curves, captions), out / "figures" / "logit-gap.png")
-    print_report(report)
+        rows = [row for curve in curves for row in curve]
+        folder.write_results(out, config, rows)
+        outputs = gap_outputs({"config": config, "rows": rows})
+        outputs.write(out)
+    print_report(outputs.report)
     note(f"\nResults, the table and the figure are in {out}")
 
 
@@ -136,31 +125,3 @@ def _curve(
         }
         for radius, at in zip(settings.radii, np.transpose(gaps), strict=True)
     ]
-
-
-def _name(curve: list[Row]) -> str:
-    return f"{curve[0]['dataset']}, {curve[0]['model']}"
-
-
-def _table(title: str, curves: list[list[Row]]) -> Table:
-    body = [
-        [f"{rows[0]['radius']:g}", *(spread(row["gap"], row["gap_std"], 2) for row in rows)]
-        for rows in zip(*curves, strict=True)
-    ]
-    return Table(
-        f"Logit gap ± its spread over points: {title}", ["Radius", *map(_name, curves)], body
-    )
-
-
-def _figure(title: str, curves: list[list[Row]], captions: list[str]) -> Figure:
-    caption = "\n".join(textwrap.fill(text, 125) for text in captions)
-    figure = Figure(figsize=(7, 4 + 0.13 * caption.count("\n")), layout="constrained")
-    ax = figure.subplots()
-    for curve in curves:
-        ax.plot([row["radius"] for row in curve], [row["gap"] for row in curve], "o-", markersize=4)
-    ax.set(xlabel="Distance from the training point", ylabel="Mean logit gap", title=title)
-    ax.set_ylim(bottom=min(0, ax.get_ylim()[0]))
-    for text in ax.legend(ax.lines, map(_name, curves), frameon=False).get_texts():
-        text.set_parse_math(False)
-    figure.supxlabel(caption, size="x-small", parse_math=False)
-    return figure

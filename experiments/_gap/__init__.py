@@ -1,0 +1,1 @@
+"""The logit gap around training points: the paper's Figure 3."""

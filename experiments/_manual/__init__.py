@@ -1,0 +1,1 @@
+"""The tables and figures of the manual, made from the results in docs/results."""

@@ -1,0 +1,105 @@
+"""Finds the manual's files that differ from the results, and rewrites them."""
+
+import functools
+import hashlib
+import io
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from PIL import Image, PngImagePlugin
+
+from experiments._gap.report import gap_outputs
+from experiments._manual.figures import label_noise_figure, table_2_figure
+from experiments._manual.scores import DATASETS, Results
+from experiments._manual.tables import LONG_RUN, tables
+from experiments._study.folder import read_results
+from experiments._study.outputs import DPI
+from experiments._study.results import study_outputs
+from experiments._theory.figures import theory_outputs
+from tsmix._src.atomic import replacing, write_text
+from tsmix._src.cli.tables import Report, markdown
+
+_OUTPUTS = {
+    "gaussian": study_outputs,
+    "benchmarks": study_outputs,
+    "logit_gap": gap_outputs,
+    "theory": theory_outputs,
+}
+_NEEDED = ("gaussian", LONG_RUN, "theory", *DATASETS)
+_PLACE = re.compile(r"(?s)<!-- table: ([\w-]+) -->\n.*?<!-- end -->")
+# Pixels change with matplotlib's version, so a figure instead records what it was drawn from.
+_DIGEST = "results-sha256"
+_COLOURS = 128
+
+Stale = Iterator[tuple[Path, Callable[[], None]]]
+
+
+def read_all_results(root: Path) -> Results:
+    folder = root / "docs" / "results"
+    names = {*_NEEDED, *(path.parent.name for path in folder.glob("*/results.json"))}
+    return {name: read_results(folder / name) for name in sorted(names)}
+
+
+def stale_files(root: Path, *, redraw: bool = False) -> Stale:
+    """Each file that does not agree with the results, with a function that rewrites it."""
+    results, folder = read_all_results(root), root / "docs" / "results"
+    reports = tables(results)
+    texts = {page: _filled(page, reports) for page in (root / "README.md", *root.glob("docs/*.md"))}
+    figures: dict[Path, tuple[Callable[[], Figure], Any]] = {
+        folder / "table-2.png": (lambda: table_2_figure(results), results["gaussian"]),
+        folder / "label-noise.png": (
+            lambda: label_noise_figure(results),
+            [results[name] for name in DATASETS],
+        ),
+    }
+    for name, own in results.items():
+        outputs = _OUTPUTS[own["config"]["experiment"]](own)
+        texts[folder / name / "table.md"] = markdown(outputs.report)
+        for stem, draw in outputs.figures.items():
+            figures[folder / name / "figures" / f"{stem}.png"] = draw, own
+
+    if strays := sorted(set(folder.rglob("*.png")) - set(figures)):
+        raise ValueError(f"{strays[0]} does not follow from any results.json; remove it")
+    for path, text in texts.items():
+        if not path.exists() or path.read_text("utf-8") != text:
+            yield path, functools.partial(write_text, path, text)
+    for path, (draw, source) in figures.items():
+        digest = hashlib.sha256(json.dumps(source, sort_keys=True).encode()).hexdigest()
+        if redraw or _saved_digest(path) != digest:
+            yield path, functools.partial(_save, path, draw, digest)
+
+
+def _filled(page: Path, reports: Mapping[str, Report]) -> str:
+    def fill(place: re.Match[str]) -> str:
+        if place[1] not in reports:
+            raise ValueError(f"{page} asks for the table {place[1]!r}; there are {list(reports)}")
+        return f"<!-- table: {place[1]} -->\n\n{markdown(reports[place[1]])}\n<!-- end -->"
+
+    text = page.read_text("utf-8")
+    # With an end missing, the text up to the next table's end would be replaced.
+    if len(_PLACE.findall(text)) != text.count("<!-- table: "):
+        raise ValueError(f"{page} has a table's place without its <!-- end -->")
+    return _PLACE.sub(fill, text)
+
+
+def _saved_digest(path: Path) -> str | None:
+    try:
+        with Image.open(path) as image:
+            return image.info.get(_DIGEST)
+    except OSError:
+        return None
+
+
+def _save(path: Path, draw: Callable[[], Figure], digest: str) -> None:
+    """With a palette, which takes a third of the room."""
+    buffer, info = io.BytesIO(), PngImagePlugin.PngInfo()
+    draw().savefig(buffer, format="png", dpi=DPI)
+    info.add_text(_DIGEST, digest)
+    path.parent.mkdir(exist_ok=True)
+    with Image.open(buffer) as image, replacing(path) as file:
+        small = image.convert("RGB").quantize(_COLOURS, Image.Quantize.MAXCOVERAGE)
+        small.save(file, format="png", pnginfo=info, optimize=True)

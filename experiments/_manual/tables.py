@@ -1,0 +1,191 @@
+"""The tables that the manual's pages hold, by the name of their place."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from experiments._manual.claims import GAUSSIAN_CLAIMS, IMAGE_CLAIMS, claims_table
+from experiments._manual.scores import (
+    DATASETS,
+    MUS,
+    NOISE,
+    PAPER_DATASETS,
+    Estimate,
+    Measured,
+    Results,
+    Setting,
+    image_settings,
+    model_label,
+    published_score,
+    setting_label,
+    sources,
+)
+from experiments._study.reports import gaussian_caption
+from experiments._study.summary import Line
+from experiments._theory.curves import curve
+from experiments._theory.report import known_answer
+from tsmix._src.cli.tables import Report, Table
+
+TABLE_2_MODELS = ("erm+ts", "mixup", "2-mixup", "4-mixup")
+LONG_RUN = "gaussian-200-epochs"
+
+
+def tables(results: Results) -> dict[str, Report]:
+    reduced = gaussian_caption(results["gaussian"]["config"])
+    return {
+        "headline": [_headline(results), reduced],
+        "runs": [_runs(results)],
+        "gaussian-claims": [claims_table("The Gaussians (Section 5.1)", GAUSSIAN_CLAIMS, results)],
+        "image-claims": [claims_table("Label noise (Section 5.2)", IMAGE_CLAIMS, results)],
+        "table-2": [_table_2(results), reduced],
+        "longer-training": [_longer_training(results)],
+        "differences": [_differences(results)],
+        "converged": [_converged(results)],
+        "calibration-labels": [_calibration_labels(results)],
+        "known-answer": [_known_answer(results)],
+    }
+
+
+def _headline(results: Results) -> Table:
+    body = [
+        [
+            f"{setting_label(mu)}, {model_label(model)}",
+            *(score(mu, model, "nll").text(2) for score in sources(results).values()),
+        ]
+        for mu, model in itertools.product((0.25, 0.01), ("erm+ts", "mixup", "4-mixup"))
+    ]
+    header = "", "Published", "Ours, as the authors' code", "Ours, converged temperature"
+    return Table("Test NLL of ResNeXt-50 on two Gaussians; a coin flip has 0.69", header, body)
+
+
+def _runs(results: Results) -> Table:
+    body = []
+    for name, title in {"gaussian": "Gaussians", LONG_RUN: "Gaussians, long", **DATASETS}.items():
+        config, rows = results[name]["config"], results[name]["rows"]
+        erm = [row for row in rows if row["method"] == "erm"]
+        fewest, most = (pick(row["epochs"] for row in erm) for pick in (min, max))
+        epochs = f"{config['epochs']}" + f"; ERM {fewest} to {most}" * (most > config["epochs"])
+        sizes = f"{config['train_size']:,}", str(config["batch_size"]), epochs, str(config["seeds"])
+        fit = min(row["train_accuracy"] for row in erm)
+        body.append([title, config["model"], *sizes, f"{fit:.3f}"])
+    header = (
+        "",
+        "Model",
+        "Training rows",
+        "Batch",
+        "Epochs",
+        "Seeds",
+        "ERM's worst training accuracy",
+    )
+    return Table("Our runs; the paper has ResNeXt-50, batch 500, 200 epochs, 5 seeds", header, body)
+
+
+def _table_2(results: Results) -> Table:
+    columns = list(itertools.product(("nll", "ece", "ace"), sources(results).values()))
+    body = [
+        [
+            f"{setting_label(mu)}, {model_label(model)}",
+            *(score(mu, model, metric).text() for metric, score in columns),
+        ]
+        for mu, model in itertools.product(MUS, TABLE_2_MODELS)
+    ]
+    names = [x for m in ("NLL", "ECE", "ACE") for x in (f"{m}: published", "paper", "standard")]
+    return Table("Table 2: as published, and ours under each protocol", ["", *names], body)
+
+
+def _longer_training(results: Results) -> Table:
+    body = []
+    for model in ("erm+ts", "4-mixup"):
+        for name in ("gaussian", LONG_RUN):
+            paper, standard = (
+                Measured(results, protocol, name).rows(0.01, model)[0]
+                for protocol in ("paper", "standard")
+            )
+            scores = [row[key] for key in ("nll", "ece") for row in (paper, standard)]
+            cells = [f"{x:.3f}" for x in (standard["train_accuracy"], *scores)]
+            body.append([f"{model_label(model)}, {paper['epochs']} epochs", *cells])
+        nll, ece = (published_score(0.01, model, key).text() for key in ("nll", "ece"))
+        body.append([f"{model_label(model)}, published", "", nll, "", ece, ""])
+    header = "", "Training accuracy", "NLL: paper", "standard", "ECE: paper", "standard"
+    return Table("μ = 0.01, seed 0", header, body)
+
+
+def _differences(results: Results) -> Table:
+    paper, standard = Measured(results, "paper"), Measured(results, "standard")
+    places: dict[str, Sequence[Setting]] = {setting_label(mu): [mu] for mu in MUS}
+    places["Images"] = image_settings(PAPER_DATASETS)
+
+    def mean(score: Measured, model: str, metric: str) -> list[str]:
+        return [
+            f"{Estimate.average(score(x, model, metric) for x in settings).mean:.3f}"
+            for settings in places.values()
+        ]
+
+    def temperature(score: Measured) -> list[str]:
+        rows = ([r for x in xs for r in score.rows(x, "erm+ts")] for xs in places.values())
+        return [Line("erm", True, own, len(own)).temperature() for own in rows]
+
+    changes = {
+        "Temperature: ERM's median T": (temperature(paper), temperature(standard)),
+        "Temperature: ERM + TS's NLL": [mean(x, "erm+ts", "nll") for x in (paper, standard)],
+        "Batch norm: unscaled ERM's NLL": [mean(x, "erm", "nll") for x in (paper, standard)],
+        "Batch norm: unscaled Mixup's NLL": [mean(x, "mixup", "nll") for x in (paper, standard)],
+        "Kind of ECE: unscaled Mixup's": [mean(x, "mixup", "ece") for x in (paper, standard)],
+        "Kind of ACE: ERM + TS's, on the same predictions": [
+            mean(paper, "erm+ts", metric) for metric in ("average_ce", "adaptive_ce")
+        ],
+    }
+    body = [[name, *map("{} → {}".format, *sides)] for name, sides in changes.items()]
+    return Table("From the code to the text; means over seeds and settings", ["", *places], body)
+
+
+def _converged(results: Results) -> Table:
+    score, models = Measured(results, "standard"), ("erm+ts", "mixup", "mixup+ts")
+    columns = [
+        *itertools.product(("nll", "ece"), models),
+        *itertools.product(["accuracy"], ("erm", "mixup")),
+    ]
+    body = [
+        [setting_label(x), *(score(x, model, metric).text() for metric, model in columns)]
+        for x in (*MUS, *image_settings(DATASETS))
+    ]
+    header = ["", "NLL: ERM + TS", "Mixup", "Mixup + TS", "ECE: ERM + TS", "Mixup", "Mixup + TS"]
+    return Table("Under the standard protocol", [*header, "Accuracy: ERM", "Mixup"], body)
+
+
+def with_labels(score: Measured, labels: str, setting: Setting, model: str, key: str) -> Estimate:
+    """A score whose temperature was fitted to the noisy or to the clean calibration labels."""
+    fits = [row["by_calibration_labels"][labels] for row in score.rows(setting, model)]
+    return Estimate(np.array([fit[key] for fit in fits]))
+
+
+def _calibration_labels(results: Results) -> Table:
+    score = Measured(results, "standard")
+
+    def cell(setting: Setting, model: str, metric: str) -> str:
+        means = (with_labels(score, x, setting, model, metric).mean for x in ("noisy", "clean"))
+        return "{:.3f} → {:.3f}".format(*means)
+
+    columns = list(itertools.product(("nll", "ece"), ("erm+ts", "mixup+ts")))
+    body = [
+        [setting_label(x), *(cell(x, model, metric) for metric, model in columns)]
+        for x in itertools.product(DATASETS, NOISE[1:])
+    ]
+    header = "", "NLL: ERM + TS", "Mixup + TS", "ECE: ERM + TS", "Mixup + TS"
+    return Table("From noisy to clean calibration labels; means over seeds", header, body)
+
+
+def _known_answer(results: Results) -> Table:
+    erm, mixup = (
+        curve(results["theory"]["rows"], dim=1, alpha=0.25, method=method)
+        for method in ("erm_oracle", "mixup_optimum")
+    )
+    formula = dataclasses.replace(erm, mean=known_answer(erm.x, 0.25), std=0 * erm.std)
+    shown = np.flatnonzero(np.isin(erm.x, (4, 32, 1024)))
+    curves = {"ERM interpolator, oracle T": erm, "Its formula": formula, "Mixup optimum": mixup}
+    body = [[name, *map(found.cell, shown)] for name, found in curves.items()]
+    return Table(
+        "Expected KL on the line, α = 0.25", ["", *(f"k = {k}" for k in erm.x[shown])], body
+    )

@@ -1,0 +1,34 @@
+"""Makes the manual's tables and figures from the results.json files under docs/results."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from tsmix._src.cli.command import Parser, run_command
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser("python -m experiments.manual", __doc__)
+    add = parser.add_argument
+    add("root", nargs="?", type=Path, default=Path(), metavar="DIR", help="a clone (default: here)")
+    add("--check", action="store_true", help="write nothing, and fail if a file is out of date")
+    flags = parser.parse_args(argv)
+
+    def build() -> None:
+        # Imported here, so that --help and a bad flag need not wait for JAX.
+        from experiments._manual.build import stale_files
+
+        stale = dict(stale_files(flags.root, redraw=not flags.check))
+        if flags.check and stale:
+            raise ValueError(
+                f"out of date: {', '.join(map(str, stale))}; run python -m experiments.manual"
+            )
+        for path, rewrite in stale.items():
+            rewrite()
+            print(path)
+
+    return run_command(build, stopped="No file was left half written.")
+
+
+if __name__ == "__main__":
+    sys.exit(main())
