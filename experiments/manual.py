@@ -12,13 +12,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     add = parser.add_argument
     add("root", nargs="?", type=Path, default=Path(), metavar="DIR", help="a clone (default: here)")
     add("--check", action="store_true", help="write nothing, and fail if a file is out of date")
+    add("--redraw", action="store_true", help="draw all figures again, as after a change of style")
     flags = parser.parse_args(argv)
 
     def build() -> None:
         # Imported here, so that --help and a bad flag need not wait for JAX.
         from experiments._manual.build import stale_files
 
-        stale = dict(stale_files(flags.root, redraw=not flags.check))
+        stale = dict(stale_files(flags.root, redraw=flags.redraw and not flags.check))
         if flags.check and stale:
             raise ValueError(
                 f"out of date: {', '.join(map(str, stale))}; run python -m experiments.manual"

@@ -83,6 +83,21 @@ def test_rows_follow_from_the_saved_predictions(finished):
         assert {key: row[key] for key in expected} == pytest.approx(expected, rel=1e-4, abs=1e-5)
 
 
+def test_diagrams_hold_the_bins_of_their_rows(finished):
+    saved = results(finished[0])
+    assert len(saved["diagrams"]) == 4 * 2
+    for diagram in saved["diagrams"]:
+        keys = {key: diagram[key] for key in ("mu", "method", "seed", "protocol", "scaled")}
+        (row,) = (row for row in saved["rows"] if keys.items() <= row.items())
+        count, confidence, accuracy = (
+            np.array(diagram[key], float) for key in ("count", "confidence", "accuracy")
+        )
+        assert count.sum() == 1000 and diagram["scaled"] == (diagram["method"] == "erm")
+        assert np.nansum(count * abs(confidence - accuracy)) / 1000 == pytest.approx(
+            row["ece"], abs=1e-5
+        )
+
+
 def test_the_report(finished):
     folder, run = finished
     assert max(map(len, run.stdout.splitlines())) <= 100
