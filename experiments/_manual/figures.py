@@ -76,5 +76,5 @@ def _draw(
     ax: Axes, x: Sequence[float], y: Sequence[Estimate], style: str, colour: str, label: str
 ) -> None:
     ax.plot(x, [point.mean for point in y], style, color=colour, markersize=4, label=label)
-    ends = ([point.mean + sign * (point.deviation or 0) for point in y] for sign in (-1, 1))
-    ax.vlines(x, *ends, color=colour)
+    low, high = ([point.mean + sign * (point.deviation or 0) for point in y] for sign in (-1, 1))
+    ax.vlines(x, low, high, color=colour)

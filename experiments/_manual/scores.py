@@ -43,8 +43,9 @@ class Estimate:
         first, *others = estimates
         if not others:
             return first
-        paired = all(len(other.values) == len(first.values) for other in others)
-        return cls(np.mean([x.values if paired else [x.mean] for x in (first, *others)], axis=0))
+        if all(len(other.values) == len(first.values) for other in others):
+            return cls(np.mean([x.values for x in (first, *others)], axis=0))
+        return cls.exactly(float(np.mean([x.mean for x in (first, *others)])))
 
     @property
     def mean(self) -> float:

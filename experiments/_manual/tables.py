@@ -183,7 +183,7 @@ def _known_answer(results: Results) -> Table:
         for method in ("erm_oracle", "mixup_optimum")
     )
     formula = dataclasses.replace(erm, mean=known_answer(erm.x, 0.25), std=0 * erm.std)
-    shown = np.flatnonzero(np.isin(erm.x, (4, 32, 1024)))
+    shown = np.flatnonzero(np.isin(erm.x, (4, 32, 1024))).tolist()
     curves = {"ERM interpolator, oracle T": erm, "Its formula": formula, "Mixup optimum": mixup}
     body = [[name, *map(found.cell, shown)] for name, found in curves.items()]
     return Table(
