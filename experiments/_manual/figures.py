@@ -20,7 +20,7 @@ from experiments._study.reports import gaussian_caption
 from tsmix._src.plots.colours import BLUE, GREY, RED
 
 _COLOURS = {"erm+ts": RED, "mixup": BLUE, "2-mixup": "#67a9cf", "4-mixup": "#1b7837"}
-_TITLES = "Published", "Ours, scored as the authors' code does", "Ours, converged temperature"
+_TITLES = "Published", "Ours, as the authors' code", "Ours, converged temperature"
 
 
 def table_2_figure(results: Results) -> Figure:
@@ -36,10 +36,11 @@ def table_2_figure(results: Results) -> Figure:
         ax.set(title=title, yscale="log", xlabel="μ (the overlap grows to the right)")
         ax.set_xticks(range(len(MUS)), list(map(str, MUS)))
     panels[0].set_yticks([0.2, 0.5, 1, 2, 5], ["0.2", "0.5", "1", "2", "5"])
+    panels[0].minorticks_off()
     panels[0].set_ylabel("Test NLL")
     panels[-1].legend(loc="upper left", frameon=False, ncols=2)
     caption = gaussian_caption(results["gaussian"]["config"])
-    figure.supxlabel(f"Bars are standard deviations over seeds. Ours: {caption}", size="small")
+    figure.supxlabel(f"{caption} Bars are standard deviations over seeds.", size="small")
     return figure
 
 

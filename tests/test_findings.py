@@ -1,0 +1,91 @@
+"""What docs/reproduction.md says in prose follows from the rows, read without the builder."""
+
+import functools
+import itertools
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+DOCS = Path(__file__).parent.parent / "docs"
+MUS = 0.25, 0.05, 0.01
+DATASETS = "cifar10", "cifar100", "svhn", "fashion_mnist"
+IMAGES = list(itertools.product(DATASETS, (0.0, 0.25, 0.5)))
+COIN_FLIP = np.log(2)
+
+
+@functools.cache
+def rows_of(study):
+    return json.loads((DOCS / "results" / study / "results.json").read_text())["rows"]
+
+
+def mean(setting, model, key="nll", *, protocol="standard", labels=None, study="gaussian"):
+    method, _, scaled = model.partition("+")
+    wanted = {"method": method, "scaled": bool(scaled), "protocol": protocol}
+    if isinstance(setting, tuple):
+        study, wanted["noise"] = setting
+    else:
+        wanted["mu"] = setting
+    rows = [row for row in rows_of(study) if wanted.items() <= row.items()]
+    assert rows
+    return np.mean([(row["by_calibration_labels"][labels] if labels else row)[key] for row in rows])
+
+
+def wins(model, rival, settings, key="nll"):
+    return [x for x in settings if mean(x, model, key) < mean(x, rival, key)]
+
+
+@pytest.fixture(scope="module")
+def page():
+    return " ".join((DOCS / "reproduction.md").read_text("utf-8").split())
+
+
+def test_unscaled_mixup_against_scaled_erm(page):
+    count = len(wins("mixup", "erm+ts", IMAGES))
+    assert f"Its NLL is below ERM + TS's in {count} of the 12 image settings" in page
+    assert all(mean(mu, "erm+ts") < mean(mu, "mixup") > COIN_FLIP for mu in MUS[1:])
+    count = len(wins("erm+ts", "mixup", IMAGES, "ece"))
+    assert f"lower ECE at every μ, and in {count} of the 12 image settings" in page
+    assert wins("erm+ts", "mixup", MUS, "ece") == list(MUS)
+
+
+def test_scaled_mixup_against_scaled_erm(page):
+    settings = [*IMAGES, 0.25, 0.05]
+    assert "in all 12 image settings, and at μ = 0.25 and 0.05" in page
+    assert wins("mixup+ts", "erm+ts", settings) == settings
+    assert [mean(0.01, x) for x in ("erm+ts", "mixup+ts")] == pytest.approx([COIN_FLIP] * 2, 0.01)
+    count = len(wins("mixup+ts", "erm+ts", IMAGES, "ece"))
+    assert f"the lower of the two in only {count} of the 12" in page
+
+
+def test_where_a_temperature_harms_mixup(page):
+    harmed = wins("mixup", "mixup+ts", IMAGES)
+    assert f"raises Mixup's NLL in {len(harmed)} of the 12,** both at 25% noise" in page
+    for setting in harmed:
+        assert setting[1] == 0.25
+        assert mean(setting, "mixup+ts", labels="clean") < mean(setting, "mixup")
+
+
+def test_mixup_is_the_more_accurate_on_images(page):
+    assert "the more accurate model in every image setting" in page
+    assert wins("erm", "mixup", IMAGES, "accuracy") == IMAGES
+
+
+@pytest.mark.parametrize("dataset", DATASETS)
+@pytest.mark.parametrize("model", ["erm+ts", "mixup+ts"])
+def test_what_clean_calibration_labels_gain(page, dataset, model):
+    def gain(noise, key):
+        noisy, clean = (mean((dataset, noise), model, key, labels=x) for x in ("noisy", "clean"))
+        return noisy - clean
+
+    assert "by 0.05 at most. They lower the ECE in every setting" in page
+    assert max(gain(0.25, "nll"), gain(0.5, "nll")) <= 0.05
+    assert min(gain(0.25, "ece"), gain(0.5, "ece")) > 0
+
+
+def test_the_codes_temperature_and_batch_norm(page):
+    assert "stops near 1.1" in page and "the code's way raises ERM's NLL" in page
+    for setting in (*MUS, *IMAGES):
+        assert 1.05 < mean(setting, "erm+ts", "temperature", protocol="paper") < 1.15
+    assert all(mean(mu, "erm", protocol="paper") > mean(mu, "erm") for mu in MUS[1:])
