@@ -20,13 +20,13 @@ def rows_of(study):
     return json.loads((DOCS / "results" / study / "results.json").read_text())["rows"]
 
 
-def mean(setting, model, key="nll", *, protocol="standard", labels=None, study="gaussian"):
+def mean(setting, model, key="nll", *, protocol="standard", labels=None):
     method, _, scaled = model.partition("+")
     wanted = {"method": method, "scaled": bool(scaled), "protocol": protocol}
     if isinstance(setting, tuple):
         study, wanted["noise"] = setting
     else:
-        wanted["mu"] = setting
+        study, wanted["mu"] = "gaussian", setting
     rows = [row for row in rows_of(study) if wanted.items() <= row.items()]
     assert rows
     return np.mean([(row["by_calibration_labels"][labels] if labels else row)[key] for row in rows])
@@ -89,3 +89,11 @@ def test_the_codes_temperature_and_batch_norm(page):
     for setting in (*MUS, *IMAGES):
         assert 1.05 < mean(setting, "erm+ts", "temperature", protocol="paper") < 1.15
     assert all(mean(mu, "erm", protocol="paper") > mean(mu, "erm") for mu in MUS[1:])
+
+
+def test_what_the_short_runs_have_fitted(page):
+    assert "ERM already fits its training labels" in page
+    assert all(mean(mu, "erm", "train_accuracy") > 0.99 for mu in MUS)
+    for mu, published in ((0.05, 3.733), (0.01, 4.298)):
+        assert mean(mu, "4-mixup", "train_accuracy") < 0.8
+        assert mean(mu, "erm+ts", protocol="paper") < published

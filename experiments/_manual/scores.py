@@ -92,7 +92,6 @@ def published_score(setting: Setting, model: str, metric: str) -> Estimate:
 class Measured:
     results: Results
     protocol: str
-    gaussian: str = "gaussian"  # the folder of the Gaussian runs
 
     def __call__(self, setting: Setting, model: str, metric: str) -> Estimate:
         key = ACE[self.protocol] if metric == "ace" else metric
@@ -103,7 +102,7 @@ class Measured:
         if isinstance(setting, tuple):
             name, keys = setting[0], {"noise": setting[1]}
         else:
-            name, keys = self.gaussian, {"mu": setting}
+            name, keys = "gaussian", {"mu": setting}
         method, scaled = _parse(model)
         wanted = {**keys, "method": method, "scaled": scaled, "protocol": self.protocol}
         rows = [row for row in self.results[name]["rows"] if wanted.items() <= row.items()]

@@ -18,7 +18,6 @@ from experiments._manual.scores import (
     Setting,
     image_settings,
     model_label,
-    published_score,
     setting_label,
     sources,
 )
@@ -29,7 +28,6 @@ from experiments._theory.report import known_answer
 from tsmix._src.cli.tables import Report, Table
 
 TABLE_2_MODELS = ("erm+ts", "mixup", "2-mixup", "4-mixup")
-LONG_RUN = "gaussian-200-epochs"
 
 
 def tables(results: Results) -> dict[str, Report]:
@@ -40,7 +38,7 @@ def tables(results: Results) -> dict[str, Report]:
         "gaussian-claims": [claims_table("The Gaussians (Section 5.1)", GAUSSIAN_CLAIMS, results)],
         "image-claims": [claims_table("Label noise (Section 5.2)", IMAGE_CLAIMS, results)],
         "table-2": [_table_2(results), reduced],
-        "longer-training": [_longer_training(results)],
+        "training-fit": [_training_fit(results)],
         "differences": [_differences(results)],
         "converged": [_converged(results)],
         "calibration-labels": [_calibration_labels(results)],
@@ -62,7 +60,7 @@ def _headline(results: Results) -> Table:
 
 def _runs(results: Results) -> Table:
     body = []
-    for name, title in {"gaussian": "Gaussians", LONG_RUN: "Gaussians, long", **DATASETS}.items():
+    for name, title in {"gaussian": "Gaussians", **DATASETS}.items():
         config, rows = results[name]["config"], results[name]["rows"]
         erm = [row for row in rows if row["method"] == "erm"]
         fewest, most = (pick(row["epochs"] for row in erm) for pick in (min, max))
@@ -95,21 +93,14 @@ def _table_2(results: Results) -> Table:
     return Table("Table 2: as published, and ours under each protocol", ["", *names], body)
 
 
-def _longer_training(results: Results) -> Table:
-    body = []
-    for model in ("erm+ts", "4-mixup"):
-        for name in ("gaussian", LONG_RUN):
-            paper, standard = (
-                Measured(results, protocol, name).rows(0.01, model)[0]
-                for protocol in ("paper", "standard")
-            )
-            scores = [row[key] for key in ("nll", "ece") for row in (paper, standard)]
-            cells = [f"{x:.3f}" for x in (standard["train_accuracy"], *scores)]
-            body.append([f"{model_label(model)}, {paper['epochs']} epochs", *cells])
-        nll, ece = (published_score(0.01, model, key).text() for key in ("nll", "ece"))
-        body.append([f"{model_label(model)}, published", "", nll, "", ece, ""])
-    header = "", "Training accuracy", "NLL: paper", "standard", "ECE: paper", "standard"
-    return Table("μ = 0.01, seed 0", header, body)
+def _training_fit(results: Results) -> Table:
+    score = Measured(results, "standard")
+    methods = [model.removesuffix("+ts") for model in TABLE_2_MODELS]
+    body = [
+        [setting_label(mu), *(score(mu, method, "train_accuracy").text() for method in methods)]
+        for mu in MUS
+    ]
+    return Table("Accuracy on the training points", ["", *map(model_label, methods)], body)
 
 
 def _differences(results: Results) -> Table:
