@@ -44,6 +44,7 @@ def page():
 def test_unscaled_mixup_against_scaled_erm(page):
     count = len(wins("mixup", "erm+ts", IMAGES))
     assert f"Its NLL is below ERM + TS's in {count} of the 12 image settings" in page
+    assert wins("mixup", "erm+ts", MUS) == [0.25]
     assert all(mean(mu, "erm+ts") < mean(mu, "mixup") > COIN_FLIP for mu in MUS[1:])
     count = len(wins("erm+ts", "mixup", IMAGES, "ece"))
     assert f"lower ECE at every μ, and in {count} of the 12 image settings" in page
@@ -97,3 +98,8 @@ def test_what_the_short_runs_have_fitted(page):
     for mu, published in ((0.05, 3.733), (0.01, 4.298)):
         assert mean(mu, "4-mixup", "train_accuracy") < 0.8
         assert mean(mu, "erm+ts", protocol="paper") < published
+
+
+def test_no_verdict_goes_against_the_papers_protocol(page):
+    assert "Each claim that we tested holds" in page
+    assert "| does not hold |" not in page and "only under the standard protocol |" not in page
