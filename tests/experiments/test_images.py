@@ -85,18 +85,19 @@ def test_clean_calibration_changes_only_the_temperature(finished, command, pytho
     assert scaled["temperature"] == pytest.approx(expected, rel=1e-4)
 
 
-def test_erm_goes_on_only_while_it_does_not_fit(command, python, tmp_path):
-    flags = ["--noise", "0.5", "--learning-rate", "1e-6", "--out", tmp_path]
-    run = python("-m", "experiments.benchmarks", *command, *flags)
+def test_erm_goes_on_only_while_it_does_not_fit(command, tmp_path, capsys):
+    flags = ["--noise", "0.5", "--learning-rate", "1e-6", "--out", str(tmp_path)]
+    assert benchmarks.main([*command, *flags]) == 0
     epochs = {row["method"]: row.get("epochs") for row in results(tmp_path)["rows"]}
     assert epochs == {"erm": 48, "mixup": 16, "uniform": None}
-    assert "ERM fits under 99% of its training labels" in run.stdout
+    assert "ERM fits under 99% of its training labels" in capsys.readouterr().out
 
 
-def test_the_paper_preset_prints_its_cost_first(command, python, tmp_path):
+def test_the_paper_preset_prints_its_cost_first(command, tmp_path, capsys):
     flags = ["--preset", "paper", "--epochs", "1", "--seeds", "1", "--noise", "0"]
-    run = python("-m", "experiments.benchmarks", *command, *flags, "--out", tmp_path)
-    assert 0 < run.stderr.index("Estimated cost here") < run.stderr.index("epoch 1/1")
+    assert benchmarks.main([*command, *flags, "--out", str(tmp_path)]) == 0
+    progress = capsys.readouterr().err
+    assert 0 < progress.index("Estimated cost here") < progress.index("epoch 1/1")
 
 
 def test_gaps_are_taken_on_spheres():

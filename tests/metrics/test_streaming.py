@@ -58,12 +58,17 @@ def test_psum_merges_devices_with_soft_labels():
 
 
 def test_a_hundred_million_rows():
-    """Fifty thousand additions of one batch: rounding errors all lean the same way."""
-    logits, labels = reference.predictions(0, rows=2000)
+    """Twenty thousand additions of one batch: rounding errors all lean the same way."""
+    logits, labels = reference.predictions(0, rows=5000)
     batch = tsmix.update_metrics(tsmix.init_metrics(), logits, labels)
-    state = jax.lax.fori_loop(1, 50_000, lambda _, total: tsmix.merge_metrics(total, batch), batch)
+
+    def add_up(batch):
+        return jax.lax.fori_loop(1, 20_000, lambda _, x: tsmix.merge_metrics(x, batch), batch)
+
+    # Optimised as in a user's program; the suite's quickly compiled code is three times as slow.
+    state = jax.jit(add_up, compiler_options={"xla_backend_optimization_level": 3})(batch)
     chex.assert_trees_all_equal_shapes_and_dtypes(state, tsmix.init_metrics())
-    assert_metrics(state, logits, labels, repeats=50_000)
+    assert_metrics(state, logits, labels, repeats=20_000)
     for _ in range(6):
         state = tsmix.merge_metrics(state, state)
     assert tsmix.compute_metrics(state)["n"] == 6_400_000_000
