@@ -160,6 +160,7 @@ def port():
         return server.getsockname()[1]
 
 
+@pytest.mark.slow
 def test_two_processes_take_over_from_one_and_stop_together(
     start, stopped, undisturbed, port, tmp_path
 ):
