@@ -20,13 +20,13 @@ def rows_of(study):
     return json.loads((DOCS / "results" / study / "results.json").read_text())["rows"]
 
 
-def mean(setting, model, key="nll", *, protocol="standard", labels=None):
+def mean(setting, model, key="nll", *, protocol="standard", labels=None, study="gaussian", **keys):
     method, _, scaled = model.partition("+")
-    wanted = {"method": method, "scaled": bool(scaled), "protocol": protocol}
+    wanted = {"method": method, "scaled": bool(scaled), "protocol": protocol, **keys}
     if isinstance(setting, tuple):
         study, wanted["noise"] = setting
     else:
-        study, wanted["mu"] = "gaussian", setting
+        wanted["mu"] = setting
     rows = [row for row in rows_of(study) if wanted.items() <= row.items()]
     assert rows
     return np.mean([(row["by_calibration_labels"][labels] if labels else row)[key] for row in rows])
@@ -98,6 +98,23 @@ def test_what_the_short_runs_have_fitted(page):
     for mu, published in ((0.05, 3.733), (0.01, 4.298)):
         assert mean(mu, "4-mixup", "train_accuracy") < 0.8
         assert mean(mu, "erm+ts", protocol="paper") < published
+
+
+def test_what_the_full_training_changes(page):
+    short = functools.partial(mean, 0.01, seed=0)
+    long = functools.partial(short, study="gaussian-200-epochs")
+    assert "both NLLs within one published standard deviation" in page
+    assert long("erm+ts", protocol="paper") == pytest.approx(4.298, abs=0.564)
+    assert long("4-mixup", protocol="paper") == pytest.approx(0.744, abs=0.025)
+    assert long("erm+ts", protocol="paper") > short("erm+ts", protocol="paper")
+    for run in (short, long):
+        assert run("4-mixup", protocol="paper") < run("erm+ts", protocol="paper")
+        assert run("4-mixup") > run("erm+ts") == pytest.approx(COIN_FLIP, abs=0.002)
+
+    assert "its ECE has risen to about the published one" in page
+    before, after = (run("4-mixup", "ece", protocol="paper") for run in (short, long))
+    assert before < after == pytest.approx(0.102, abs=0.030)
+    assert long("4-mixup", "train_accuracy") > 0.8
 
 
 def test_no_verdict_goes_against_the_papers_protocol(page):

@@ -14,7 +14,7 @@ from PIL import Image, PngImagePlugin
 
 from experiments._gap.report import gap_outputs
 from experiments._manual.figures import label_noise_figure, table_2_figure
-from experiments._manual.scores import DATASETS, Results
+from experiments._manual.scores import DATASETS, LONG_RUN, Results
 from experiments._manual.tables import tables
 from experiments._study.folder import read_results
 from experiments._study.outputs import DPI
@@ -29,7 +29,7 @@ _OUTPUTS = {
     "logit_gap": gap_outputs,
     "theory": theory_outputs,
 }
-_NEEDED = ("gaussian", "theory", *DATASETS)
+_NEEDED = ("gaussian", LONG_RUN, "theory", *DATASETS)
 _PLACE = re.compile(r"(?s)<!-- table: ([\w-]+) -->\n.*?<!-- end -->")
 # Pixels change with matplotlib's version, so a figure instead records what it was drawn from.
 _DIGEST = "results-sha256"

@@ -9,6 +9,7 @@ from experiments._manual.scores import (
     DATASETS,
     MUS,
     NOISE,
+    SOURCE_TITLES,
     Estimate,
     Measured,
     Results,
@@ -20,13 +21,12 @@ from experiments._study.reports import gaussian_caption
 from tsmix._src.plots.colours import BLUE, GREY, RED
 
 _COLOURS = {"erm+ts": RED, "mixup": BLUE, "2-mixup": "#67a9cf", "4-mixup": "#1b7837"}
-_TITLES = "Published", "Ours, as the authors' code", "Ours, converged temperature"
 
 
 def table_2_figure(results: Results) -> Figure:
     figure = Figure(figsize=(10, 3.9), layout="constrained")
     panels, ours = figure.subplots(1, 3, sharey=True), Measured(results, "standard")
-    for ax, title, score in zip(panels, _TITLES, sources(results).values(), strict=True):
+    for ax, title, score in zip(panels, SOURCE_TITLES, sources(results).values(), strict=True):
         for index, model in enumerate(TABLE_2_MODELS):
             x = [place + 0.04 * (index - 1.5) for place in range(len(MUS))]
             nll = [score(mu, model, "nll") for mu in MUS]

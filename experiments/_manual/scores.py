@@ -15,6 +15,8 @@ Setting: TypeAlias = float | tuple[str, float]
 # Each results.json, by the name of its folder.
 Results: TypeAlias = Mapping[str, Mapping[str, Any]]
 
+LONG_RUN = "gaussian-200-epochs"
+SOURCE_TITLES = "Published", "Ours, as the authors' code", "Ours, converged temperature"
 MUS = (0.25, 0.05, 0.01)
 NOISE = (0.0, 0.25, 0.5)
 PAPER_DATASETS = ("cifar10", "cifar100", "svhn")
@@ -92,6 +94,7 @@ def published_score(setting: Setting, model: str, metric: str) -> Estimate:
 class Measured:
     results: Results
     protocol: str
+    gaussian: str = "gaussian"  # the folder of the Gaussian runs
 
     def __call__(self, setting: Setting, model: str, metric: str) -> Estimate:
         key = ACE[self.protocol] if metric == "ace" else metric
@@ -102,7 +105,7 @@ class Measured:
         if isinstance(setting, tuple):
             name, keys = setting[0], {"noise": setting[1]}
         else:
-            name, keys = "gaussian", {"mu": setting}
+            name, keys = self.gaussian, {"mu": setting}
         method, scaled = _parse(model)
         wanted = {**keys, "method": method, "scaled": scaled, "protocol": self.protocol}
         rows = [row for row in self.results[name]["rows"] if wanted.items() <= row.items()]
@@ -116,6 +119,7 @@ class Measured:
 
 
 def sources(results: Results) -> dict[str, Scores]:
+    """In the order of SOURCE_TITLES."""
     ours = {protocol: Measured(results, protocol) for protocol in ("paper", "standard")}
     return {"published": published_score, **ours}
 

@@ -9,15 +9,18 @@ import numpy as np
 from experiments._manual.claims import GAUSSIAN_CLAIMS, IMAGE_CLAIMS, claims_table
 from experiments._manual.scores import (
     DATASETS,
+    LONG_RUN,
     MUS,
     NOISE,
     PAPER_DATASETS,
+    SOURCE_TITLES,
     Estimate,
     Measured,
     Results,
     Setting,
     image_settings,
     model_label,
+    published_score,
     setting_label,
     sources,
 )
@@ -39,6 +42,7 @@ def tables(results: Results) -> dict[str, Report]:
         "image-claims": [claims_table("Label noise (Section 5.2)", IMAGE_CLAIMS, results)],
         "table-2": [_table_2(results), reduced],
         "training-fit": [_training_fit(results)],
+        "longer-training": [_longer_training(results)],
         "differences": [_differences(results)],
         "converged": [_converged(results)],
         "calibration-labels": [_calibration_labels(results)],
@@ -54,13 +58,13 @@ def _headline(results: Results) -> Table:
         ]
         for mu, model in itertools.product((0.25, 0.01), ("erm+ts", "mixup", "4-mixup"))
     ]
-    header = "", "Published", "Ours, as the authors' code", "Ours, converged temperature"
+    header = "", *SOURCE_TITLES
     return Table("Test NLL of ResNeXt-50 on two Gaussians; a coin flip has 0.69", header, body)
 
 
 def _runs(results: Results) -> Table:
     body = []
-    for name, title in {"gaussian": "Gaussians", **DATASETS}.items():
+    for name, title in {"gaussian": "Gaussians", LONG_RUN: "Gaussians, long", **DATASETS}.items():
         config, rows = results[name]["config"], results[name]["rows"]
         erm = [row for row in rows if row["method"] == "erm"]
         fewest, most = (pick(row["epochs"] for row in erm) for pick in (min, max))
@@ -100,7 +104,26 @@ def _training_fit(results: Results) -> Table:
         [setting_label(mu), *(score(mu, method, "train_accuracy").text() for method in methods)]
         for mu in MUS
     ]
-    return Table("Accuracy on the training points", ["", *map(model_label, methods)], body)
+    epochs = results["gaussian"]["config"]["epochs"]
+    title = f"Accuracy on the training points, after {epochs} epochs"
+    return Table(title, ["", *map(model_label, methods)], body)
+
+
+def _longer_training(results: Results) -> Table:
+    body = []
+    for model in ("erm+ts", "4-mixup"):
+        for name in ("gaussian", LONG_RUN):
+            paper, standard = (
+                Measured(results, protocol, name).rows(0.01, model)[0]
+                for protocol in ("paper", "standard")
+            )
+            scores = [row[key] for key in ("nll", "ece") for row in (paper, standard)]
+            cells = [f"{x:.3f}" for x in (standard["train_accuracy"], *scores)]
+            body.append([f"{model_label(model)}, {paper['epochs']} epochs", *cells])
+        nll, ece = (published_score(0.01, model, key).text() for key in ("nll", "ece"))
+        body.append([f"{model_label(model)}, published", "", nll, "", ece, ""])
+    header = "", "Training accuracy", "NLL: paper", "standard", "ECE: paper", "standard"
+    return Table("μ = 0.01, seed 0", header, body)
 
 
 def _differences(results: Results) -> Table:
