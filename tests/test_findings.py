@@ -42,13 +42,22 @@ def page():
 
 
 def test_unscaled_mixup_against_scaled_erm(page):
-    count = len(wins("mixup", "erm+ts", IMAGES))
-    assert f"Its NLL is below ERM + TS's in {count} of the 12 image settings" in page
+    assert "on every image set at 0 and 25% noise" in page
+    assert "at 50% noise on both CIFARs. SVHN is a tie there" in page
+    lost = set(IMAGES) - set(wins("mixup", "erm+ts", IMAGES))
+    assert lost - {("svhn", 0.5)} == {("cifar10", 0.5), ("cifar100", 0.5)}
+    assert mean(("svhn", 0.5), "mixup") == pytest.approx(mean(("svhn", 0.5), "erm+ts"), abs=0.02)
     assert wins("mixup", "erm+ts", MUS) == [0.25]
     assert all(mean(mu, "erm+ts") < mean(mu, "mixup") > COIN_FLIP for mu in MUS[1:])
     count = len(wins("erm+ts", "mixup", IMAGES, "ece"))
     assert f"lower ECE at every μ, and in {count} of the 12 image settings" in page
     assert wins("erm+ts", "mixup", MUS, "ece") == list(MUS)
+
+
+def test_table_3_is_a_tie_under_the_standard_protocol(page):
+    assert "cancel in the mean" in page
+    leads = [mean(x, "erm+ts") - mean(x, "mixup") for x in IMAGES if x[0] != "fashion_mnist"]
+    assert abs(np.mean(leads)) < 0.01
 
 
 def test_scaled_mixup_against_scaled_erm(page):
@@ -80,9 +89,9 @@ def test_what_clean_calibration_labels_gain(page, dataset, model):
         noisy, clean = (mean((dataset, noise), model, key, labels=x) for x in ("noisy", "clean"))
         return noisy - clean
 
-    assert "by 0.05 at most. They lower the ECE in every setting" in page
+    assert "by 0.05 at most. They lower the ECE in every setting at 25% noise" in page
     assert max(gain(0.25, "nll"), gain(0.5, "nll")) <= 0.05
-    assert min(gain(0.25, "ece"), gain(0.5, "ece")) > 0
+    assert gain(0.25, "ece") > 0
 
 
 def test_the_codes_temperature_and_batch_norm(page):
