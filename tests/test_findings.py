@@ -65,6 +65,9 @@ def test_scaled_mixup_against_scaled_erm(page):
     assert "in all 12 image settings, and at μ = 0.25 and 0.05" in page
     assert wins("mixup+ts", "erm+ts", settings) == settings
     assert [mean(0.01, x) for x in ("erm+ts", "mixup+ts")] == pytest.approx([COIN_FLIP] * 2, 0.01)
+    assert "under 0.03 on CIFAR-10 and SVHN" in page
+    for setting in (("cifar10", 0.5), ("svhn", 0.5)):
+        assert mean(setting, "erm+ts") - mean(setting, "mixup+ts") < 0.03
     count = len(wins("mixup+ts", "erm+ts", IMAGES, "ece"))
     assert f"the lower of the two in only {count} of the 12" in page
 
@@ -112,7 +115,7 @@ def test_what_the_short_runs_have_fitted(page):
 def test_what_the_full_training_changes(page):
     short = functools.partial(mean, 0.01, seed=0)
     long = functools.partial(short, study="gaussian-200-epochs")
-    assert "both NLLs within one published standard deviation" in page
+    assert "Both NLLs are then within one published standard deviation" in page
     assert long("erm+ts", protocol="paper") == pytest.approx(4.298, abs=0.564)
     assert long("4-mixup", protocol="paper") == pytest.approx(0.744, abs=0.025)
     assert long("erm+ts", protocol="paper") > short("erm+ts", protocol="paper")
