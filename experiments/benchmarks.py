@@ -8,7 +8,7 @@ from typing import Any
 
 from experiments._study import execution, options
 from experiments._study.process import tune_process
-from tsmix._src.cli.command import Parser, integer, number, run_command
+from tsmix._src.console.command import Parser, integer, number, run_command
 
 _QUICK = {"model": "resnext14", "epochs": 16, "seeds": 1, "batch_size": 100}
 _QUICK_IMAGES = 10_000
@@ -76,7 +76,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         images = ImageSettings(flags.dataset, noise, flags.clean_calibration, flags.image_size)
         run_image_study(out, dataset, limit, images, settings, execution.start(flags))
 
-    return run_command(study)
+    return run_command(parser, study)
 
 
 if __name__ == "__main__":

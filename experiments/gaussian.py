@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from experiments._study import execution, options
 from experiments._study.process import tune_process
-from tsmix._src.cli.command import Parser, number, run_command
+from tsmix._src.console.command import Parser, number, run_command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         run_gaussian_study(out, mus, settings, execution.start(flags))
 
-    return run_command(study)
+    return run_command(parser, study)
 
 
 if __name__ == "__main__":

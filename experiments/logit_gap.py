@@ -7,7 +7,7 @@ from pathlib import Path
 from experiments._study.methods import parse_method
 from experiments._study.options import add_data_dir_flag
 from experiments._study.process import tune_process
-from tsmix._src.cli.command import Parser, integer, number, run_command
+from tsmix._src.console.command import Parser, integer, number, run_command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         out = flags.out or flags.studies[0] / "logit-gap"
         run_gap_study(out, flags.studies, flags.data_dir, settings)
 
-    return run_command(measure)
+    return run_command(parser, measure)
 
 
 if __name__ == "__main__":

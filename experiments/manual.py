@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from tsmix._src.cli.command import Parser, run_command
+from tsmix._src.console.command import Parser, run_command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             rewrite()
             print(path)
 
-    return run_command(build, stopped="No file was left half written.")
+    return run_command(parser, build, stopped="No file was left half written.")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from tsmix._src.cli.command import Parser, run_command
+from tsmix._src.console.command import Parser, run_command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise ValueError(f"{out} is not from experiments.gaussian or experiments.benchmarks")
         results.publish(out)
 
-    return run_command(report)
+    return run_command(parser, report)
 
 
 if __name__ == "__main__":

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Sequence
 
 from experiments._study.allocator import keep_freed_memory
-from tsmix._src.cli.command import Parser, integer, run_command
-from tsmix._src.cli.tables import Table, markdown, print_report
+from tsmix._src.console.command import Parser, integer, run_command
+from tsmix._src.console.tables import Table, markdown, print_report
 
 _PARTS = ("library", "commands", "step", "images", "run")
 
@@ -49,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             print_report(report)
 
-    return run_command(benchmark)
+    return run_command(parser, benchmark)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from experiments._study.process import tune_process
-from tsmix._src.cli.command import Parser, integer, number, run_command
+from tsmix._src.console.command import Parser, integer, number, run_command
 
 _TRAINED_K = (2, 8, 32)
 
@@ -60,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             flags.out, Grid(dims, ks, alphas, trained_ks, flags.seeds, flags.per_class)
         )
 
-    return run_command(study)
+    return run_command(parser, study)
 
 
 if __name__ == "__main__":

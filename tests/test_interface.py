@@ -10,12 +10,13 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 FACES = ["tsmix", *sorted(f"tsmix.{p.stem}" for p in (ROOT / "tsmix").glob("[a-z]*.py"))]
 LAYERS = [
-    {"atomic", "blocks", "checks", "rowwise", "status"},
+    {"atomic", "blocks", "checks", "console", "rowwise", "status"},
     {"losses", "simplex", "logits"},
     {"temperature", "temperature_solver", "mixing"},
     {"calibrators", "metrics"},
     {"models", "data"},
     {"training", "plots", "io", "theory", "diagnosis"},
+    {"report"},
     {"cli"},
 ]
 

@@ -11,7 +11,7 @@ from experiments._study.outputs import Outputs
 from experiments._study.protocols import Row
 from experiments._study.reports import image_caption, percent
 from experiments._study.summary import method_label, spread
-from tsmix._src.cli.tables import Table
+from tsmix._src.console.tables import Table
 
 
 def gap_outputs(results: Mapping[str, Any]) -> Outputs:

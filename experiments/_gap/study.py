@@ -14,9 +14,9 @@ from experiments._study.image_study import image_problem
 from experiments._study.protocols import Row
 from experiments._study.runs import build_model
 from tsmix import data, training
-from tsmix._src.cli.command import note
-from tsmix._src.cli.progress import Meter, meter
-from tsmix._src.cli.tables import print_report
+from tsmix._src.console.command import note
+from tsmix._src.console.progress import Meter, meter
+from tsmix._src.console.tables import print_report
 
 _BATCH = 500
 

@@ -21,7 +21,7 @@ from experiments._study.outputs import DPI
 from experiments._study.results import study_outputs
 from experiments._theory.figures import theory_outputs
 from tsmix._src.atomic import replacing, write_text
-from tsmix._src.cli.tables import Report, markdown
+from tsmix._src.console.tables import Report, markdown
 
 _OUTPUTS = {
     "gaussian": study_outputs,

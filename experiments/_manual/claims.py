@@ -17,7 +17,7 @@ from experiments._manual.scores import (
     image_settings,
     sources,
 )
-from tsmix._src.cli.tables import Table
+from tsmix._src.console.tables import Table
 
 # Pairs in which the first should be the smaller.
 Pairs = Sequence[tuple[Estimate, Estimate]]

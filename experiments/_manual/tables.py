@@ -28,7 +28,7 @@ from experiments._study.reports import gaussian_caption
 from experiments._study.summary import Line
 from experiments._theory.curves import curve
 from experiments._theory.report import known_answer
-from tsmix._src.cli.tables import Report, Table
+from tsmix._src.console.tables import Report, Table
 
 TABLE_2_MODELS = ("erm+ts", "mixup", "2-mixup", "4-mixup")
 

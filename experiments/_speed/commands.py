@@ -10,8 +10,8 @@ import pyarrow.csv
 
 from experiments._speed.library import overconfident_model
 from experiments._speed.processes import seconds_and_gigabytes
-from tsmix._src.cli.command import note
-from tsmix._src.cli.tables import Table
+from tsmix._src.console.command import note
+from tsmix._src.console.tables import Table
 
 _CASES = (
     ("evaluate", 10_000, 10, "npz"),

@@ -7,7 +7,7 @@ import numpy as np
 
 from experiments._speed.timing import race
 from tsmix import data
-from tsmix._src.cli.tables import Table
+from tsmix._src.console.tables import Table
 
 _IMAGES = 73_257
 

@@ -12,7 +12,7 @@ import optax
 
 import tsmix
 from experiments._speed.timing import installed, race
-from tsmix._src.cli.tables import Table
+from tsmix._src.console.tables import Table
 
 Contenders = dict[str, Callable[[], Any]]
 _OURS: dict[str, Callable[..., Any]] = {

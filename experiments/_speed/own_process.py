@@ -10,8 +10,8 @@ import numpy as np
 
 from experiments._speed.processes import seconds_and_gigabytes
 from experiments._study.allocator import keep_freed_memory
-from tsmix._src.cli.command import note
-from tsmix._src.cli.tables import Table
+from tsmix._src.console.command import note
+from tsmix._src.console.tables import Table
 
 _SHAPE = 500, 32, 32, 3
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from tsmix._src.cli.command import note
+from tsmix._src.console.command import note
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ import optax
 from experiments._speed import breakdown
 from experiments._speed.timing import installed, race
 from tsmix import models, training
-from tsmix._src.cli.tables import Table
+from tsmix._src.console.tables import Table
 
 TORCH_LAYOUTS = ("PyTorch, default", "PyTorch, channels-last")
 _ADAM = optax.adam(1e-3)

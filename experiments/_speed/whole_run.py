@@ -13,9 +13,9 @@ import jax
 from experiments._study.gaussian_study import gaussian_problem
 from experiments._study.runs import adam
 from tsmix import models, training
-from tsmix._src.cli.command import note
-from tsmix._src.cli.progress import meter
-from tsmix._src.cli.tables import Table
+from tsmix._src.console.command import note
+from tsmix._src.console.progress import meter
+from tsmix._src.console.tables import Table
 
 _EPOCHS, _BATCH = 20, 500
 

@@ -6,7 +6,7 @@ import os
 import re
 import signal
 
-from tsmix._src.cli.command import integer, number
+from tsmix._src.console.command import integer, number
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments._study.methods import Method, parse_method
-from tsmix._src.cli.command import integer, number
+from tsmix._src.console.command import integer, number
 
 # Each name's class in tsmix.models, and its attributes.
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tsmix._src.atomic import replacing, write_text
-from tsmix._src.cli.tables import Report, markdown
+from tsmix._src.console.tables import Report, markdown
 
 if TYPE_CHECKING:  # matplotlib is slow to import
     from matplotlib.figure import Figure

@@ -7,7 +7,7 @@ from experiments._study import published
 from experiments._study.options import reductions
 from experiments._study.protocols import ACE, EXPLANATION, INTERPOLATES, Row
 from experiments._study.summary import REFERENCES, Line, lines, reduction_note, spread
-from tsmix._src.cli.tables import Report, Table
+from tsmix._src.console.tables import Report, Table
 
 
 def gaussian_report(config: Mapping[str, Any], rows: Sequence[Row]) -> Report:

@@ -10,8 +10,8 @@ from typing import Any
 from experiments._study import folder, reports
 from experiments._study.outputs import Outputs
 from experiments._study.protocols import PROTOCOLS, Row
-from tsmix._src.cli.command import note
-from tsmix._src.cli.tables import print_report
+from tsmix._src.console.command import note
+from tsmix._src.console.tables import print_report
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,8 +18,8 @@ from experiments._study.execution import Execution
 from experiments._study.methods import Method
 from experiments._study.options import Training
 from experiments._study.protocols import Row
-from tsmix._src.cli.command import note
-from tsmix._src.cli.progress import Meter, duration, meter
+from tsmix._src.console.command import note
+from tsmix._src.console.progress import Meter, duration, meter
 from tsmix._src.training.team import Team
 from tsmix.training import DivergenceError, Progress
 

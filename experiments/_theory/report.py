@@ -9,7 +9,7 @@ from scipy import special
 
 from experiments._study.protocols import Row
 from experiments._theory.curves import NAMES, TRAINED, UNTRAINED, curve
-from tsmix._src.cli.tables import Report, Table
+from tsmix._src.console.tables import Report, Table
 
 
 def known_answer(k: np.ndarray, alpha: float) -> np.ndarray:

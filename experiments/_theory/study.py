@@ -13,9 +13,9 @@ from experiments._theory.cell import TEST_POINTS, Cell, untrained_rows
 from experiments._theory.curves import TRAINED
 from experiments._theory.figures import theory_outputs
 from experiments._theory.networks import trained_rows
-from tsmix._src.cli.command import note
-from tsmix._src.cli.progress import meter
-from tsmix._src.cli.tables import print_report
+from tsmix._src.console.command import note
+from tsmix._src.console.progress import meter
+from tsmix._src.console.tables import print_report
 
 _MAX_K = 16_384  # the test logits are then half a gigabyte
 _MAX_TRAINED_K = 1024

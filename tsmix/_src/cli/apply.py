@@ -14,9 +14,8 @@ from tsmix._src.cli import files
 from tsmix._src.cli.calibrate import as_written, calibrated, class_order
 from tsmix._src.cli.fit import calibrator_facts
 from tsmix._src.cli.measure import KEYS, measure
-from tsmix._src.cli.output import before_and_after, show
-from tsmix._src.cli.progress import stage
-from tsmix._src.cli.tables import Table
+from tsmix._src.console.progress import stage
+from tsmix._src.console.tables import Table
 from tsmix._src.diagnosis.verdict import LABELS
 from tsmix._src.io.calibrator_files import load_with_classes
 from tsmix._src.io.predictions.columns import listing
@@ -25,6 +24,7 @@ from tsmix._src.io.predictions.load import hints, load_predictions
 from tsmix._src.io.predictions.options import ReadOptions
 from tsmix._src.io.predictions.sheet import Sheet
 from tsmix._src.io.predictions.source import STANDARD_STREAM, naming, open_sheet
+from tsmix._src.report.output import before_and_after, show
 
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".pq", ".npz", ".npy")
 

@@ -11,14 +11,14 @@ from tsmix._src.atomic import write_text
 from tsmix._src.cli import files
 from tsmix._src.cli.calibrate import class_order
 from tsmix._src.cli.measure import measure
-from tsmix._src.cli.output import figure, show
-from tsmix._src.cli.progress import stage
-from tsmix._src.cli.tables import Table
+from tsmix._src.console.progress import stage
+from tsmix._src.console.tables import Table
 from tsmix._src.diagnosis.diagnose import Diagnosis, diagnose
 from tsmix._src.diagnosis.verdict import LABELS
 from tsmix._src.io.predictions.contents import PredictionFile
 from tsmix._src.io.predictions.source import display_name, naming
 from tsmix._src.metrics.intervals import Interval
+from tsmix._src.report.output import figure, show
 from tsmix._src.status import FitStatus, status_name
 
 
@@ -57,7 +57,7 @@ def run(flags: argparse.Namespace) -> None:
     temperature = f"The temperature is {float(result.fit.temperature):.5g}. {status.message}"
     details = [*_tables(result, classes, flags), temperature]
     if flags.html is not None:
-        from tsmix._src.cli.page import diagnosis_page  # matplotlib is slow to import
+        from tsmix._src.report.page import diagnosis_page  # matplotlib is slow to import
 
         title = display_name(flags.file)
         write_text(flags.html, diagnosis_page(title, result, classes, [*details, *notes]))

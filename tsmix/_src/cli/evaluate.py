@@ -4,9 +4,9 @@ import argparse
 
 from tsmix._src.cli import files
 from tsmix._src.cli.measure import LEVEL, RESAMPLES, Measurement, measure
-from tsmix._src.cli.output import figure, show
-from tsmix._src.cli.tables import Table
+from tsmix._src.console.tables import Table
 from tsmix._src.io.predictions.source import naming
+from tsmix._src.report.output import figure, show
 
 _METRICS = {
     "accuracy": ("Accuracy", "first class wins a tie"),

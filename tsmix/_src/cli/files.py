@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tsmix._src.cli.progress import stage
+from tsmix._src.console.progress import stage
 from tsmix._src.io.predictions.contents import PredictionFile
 from tsmix._src.io.predictions.load import hints, load_predictions
 from tsmix._src.io.predictions.options import ReadOptions

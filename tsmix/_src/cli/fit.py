@@ -8,11 +8,11 @@ from tsmix._src.calibrators.calibrator import Calibrator, fit_calibrator
 from tsmix._src.cli import files
 from tsmix._src.cli.calibrate import calibrated
 from tsmix._src.cli.measure import measure
-from tsmix._src.cli.output import before_and_after, show
-from tsmix._src.cli.tables import Report
+from tsmix._src.console.tables import Report
 from tsmix._src.diagnosis.verdict import LABELS
 from tsmix._src.io.calibrator_files import save_with_classes
 from tsmix._src.io.predictions.source import naming
+from tsmix._src.report.output import before_and_after, show
 from tsmix._src.status import FitStatus, status_name
 
 

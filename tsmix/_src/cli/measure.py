@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from tsmix._src.blocks import row_blocks
-from tsmix._src.cli.progress import stage
+from tsmix._src.console.progress import stage
 from tsmix._src.io.predictions.contents import PredictionFile
 from tsmix._src.losses import cross_entropy
 from tsmix._src.metrics import scores

@@ -20,6 +20,7 @@ class PredictionFile:
     kept: np.ndarray
     counts: dict[str, int]
     reading: str
+    weights: np.ndarray | None = None
 
     def logits(self, rows: slice) -> np.ndarray:
         values = self.scores[rows].astype(np.float64)

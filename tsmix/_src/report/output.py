@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tsmix._src.atomic import strict_json
-from tsmix._src.cli.tables import Report, Table, print_report
+from tsmix._src.console.tables import Report, Table, print_report
 
 _JSON_FORMAT = 1
 

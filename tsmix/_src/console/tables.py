@@ -11,7 +11,7 @@ import rich.console
 import rich.table
 from rich.text import Text
 
-from tsmix._src.cli.command import printable
+from tsmix._src.console.command import printable
 
 _WIDTH = 100
 

@@ -10,8 +10,8 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from tsmix import __version__
-from tsmix._src.cli.command import printable
-from tsmix._src.cli.tables import Report, html_part
+from tsmix._src.console.command import printable
+from tsmix._src.console.tables import Report, html_part
 from tsmix._src.diagnosis.diagnose import Diagnosis
 from tsmix._src.diagnosis.held_out import RICHER
 from tsmix._src.diagnosis.verdict import LABELS

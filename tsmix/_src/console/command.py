@@ -4,9 +4,11 @@ import argparse
 import contextlib
 import math
 import os
+import re
 import signal
 import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -19,13 +21,28 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {printable(message)}\n")
 
+    def as_flags(self, message: str) -> str:
+        """Spells the library's `name` and `name="value"`, in backticks, as this command's flags."""
+        flags = {x.dest: x.option_strings[-1] for x in self._actions if x.option_strings}
+
+        def spell(match: re.Match[str]) -> str:
+            name, value = match[1], (match[2] or "True").strip("\"'")
+            if name not in flags:
+                return match[0]
+            joint = "=" if value.startswith("-") else " "  # or argparse would take it for a flag
+            return flags[name] + ("" if value == "True" else joint + value)
+
+        return re.sub(r"`(\w+)(?:=([^`]+))?`", spell, message)
+
 
 def run_command(
-    command: Callable[[], None], stopped: str = "The same command goes on from what was saved."
+    parser: Parser,
+    command: Callable[[], None],
+    stopped: str = "The same command goes on from what was saved.",
 ) -> int:
     """0 on success, 2 on bad input, 1 if training diverged, and 128 + N on signal N."""
     try:
-        with _plain_stops_and_warnings():
+        with _plain_stops_and_warnings(parser):
             command()
         sys.stdout.flush()
     except BrokenPipeError:  # as under `| head`; Python would complain again at exit
@@ -35,7 +52,9 @@ def run_command(
         cause = "out of memory" if isinstance(error, MemoryError) else str(error)
         if isinstance(error, OSError) and error.filename and error.strerror:
             cause = f"{error.filename}: {error.strerror}"
-        note(f"error: {printable(' '.join(cause.splitlines()))}")
+        if os.environ.get("TSMIX_DEBUG", "0") not in ("", "0"):
+            traceback.print_exc()
+        note(f"error: {_one_line(parser, cause)}")
         return 1 if isinstance(error, FloatingPointError) else 2
     except KeyboardInterrupt as stop:
         note(f"Stopped. {stopped}")
@@ -44,14 +63,18 @@ def run_command(
 
 
 @contextlib.contextmanager
-def _plain_stops_and_warnings() -> Iterator[None]:
+def _plain_stops_and_warnings(parser: Parser) -> Iterator[None]:
     """SIGTERM unwinds as Ctrl-C does, and a warning is one line."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
-        warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+        warnings.showwarning = lambda text, *_, **__: note(f"warning: {_one_line(parser, text)}")
         if threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, _terminate))
         yield
+
+
+def _one_line(parser: Parser, message: object) -> str:
+    return printable(parser.as_flags(" ".join(str(message).splitlines())))
 
 
 def _terminate(*_: object) -> NoReturn:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import rich.console
 import rich.progress
 
-from tsmix._src.cli.command import note
+from tsmix._src.console.command import note
 
 _SECONDS_BETWEEN_LINES = 15
 

@@ -1,0 +1,57 @@
+"""The flags that every command shares: its file, and how to read it."""
+
+import argparse
+import math
+
+from tsmix._src.console.command import integer, number
+
+_FILE = ".npz, .npy, CSV, TSV, JSON Lines or Parquet, gzipped or not; - is standard input"
+
+
+def add_input(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", metavar="FILE", help=_FILE)
+    add("--json", action="store_true", help="print one JSON object in place of the tables")
+    add("--bins", type=integer(1, 10_000), default=15, metavar="N", help="of the ECE (default: 15)")
+    add("--seed", type=integer(0), default=0, metavar="N", help="of resamples and folds")
+
+    add = parser.add_argument_group("how to read FILE, where its names do not say").add_argument
+    add("--kind", choices=("logits", "probs"), help="what the values are")
+    add("--score-columns", nargs="+", default=(), metavar="NAME", help="one per class; * matches")
+    add(
+        "--label-column",
+        dest="label_columns",
+        nargs="+",
+        default=(),
+        metavar="NAME",
+        help="the labels; several for one-hot rows or vote counts",
+    )
+    add("--labels", metavar="FILE", help="a file of its own that holds the labels")
+    add("--classes", nargs="+", default=(), metavar="NAME", help="the classes' names, in order")
+    add("--first-label", type=int, choices=(0, 1), default=0, help="what labels count from")
+
+    add = parser.add_argument_group("rows that cannot be used as they are").add_argument
+    add("--drop-missing", action="store_true", help="leave out rows with an empty, NA or NaN cell")
+    add(
+        "--missing-value",
+        action="append",
+        type=number(-math.inf, math.inf),
+        default=[],
+        metavar="X",
+        help="a number that marks a missing cell",
+    )
+    add(
+        "--ignore-label",
+        action="append",
+        default=[],
+        metavar="LABEL",
+        help="leave out rows with this label, such as -100",
+    )
+    add(
+        "--clip",
+        nargs="?",
+        type=number(1e-30, 0.1),
+        const=1e-6,
+        metavar="P",
+        help="raise every probability to at least P (default: 1e-6)",
+    )
