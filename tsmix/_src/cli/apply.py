@@ -68,7 +68,9 @@ def _read(path: str, sheet: Sheet, options: ReadOptions, classes: list[str]) -> 
     with stage("Reading") as progress:
         strict = dataclasses.replace(options, drop_missing=False, ignore_label=())
         try:
-            return load_predictions(path, sheet, strict, progress, known_classes=classes)
+            return load_predictions(
+                path, sheet, strict, progress, known_classes=classes, allow_impossible=True
+            )
         except ValueError:
             if options.labels is not None and not (options.drop_missing or options.ignore_label):
                 raise

@@ -23,9 +23,12 @@ def read_options(flags: argparse.Namespace) -> ReadOptions:
     return ReadOptions(**{x.name: getattr(flags, x.name) for x in dataclasses.fields(ReadOptions)})
 
 
-def read_labelled(path: str, options: ReadOptions) -> PredictionFile:
+def read_labelled(
+    path: str, options: ReadOptions, *, allow_impossible: bool = False
+) -> PredictionFile:
+    """`allow_impossible` lets a row give its true class probability 0."""
     with open_sheet(path, hints(options)) as sheet, stage("Reading") as progress:
-        return load_predictions(path, sheet, options, progress)
+        return load_predictions(path, sheet, options, progress, allow_impossible=allow_impossible)
 
 
 def require_all_classes(path: str, data: PredictionFile) -> None:

@@ -30,6 +30,7 @@ def load_predictions(
     *,
     labelled: bool = True,
     known_classes: Sequence[str] = (),
+    allow_impossible: bool = False,
 ) -> PredictionFile:
     """Without `labelled`, the labels are not read. `known_classes` help to find the columns."""
     with contextlib.ExitStack() as stack:
@@ -69,7 +70,9 @@ def load_predictions(
             )
             classes = found.classes or classes
     with naming(path):
-        return usable_rows(sheet, of_scores, matrix, found, classes, options, source)
+        return usable_rows(
+            sheet, of_scores, matrix, found, classes, options, source, allow_impossible
+        )
 
 
 def _label_columns(

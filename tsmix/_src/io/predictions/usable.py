@@ -29,6 +29,7 @@ def usable_rows(
     classes: list[str] | None,
     options: ReadOptions,
     label_source: str,
+    allow_impossible: bool,
 ) -> PredictionFile:
     ignored = truth.ignored if truth else np.zeros(len(matrix), bool)
     missing = np.zeros(len(matrix), bool)
@@ -54,7 +55,7 @@ def usable_rows(
     else:
         matrix, clipped = scores.check_probs(matrix, options.clip, place)
     values = keep_rows(truth.values, kept) if truth else None
-    if values is not None and kind != "top_label":
+    if values is not None and kind != "top_label" and not allow_impossible:
         scores.require_support(matrix, kind, values, place)
 
     numbered = classes == [str(index) for index in range(matrix.shape[1])]
