@@ -6,11 +6,13 @@ from tsmix._src.training.inference import predict, reestimate_batch_stats
 from tsmix._src.training.loop import DivergenceError, Progress, train
 from tsmix._src.training.state import TrainState, init_state
 from tsmix._src.training.step import make_train_step
+from tsmix._src.training.team import Team
 
 __all__ = [
     "DivergenceError",
     "ForwardPass",
     "Progress",
+    "Team",
     "TrainState",
     "init_state",
     "load_variables",

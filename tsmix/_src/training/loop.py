@@ -26,7 +26,7 @@ from tsmix._src.training.feed import make_feed
 from tsmix._src.training.signals import DeferredStop
 from tsmix._src.training.state import TrainState
 from tsmix._src.training.step import MixupStep, Step
-from tsmix._src.training.team import Team
+from tsmix._src.training.team import Team, from_leader, is_alone, largest
 
 _ACCELERATOR_LEAD = 64  # steps that the host may queue before it waits for one
 
@@ -97,7 +97,7 @@ def train(
     order_key, step_key = jax.random.split(key)
 
     devices = step.devices if isinstance(step, MixupStep) else as_devices(None)
-    team, lead = Team.of(devices), 1 if devices[0].platform == "cpu" else _ACCELERATOR_LEAD
+    team, lead = Team(devices), 1 if devices[0].platform == "cpu" else _ACCELERATOR_LEAD
     losses = _Losses(total, steps_per_epoch, on_progress)
     feed = make_feed((inputs, labels), devices, data_on_device)
 
@@ -115,9 +115,9 @@ def train(
             state, metrics = step(state, feed(rows), step_key)
             losses.add(number, metrics["loss"], lead)
             signal, due = 0, int(number == total)
-            if folder is not None and (team.alone or number % lead == 0):
+            if folder is not None and (is_alone(team) or number % lead == 0):
                 overdue = team.leads and time.monotonic() - last_save >= checkpoint_seconds
-                signal, due = team.largest(stop.received, due or overdue)
+                signal, due = largest(team, stop.received, due or overdue)
             if signal or due:
                 losses.report(0)
                 _require_finite(state)
@@ -174,7 +174,7 @@ def _resume(
         return int(state.step)
 
     resumed = team.decide(restore)
-    return team.share(state) if resumed else state
+    return from_leader(team, state) if resumed else state
 
 
 def _schedule(
