@@ -13,9 +13,7 @@ import numpy as np
 
 import tsmix
 from experiments._study.methods import parse_method
-from tsmix._src.atomic import replacing, write_json
-from tsmix._src.io.documents import read_document
-from tsmix._src.io.locks import exclusive
+from tsmix.storage import locked, read_json, replacing, write_json
 
 FORMAT = 1
 _OUTPUTS = ("runs", "figures", "table.md")
@@ -43,7 +41,7 @@ def open_study(path: Path, config: dict[str, Any]) -> None:
 def writable(path: Path, *, wait: bool = False) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(exclusive(path, wait=wait))
+            stack.enter_context(locked(path, wait=wait))
         except BlockingIOError:
             raise
         except OSError as error:
@@ -73,7 +71,7 @@ def require_same(path: Path, saved: dict[str, Any], config: dict[str, Any], *fre
 
 def read_results(path: Path) -> dict[str, Any]:
     file = path / "results.json"
-    results = read_document(file, "a tsmix results file", FORMAT)
+    results = read_json(file, newest=FORMAT, what="a tsmix results file")
     if not isinstance(results.get("config"), dict) or not isinstance(results.get("rows"), list):
         raise ValueError(f"{file} is not a tsmix results file: it lacks config or rows")
     return results
@@ -93,7 +91,7 @@ def update_results(path: Path, **changes: Any) -> dict[str, Any]:
 def read_run(path: Path) -> dict[str, Any] | None:
     """The record of a finished run, which is the last thing that a run writes."""
     file = path / "run.json"
-    return read_document(file, "a tsmix run record", FORMAT) if file.exists() else None
+    return read_json(file, newest=FORMAT, what="a tsmix run record") if file.exists() else None
 
 
 def write_run(path: Path, record: dict[str, Any]) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tsmix._src.atomic import replacing, write_text
 from tsmix._src.console.tables import Report, markdown
+from tsmix.storage import replacing
 
 if TYPE_CHECKING:  # matplotlib is slow to import
     from matplotlib.figure import Figure
@@ -20,7 +20,8 @@ class Outputs:
     figures: Mapping[str, Callable[[], "Figure"]]  # by the file's stem
 
     def write(self, out: Path) -> None:
-        write_text(out / "table.md", markdown(self.report))
+        with replacing(out / "table.md") as file:
+            file.write(markdown(self.report).encode())
         for name, draw in self.figures.items():
             (out / "figures").mkdir(exist_ok=True)
             with replacing(out / "figures" / f"{name}.png") as file:

@@ -7,7 +7,6 @@ import numpy as np
 
 import tsmix
 from experiments._study.paper_fit import paper_temperature
-from tsmix._src.status import status_name
 
 PROTOCOLS = ("standard", "paper")
 # Which metric the tables call "ACE".
@@ -38,7 +37,7 @@ def score_model(
         temperature, status = paper_temperature(*calibration), "not_converged"
     else:
         fit = tsmix.fit_temperature(*calibration)
-        temperature, status = float(fit.temperature), status_name(fit.status)
+        temperature, status = float(fit.temperature), _status(fit)
     oracle = (
         {} if posterior_logits is None else score_oracle(logits, jax.nn.softmax(posterior_logits))
     )
@@ -88,7 +87,7 @@ def score_oracle(logits: np.ndarray, posterior: Any) -> Row:
     fit = tsmix.fit_temperature(logits, posterior)
     return {
         "oracle_temperature": float(fit.temperature),
-        "oracle_status": status_name(fit.status),
+        "oracle_status": _status(fit),
         "oracle_kl": expected_kl(logits / float(fit.temperature), posterior),
     }
 
@@ -96,3 +95,7 @@ def score_oracle(logits: np.ndarray, posterior: Any) -> Row:
 def expected_kl(logits: np.ndarray, posterior: Any) -> float:
     # Rounding can take a divergence of zero just below it.
     return max(0.0, float(tsmix.kl_divergence(logits, posterior)))
+
+
+def _status(fit: tsmix.TemperatureFit) -> str:
+    return tsmix.FitStatus(int(fit.status)).name.lower()

@@ -18,9 +18,8 @@ from experiments._study import folder, protocols
 from experiments._study.methods import Method
 from experiments._study.options import MODELS, Training
 from tsmix import models, training
-from tsmix._src.atomic import write_json
-from tsmix._src.io.documents import read_document
 from tsmix._src.training.team import Team
+from tsmix.storage import read_json, write_json
 
 # The published code scores in batches of 500, and its batch norm makes that size matter.
 _SCORING_BATCH = 500
@@ -130,7 +129,7 @@ def train(
     team, plan = Team.of(jax.devices()), checkpoints / "plan.json"
 
     def planned_epochs() -> int:
-        saved = plan.exists() and read_document(plan, "a tsmix training plan", folder.FORMAT)
+        saved = plan.exists() and read_json(plan, newest=folder.FORMAT, what="a training plan")
         return saved["epochs"] if saved else settings.epochs
 
     def measure_and_plan() -> dict[str, float]:
