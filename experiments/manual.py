@@ -16,8 +16,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = parser.parse_args(argv)
 
     def build() -> None:
-        # Imported here, so that --help and a bad flag need not wait for JAX.
-        from experiments._manual.build import stale_files
+        if not (flags.root / "docs" / "_manual" / "build.py").is_file():
+            raise ValueError(
+                f"{flags.root.resolve()} is not a clone of tsmix; run this in one, or give its path"
+            )
+        sys.path.append(str(flags.root))  # the builder is not in the wheel
+        from docs._manual.build import stale_files
 
         stale = dict(stale_files(flags.root, redraw=flags.redraw and not flags.check))
         if flags.check and stale:

@@ -18,7 +18,6 @@ from experiments._study import folder, protocols
 from experiments._study.methods import Method
 from experiments._study.options import MODELS, Training
 from tsmix import models, training
-from tsmix._src.training.team import Team
 from tsmix.storage import read_json, write_json
 
 # The published code scores in batches of 500, and its batch norm makes that size matter.
@@ -126,7 +125,7 @@ def train(
     model, step, state = _start(settings, method, problem, init_key)
     (inputs, labels), variables = problem.train, state.variables
     limit = settings.epochs if method.d else settings.erm_max_epochs
-    team, plan = Team.of(jax.devices()), checkpoints / "plan.json"
+    team, plan = training.Team(jax.devices()), checkpoints / "plan.json"
 
     def planned_epochs() -> int:
         saved = plan.exists() and read_json(plan, newest=folder.FORMAT, what="a training plan")

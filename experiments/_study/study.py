@@ -20,8 +20,7 @@ from experiments._study.options import Training
 from experiments._study.protocols import Row
 from tsmix._src.console.command import note
 from tsmix._src.console.progress import Meter, duration, meter
-from tsmix._src.training.team import Team
-from tsmix.training import DivergenceError, Progress
+from tsmix.training import DivergenceError, Progress, Team
 
 
 class Run(NamedTuple):
@@ -43,7 +42,7 @@ class Study:
 
     def run(self, title: str) -> None:
         """Runs what this shard has not finished, and reports on the whole folder."""
-        team = Team.of(jax.devices())
+        team = Team(jax.devices())
         with contextlib.nullcontext() if team.leads else contextlib.redirect_stderr(io.StringIO()):
             team.decide(lambda: folder.open_study(self.out, self.config))
             axes = (

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-DOCS = Path(__file__).parent.parent / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 MUS = 0.25, 0.05, 0.01
 DATASETS = "cifar10", "cifar100", "svhn", "fashion_mnist"
 IMAGES = list(itertools.product(DATASETS, (0.0, 0.25, 0.5)))

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from docs._manual import claims
+from docs._manual.scores import Estimate, published_score
 from experiments import manual
-from experiments._manual import claims
-from experiments._manual.scores import Estimate, published_score
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -79,7 +79,8 @@ def test_the_command_mends_an_edited_table_and_a_lost_figure(clone, capsys):
         (lambda root: edit(root / "README.md", "table: headline", "table: other"), "'other'"),
         (lambda root: edit_rows(root, "gaussian", lambda rows: rows.pop(1)), "lacks runs of ERM"),
         (lambda root: (root / "docs/results/old.png").touch(), "old.png does not follow"),
-        (lambda root: shutil.rmtree(root / "docs"), "results.json: No such file"),
+        (lambda root: shutil.rmtree(root / "docs/results"), "results.json: No such file"),
+        (lambda root: shutil.rmtree(root / "docs"), "is not a clone of tsmix"),
     ],
 )
 def test_a_spoilt_clone_is_refused_and_left_alone(clone, capsys, spoil, cause):

@@ -10,7 +10,7 @@ import pytest
 import tsmix
 from tsmix._src.cli.main import main
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
 
 

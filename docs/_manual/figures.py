@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from experiments._manual.scores import (
+from docs._manual.scores import (
     DATASETS,
     MUS,
     NOISE,
@@ -16,9 +16,9 @@ from experiments._manual.scores import (
     model_label,
     sources,
 )
-from experiments._manual.tables import TABLE_2_MODELS
+from docs._manual.tables import TABLE_2_MODELS
+from experiments._study.colours import BLUE, GREY, RED
 from experiments._study.reports import gaussian_caption
-from tsmix._src.plots.colours import BLUE, GREY, RED
 
 _COLOURS = {"erm+ts": RED, "mixup": BLUE, "2-mixup": "#67a9cf", "4-mixup": "#1b7837"}
 

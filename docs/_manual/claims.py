@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from experiments._manual.scores import (
+from docs._manual.scores import (
     MUS,
     PAPER_DATASETS,
     Estimate,

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from experiments._manual.claims import GAUSSIAN_CLAIMS, IMAGE_CLAIMS, claims_table
-from experiments._manual.scores import (
+from docs._manual.claims import GAUSSIAN_CLAIMS, IMAGE_CLAIMS, claims_table
+from docs._manual.scores import (
     DATASETS,
     LONG_RUN,
     MUS,

@@ -12,10 +12,10 @@ from typing import Any
 from matplotlib.figure import Figure
 from PIL import Image, PngImagePlugin
 
+from docs._manual.figures import label_noise_figure, table_2_figure
+from docs._manual.scores import DATASETS, LONG_RUN, Results
+from docs._manual.tables import tables
 from experiments._gap.report import gap_outputs
-from experiments._manual.figures import label_noise_figure, table_2_figure
-from experiments._manual.scores import DATASETS, LONG_RUN, Results
-from experiments._manual.tables import tables
 from experiments._study.folder import read_results
 from experiments._study.outputs import DPI
 from experiments._study.results import study_outputs
@@ -23,6 +23,7 @@ from experiments._theory.figures import theory_outputs
 from tsmix._src.atomic import replacing, write_text
 from tsmix._src.console.tables import Report, markdown
 
+# What makes the tables and figures of docs/results/NAME, by the "experiment" in its config.
 _OUTPUTS = {
     "gaussian": study_outputs,
     "benchmarks": study_outputs,
@@ -58,7 +59,9 @@ def stale_files(root: Path, *, redraw: bool = False) -> Stale:
     }
     for name, own in results.items():
         outputs = _OUTPUTS[own["config"]["experiment"]](own)
-        texts[folder / name / "table.md"] = markdown(outputs.report)
+        pictures = "".join(f"\n![{stem}](figures/{stem}.png)\n" for stem in outputs.figures)
+        page = f"# Results: {name}\n\n{markdown(outputs.report)}{pictures}"
+        texts[folder / name / "table.md"] = page
         for stem, draw in outputs.figures.items():
             figures[folder / name / "figures" / f"{stem}.png"] = draw, own
 
