@@ -1,6 +1,6 @@
 """Calibration in JAX: d-Mixup, temperature scaling, calibrators and metrics.
 
-The modules `data`, `models`, `plot`, `theory` and `training` are loaded on first use.
+The modules `data`, `models`, `plot`, `storage`, `theory` and `training` are loaded on first use.
 """
 
 import importlib as _importlib
@@ -36,12 +36,14 @@ __all__ = [
     "debiased_squared_calibration_error",
     "decompose_loss",
     "diagnose",
+    "evaluate",
     "expected_calibration_error",
     "fit_calibrator",
     "fit_temperature",
     "init_metrics",
     "kl_divergence",
     "load_calibrator",
+    "load_predictions",
     "logits_from_binary",
     "logits_from_probs",
     "maximum_calibration_error",
@@ -59,7 +61,7 @@ __all__ = [
 ]
 
 __version__ = "0.1.0"
-_MODULES = ("data", "models", "plot", "theory", "training")
+_MODULES = ("data", "models", "plot", "storage", "theory", "training")
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -6,6 +6,7 @@ from tsmix._src.checks.examples import Confidences, Probabilities
 from tsmix._src.diagnosis.confusions import Confusion
 from tsmix._src.diagnosis.diagnose import Candidate, Diagnosis, diagnose
 from tsmix._src.io.calibrator_files import load_calibrator, save_calibrator
+from tsmix._src.io.predictions.public import load_predictions
 from tsmix._src.logits import logits_from_binary, logits_from_probs
 from tsmix._src.losses import softmax_cross_entropy
 from tsmix._src.metrics.binned import (
@@ -17,6 +18,7 @@ from tsmix._src.metrics.binned import (
 )
 from tsmix._src.metrics.bins import ReliabilityBins, reliability_bins
 from tsmix._src.metrics.decomposition import LossDecomposition, decompose_loss
+from tsmix._src.metrics.evaluation import evaluate
 from tsmix._src.metrics.intervals import (
     Interval,
     bootstrap_difference,

@@ -1,20 +1,17 @@
 """The binned calibration errors."""
 
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
-from tsmix._src.checks import validity
+from tsmix._src.checks import arguments, validity
 from tsmix._src.checks.arguments import ArrayLike
 from tsmix._src.checks.examples import Examples, Predictions
 from tsmix._src.checks.faults import checked
-from tsmix._src.metrics.bins import Binning, assign_bins, bin_means, bin_sums, check_binning
+from tsmix._src.metrics.bins import Binning, bin_means, check_binning, tally
 from tsmix._src.metrics.forecasts import Forecasts, Mode, map_forecasts, prepare_forecasts
-
-# Maps each bin's weight and its sum of confidence minus outcome to an error.
-GapSummary = Callable[[jax.Array, jax.Array], jax.Array]
+from tsmix._src.metrics.table import ERRORS, CalibrationError
 
 
 def expected_calibration_error(
@@ -42,7 +39,7 @@ def expected_calibration_error(
     0.25
     """
     examples = prepare_forecasts(logits, labels, mask, weights, mode)
-    return _error(examples, expected_gap, num_bins, mode, "equal_width")
+    return _error("ece", examples, num_bins, mode)
 
 
 def adaptive_calibration_error(
@@ -64,7 +61,7 @@ def adaptive_calibration_error(
     0.0
     """
     examples = prepare_forecasts(logits, labels, mask, weights, mode)
-    return _error(examples, expected_gap, num_bins, mode, "equal_mass")
+    return _error("adaptive_ce", examples, num_bins, mode)
 
 
 def average_calibration_error(
@@ -83,7 +80,7 @@ def average_calibration_error(
     0.25
     """
     examples = prepare_forecasts(logits, labels, mask, weights, mode)
-    return _error(examples, average_gap, num_bins, mode, "equal_width")
+    return _error("average_ce", examples, num_bins, mode)
 
 
 def maximum_calibration_error(
@@ -102,7 +99,7 @@ def maximum_calibration_error(
     0.5
     """
     examples = prepare_forecasts(logits, labels, mask, weights, mode)
-    return _error(examples, maximum_gap, num_bins, mode, "equal_width")
+    return _error("maximum_ce", examples, num_bins, mode)
 
 
 def debiased_squared_calibration_error(
@@ -135,36 +132,22 @@ def debiased_squared_calibration_error(
     )
 
 
-def expected_gap(count: jax.Array, residual: jax.Array) -> jax.Array:
-    return jnp.abs(residual).sum() / count.sum()
+def _error(key: str, examples: Examples, num_bins: int, mode: Mode) -> jax.Array:
+    arguments.require_int("num_bins", num_bins, 1)
+    return checked(_binned_error(ERRORS[key], examples, num_bins, mode), examples)
 
 
-def average_gap(count: jax.Array, residual: jax.Array) -> jax.Array:
-    return jnp.abs(bin_means(residual, count)).sum() / jnp.sum(count > 0, dtype=count.dtype)
-
-
-def maximum_gap(count: jax.Array, residual: jax.Array) -> jax.Array:
-    return jnp.abs(bin_means(residual, count)).max()
-
-
-def _error(
-    examples: Examples, summary: GapSummary, num_bins: int, mode: Mode, binning: Binning
-) -> jax.Array:
-    check_binning(num_bins, binning)
-    return checked(_binned_error(examples, summary, num_bins, mode, binning), examples)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(0, 2, 3))
 def _binned_error(
-    examples: Examples, summary: GapSummary, num_bins: int, mode: Mode, binning: Binning
+    error: CalibrationError, examples: Examples, num_bins: int, mode: Mode
 ) -> tuple[jax.Array, jax.Array]:
     def sums(forecasts: Forecasts) -> list[jax.Array]:
-        _, index = assign_bins(forecasts, num_bins, binning)
-        return bin_sums(index, num_bins, forecasts.weights, forecasts.residual)
+        return tally(forecasts, error.partition, num_bins, forecasts.residual)
 
-    totals, valid = map_forecasts(sums, examples.rows(), mode, additive=binning == "equal_width")
-    errors = validity.poison(jax.vmap(summary)(*map(jnp.atleast_2d, totals)), valid)
-    return (errors.max() if summary is maximum_gap else errors.mean()), valid
+    additive = error.partition == "equal_width"
+    totals, valid = map_forecasts(sums, examples.rows(), mode, additive=additive)
+    by_class = jax.vmap(error.summary)(*map(jnp.atleast_2d, totals))
+    return error.over_classes(validity.poison(by_class, valid)), valid
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
@@ -172,9 +155,8 @@ def _debiased_error(
     examples: Examples, num_bins: int, mode: Mode, binning: Binning
 ) -> tuple[jax.Array, jax.Array]:
     def error(forecasts: Forecasts) -> jax.Array:
-        _, index = assign_bins(forecasts, num_bins, binning)
         columns = forecasts.residual, forecasts.outcome, forecasts.outcome**2
-        count, *sums = bin_sums(index, num_bins, forecasts.weights, *columns)
+        count, *sums = tally(forecasts, binning, num_bins, *columns)
         gap, mean, mean_square = (bin_means(total, count) for total in sums)
         enough = count >= 2
         noise = (mean_square - mean**2) / jnp.where(enough, count - 1, 1)

@@ -13,9 +13,13 @@ from tsmix._src.checks.arguments import ArrayLike
 from tsmix._src.checks.examples import Examples, Predictions
 from tsmix._src.checks.faults import checked
 from tsmix._src.metrics.forecasts import Forecasts, Mode, map_forecasts, prepare_forecasts
+from tsmix._src.metrics.smooth import spread_on_grid
 from tsmix._src.rowwise import bucket_sums
 
 Binning: TypeAlias = Literal["equal_width", "equal_mass"]
+# The grid is the smooth error's.
+Partition: TypeAlias = Literal[Binning, "grid"]
+PARTITIONS: tuple[Partition, ...] = get_args(Partition)
 
 
 @jax.tree_util.register_dataclass
@@ -71,7 +75,7 @@ def _reliability_bins(
 ) -> tuple[ReliabilityBins, jax.Array]:
     def summarise(forecasts: Forecasts) -> ReliabilityBins:
         confidence = arguments.widen(forecasts.confidence)
-        edges, index = assign_bins(forecasts, num_bins, binning)
+        edges, index = _assign_bins(forecasts, num_bins, binning)
         count, *sums = bin_sums(index, num_bins, forecasts.weights, confidence, forecasts.outcome)
         means = [jnp.where(count > 0, bin_means(total, count), jnp.nan) for total in sums]
         return ReliabilityBins(edges, count, *means)
@@ -79,8 +83,25 @@ def _reliability_bins(
     return map_forecasts(summarise, examples.rows(), mode)
 
 
-def assign_bins(
-    forecasts: Forecasts, num_bins: int, binning: Binning
+def tally(
+    forecasts: Forecasts,
+    partition: Partition,
+    num_bins: int,
+    *columns: jax.Array,
+    quantiles: jax.Array | None = None,
+) -> list[jax.Array]:
+    """Each bin's weight (on the grid, only their total), then its weighted sum of each column.
+
+    Tallies of parts of a sample add up, if equal-mass bins get the whole sample's `quantiles`.
+    """
+    if partition == "grid":
+        return [forecasts.weights.sum(), *spread_on_grid(forecasts, *columns)]
+    _, index = _assign_bins(forecasts, num_bins, partition, quantiles)
+    return bin_sums(index, num_bins, forecasts.weights, *columns)
+
+
+def _assign_bins(
+    forecasts: Forecasts, num_bins: int, binning: Binning, quantiles: jax.Array | None = None
 ) -> tuple[jax.Array, jax.Array]:
     """The edges, and each row's bin."""
     confidence, _, weights = jax.lax.stop_gradient(forecasts)
@@ -88,10 +109,19 @@ def assign_bins(
         edges = jnp.asarray(np.arange(num_bins + 1) / num_bins, arguments.wide_dtype(confidence))
         return edges, equal_width_index(confidence, num_bins)
     confidence = arguments.widen(confidence)
-    ordered, ordered_weights = jax.lax.sort((confidence, weights), num_keys=1)
-    inner = ordered[quantile_positions(ordered_weights, num_bins)]
-    edges = jnp.pad(inner, 1, constant_values=(0, 1))
-    return edges, jnp.searchsorted(inner, confidence, method="scan_unrolled").astype(jnp.int32)
+    if quantiles is None:
+        ordered, ordered_weights = jax.lax.sort((confidence, weights), num_keys=1)
+        reached = jnp.cumsum(ordered_weights)
+        levels = quantile_levels(num_bins, 4 * float(jnp.finfo(reached.dtype).eps))
+        targets = jnp.asarray(levels, reached.dtype) * reached[-1]
+        quantiles = ordered[jnp.searchsorted(reached, targets, method="scan_unrolled")]
+    index = jnp.searchsorted(quantiles, confidence, method="scan_unrolled")
+    return jnp.pad(quantiles, 1, constant_values=(0, 1)), index.astype(jnp.int32)
+
+
+def quantile_levels(num_bins: int, slack: float) -> np.ndarray:
+    """The `slack` keeps rounding from moving an edge that falls exactly between two rows."""
+    return np.arange(1, num_bins) / num_bins * (1 - slack)
 
 
 def equal_width_index(confidence: jax.Array, num_bins: int) -> jax.Array:
@@ -100,15 +130,6 @@ def equal_width_index(confidence: jax.Array, num_bins: int) -> jax.Array:
     values = arguments.widen(confidence)
     nearest = jnp.clip(jnp.round(values * num_bins).astype(jnp.int32), 0, num_bins)
     return jnp.clip(jnp.where(values > edges[nearest], nearest, nearest - 1), 0, num_bins - 1)
-
-
-def quantile_positions(ordered_weights: jax.Array, num_bins: int) -> jax.Array:
-    """For j from 1 to B - 1, the first position at which j / B of the weight is reached."""
-    reached = jnp.cumsum(ordered_weights)
-    # The slack keeps rounding from moving an edge that falls exactly between two rows.
-    slack = 1 - 4 * float(jnp.finfo(reached.dtype).eps)
-    shares = jnp.asarray(np.arange(1, num_bins) / num_bins * slack, reached.dtype)
-    return jnp.searchsorted(reached, shares * reached[-1], method="scan_unrolled")
 
 
 def bin_sums(

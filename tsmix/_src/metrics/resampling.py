@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from tsmix._src.blocks import row_blocks
-from tsmix._src.metrics import binned, smooth
+from tsmix._src.metrics import smooth, table
 
 ERRORS = ("ece", "adaptive_ce", "average_ce", "maximum_ce", "smooth_ce")
 _DIVISIONS, _OUTCOME_LEVELS = 1024, 9
@@ -96,11 +96,6 @@ def _ranks(count: int, parts: int) -> np.ndarray:
 def _summarise(
     count: jax.Array, by_width: jax.Array, by_mass: jax.Array, on_grid: jax.Array
 ) -> jax.Array:
-    errors = [
-        binned.expected_gap(count, by_width),
-        binned.expected_gap(count, by_mass),
-        binned.average_gap(count, by_width),
-        binned.maximum_gap(count, by_width),
-        smooth.self_consistent_error(on_grid / count.sum()),
-    ]
-    return jax.numpy.stack(errors)
+    tallies = {"equal_width": by_width, "equal_mass": by_mass, "grid": on_grid}
+    errors = table.calibration_errors({key: [count, x] for key, x in tallies.items()})
+    return jax.numpy.stack([errors[key] for key in ERRORS])

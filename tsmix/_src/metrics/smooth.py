@@ -50,7 +50,7 @@ def _smooth_error(
     examples: Examples, bandwidth: jax.Array | None, mode: Mode
 ) -> tuple[jax.Array, jax.Array]:
     def error(forecasts: Forecasts) -> jax.Array:
-        residuals = spread_on_grid(forecasts, forecasts.residual) / forecasts.weights.sum()
+        residuals = spread_on_grid(forecasts, forecasts.residual)[0] / forecasts.weights.sum()
         if bandwidth is None:
             return self_consistent_error(residuals)
         return validity.poison(_error_at(residuals, bandwidth), validity.is_positive(bandwidth))
@@ -59,15 +59,15 @@ def _smooth_error(
     return errors.mean(), valid
 
 
-def spread_on_grid(forecasts: Forecasts, values: jax.Array) -> jax.Array:
-    """Shares each row's weighted value between the two grid nodes around its confidence."""
+def spread_on_grid(forecasts: Forecasts, *columns: jax.Array) -> list[jax.Array]:
+    """Shares each row's weighted values between the two grid nodes around its confidence."""
     position = arguments.widen(forecasts.confidence) * GRID_CELLS
     cell = jnp.clip(position.astype(jnp.int32), 0, GRID_CELLS - 1)
-    values = forecasts.weights * values
-    upper = values * (position - cell.astype(position.dtype))
-    shares = jnp.stack([values - upper, upper], axis=1)
-    left, right = bucket_sums(cell, shares, GRID_CELLS, forecasts.weights.max()).T
-    return jnp.pad(left, (0, 1)) + jnp.pad(right, (1, 0))
+    values = jnp.stack([forecasts.weights * column for column in columns], axis=1)
+    upper = values * (position - cell.astype(position.dtype))[:, None]
+    shares = jnp.concatenate([values - upper, upper], axis=1)
+    left, right = jnp.split(bucket_sums(cell, shares, GRID_CELLS, forecasts.weights.max()).T, 2)
+    return list(jnp.pad(left, ((0, 0), (0, 1))) + jnp.pad(right, ((0, 0), (1, 0))))
 
 
 def smoothed(masses: jax.Array, bandwidth: jax.Array) -> jax.Array:

@@ -1,7 +1,6 @@
 """Metrics over a stream of batches, in a state of constant size."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -11,13 +10,11 @@ import numpy as np
 from tsmix._src.checks import arguments, validity
 from tsmix._src.checks.arguments import INT32, ArrayLike
 from tsmix._src.checks.examples import Examples, prepare
-from tsmix._src.losses import cross_entropy
-from tsmix._src.metrics import binned, bins, scores, smooth
+from tsmix._src.metrics import bins, smooth, table
 from tsmix._src.metrics.accumulators import Count, Total
 from tsmix._src.metrics.forecasts import Forecasts, top_label_forecasts
-from tsmix._src.rowwise import bucket_sums, map_rows
+from tsmix._src.rowwise import map_rows
 
-_ROW_SCORES = {"nll": cross_entropy, "brier": scores.row_brier, "kl": scores.row_kl}
 # The histogram behind the adaptive error: for each half of [0, 1], 1,024 cells in each of 16
 # octaves of the distance to the nearer end, since confidences crowd there.
 _MANTISSA_BITS, _OCTAVES = 10, 16
@@ -50,7 +47,7 @@ def init_metrics(*, num_bins: int = 15) -> MetricState:
     sizes = {"bins": arguments.require_int("num_bins", num_bins, 1), "fine": _FINE_CELLS}
     shapes: dict[str, tuple[int, ...]] = {name: (size,) for name, size in sizes.items()}
     counts = {name: Count.of(jnp.zeros(shape, jnp.int32)) for name, shape in shapes.items()}
-    shapes |= {"smooth": (smooth.GRID_CELLS + 1,)} | dict.fromkeys(("accuracy", *_ROW_SCORES), ())
+    shapes |= {"smooth": (smooth.GRID_CELLS + 1,)} | dict.fromkeys(table.SCORES, ())
     return MetricState(counts, {name: Total.of(jnp.zeros(shape)) for name, shape in shapes.items()})
 
 
@@ -98,12 +95,18 @@ def compute_metrics(state: MetricState) -> dict[str, Any]:
 @jax.jit
 def _update(state: MetricState, examples: Examples) -> MetricState:
     rows = examples.rows()
-    reduce = functools.partial(top_label_forecasts, "logits")
-    confidence, outcome = map_rows(reduce, rows.scores, rows.labels)
-    forecasts = Forecasts(confidence, outcome, rows.weights)
-    kept = rows.weights > 0
 
-    counts, totals = {}, {"smooth": smooth.spread_on_grid(forecasts, forecasts.residual)}
+    def of_rows(*block: jax.Array) -> tuple:
+        return top_label_forecasts("logits", *block), table.row_scores(*block)
+
+    (confidence, outcome), scores = map_rows(of_rows, rows.scores, rows.labels)
+    forecasts, kept = Forecasts(confidence, outcome, rows.weights), rows.weights > 0
+    valid = validity.valid_labels(rows.labels, rows.num_classes).all()
+    totals = {key: jnp.where(kept, values, 0).sum() for key, values in scores.items()}
+    totals = validity.poison(totals, valid)
+    (totals["smooth"],) = smooth.spread_on_grid(forecasts, forecasts.residual)
+
+    counts = {}
     for name, index in (
         ("bins", bins.equal_width_index(forecasts.confidence, _num_bins(state))),
         ("fine", _fine_cell(forecasts.confidence)),
@@ -111,11 +114,6 @@ def _update(state: MetricState, examples: Examples) -> MetricState:
         size = len(state._totals[name].high)
         counts[name] = Count.of(jax.ops.segment_sum(kept.astype(jnp.int32), index, size))
         totals[name] = bins.bin_sums(index, size, rows.weights, forecasts.residual)[1]
-
-    totals["accuracy"] = jnp.sum(rows.weights * forecasts.outcome)
-    for name, score in _ROW_SCORES.items():
-        values, valid_rows = scores.score_rows(score, rows)
-        totals[name] = validity.poison(jnp.where(kept, values, 0).sum(), valid_rows.all())
     return _merge(state, MetricState(counts, {k: Total.of(v) for k, v in totals.items()}))
 
 
@@ -133,17 +131,17 @@ def _compute(state: MetricState) -> tuple[dict[str, Any], jax.Array]:
     counts = {name: count.value(totals[name].dtype) for name, count in state._counts.items()}
     size = counts["bins"].sum()
 
-    ends = bins.quantile_positions(counts["fine"], _num_bins(state))
-    index = jnp.searchsorted(ends, jnp.arange(_FINE_CELLS, dtype=ends.dtype)).astype(jnp.int32)
-    adaptive = bucket_sums(index, totals["fine"][:, None], _num_bins(state), counts["fine"].max())
-
-    metrics = {name: totals[name] / size for name in ("accuracy", *_ROW_SCORES)} | {
-        "ece": binned.expected_gap(counts["bins"], totals["bins"]),
-        "adaptive_ce": binned.expected_gap(size, adaptive),
-        "average_ce": binned.average_gap(counts["bins"], totals["bins"]),
-        "maximum_ce": binned.maximum_gap(counts["bins"], totals["bins"]),
-        "smooth_ce": smooth.self_consistent_error(totals["smooth"] / size),
-    }
+    # To equal-mass bins only the order matters, so a cell's rank stands for its confidence.
+    ranks = jnp.arange(_FINE_CELLS, dtype=size.dtype)
+    cells = Forecasts(ranks, ranks, counts["fine"])
+    gaps = bins.bin_means(totals["fine"], counts["fine"])
+    metrics = {key: totals[key] / size for key in table.SCORES} | table.calibration_errors(
+        {
+            "equal_width": [counts["bins"], totals["bins"]],
+            "equal_mass": bins.tally(cells, "equal_mass", _num_bins(state), gaps),
+            "grid": [size, totals["smooth"]],
+        }
+    )
     valid = ~jnp.isnan(metrics["nll"])
     n = jnp.where(size < 2.0**31, state._counts["bins"].value(jnp.int32).sum(), INT32.max)
     return validity.poison(metrics, valid) | {"n": n}, valid

@@ -1,6 +1,6 @@
 """Reliability diagrams and the confidence histogram."""
 
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,8 @@ _MIN_BANDWIDTH = 0.005  # narrower than this, the curve's points could not follo
 
 
 def reliability_diagram(
-    logits: Predictions,
-    labels: ArrayLike,
+    logits: Predictions | ReliabilityBins,
+    labels: ArrayLike | None = None,
     *,
     ax: Axes | None = None,
     mask: ArrayLike | None = None,
@@ -54,8 +54,8 @@ def draw_reliability(on_device: ReliabilityBins, ax: Axes | None, mode: Mode, le
 
 
 def confidence_histogram(
-    logits: Predictions,
-    labels: ArrayLike,
+    logits: Predictions | ReliabilityBins,
+    labels: ArrayLike | None = None,
     *,
     ax: Axes | None = None,
     mask: ArrayLike | None = None,
@@ -110,7 +110,7 @@ def smooth_reliability_diagram(
 
     def on_grid(forecasts: Forecasts) -> jax.Array:
         columns = jnp.ones_like(forecasts.outcome), forecasts.confidence, forecasts.outcome
-        return jnp.stack([smooth.spread_on_grid(forecasts, column) for column in columns])
+        return jnp.stack(smooth.spread_on_grid(forecasts, *columns))
 
     rows = prepare_forecasts(logits, labels, mask, weights, mode)
     masses = np.asarray(jax.jit(lambda x: map_forecasts(on_grid, x.rows(), mode)[0])(rows), float)
@@ -129,8 +129,8 @@ def smooth_reliability_diagram(
 
 
 def _bins(
-    logits: Predictions,
-    labels: ArrayLike,
+    logits: Predictions | ReliabilityBins,
+    labels: ArrayLike | None,
     mask: ArrayLike | None,
     weights: ArrayLike | None,
     num_bins: int,
@@ -138,13 +138,20 @@ def _bins(
     binning: Binning,
 ) -> ReliabilityBins:
     _require_one_curve(mode)
+    if isinstance(logits, ReliabilityBins):
+        if any(given is not None for given in (labels, mask, weights)):
+            raise TypeError("ReliabilityBins are counted already: give no labels, mask or weights")
+        _require_one_curve("classwise" if np.ndim(logits.count) > 1 else mode)
+        return logits
+    if labels is None:
+        raise TypeError("labels are needed, unless logits is a ReliabilityBins")
     return reliability_bins(
         logits, labels, mask=mask, weights=weights, num_bins=num_bins, mode=mode, binning=binning
     )
 
 
 def _on_host(bins: ReliabilityBins) -> Any:
-    return jax.tree.map(lambda leaf: np.asarray(leaf, float), bins)
+    return ReliabilityBins(**{name: np.asarray(x, float) for name, x in vars(bins).items()})
 
 
 def _reflected_kernel(bandwidth: float) -> np.ndarray:
@@ -156,6 +163,7 @@ def _reflected_kernel(bandwidth: float) -> np.ndarray:
 
 
 def _require_one_curve(mode: Mode) -> None:
+    arguments.require_choice("mode", mode, get_args(Mode))
     if mode == "classwise":
         raise ValueError(
             "mode='classwise' has a diagram per class; "

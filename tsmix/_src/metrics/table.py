@@ -1,0 +1,79 @@
+"""The metrics. The library, the stream and the command line all give the keys listed here."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from tsmix._src.losses import cross_entropy
+from tsmix._src.metrics import scores, smooth
+from tsmix._src.metrics.bins import Partition, bin_means
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    """A mean over the rows."""
+
+    label: str
+    definition: str
+    per_row: scores.RowScore
+
+
+@dataclasses.dataclass(frozen=True)
+class CalibrationError:
+    """A `summary` of each bin's weight and its sum of confidence minus outcome."""
+
+    label: str
+    definition: str  # {bins} stands for their number
+    partition: Partition
+    summary: Callable[[jax.Array, jax.Array], jax.Array]
+    over_classes: Callable[[jax.Array], jax.Array] = jnp.mean
+
+
+def _expected_gap(weight: jax.Array, residual: jax.Array) -> jax.Array:
+    return jnp.abs(residual).sum() / weight.sum()
+
+
+def _average_gap(weight: jax.Array, residual: jax.Array) -> jax.Array:
+    return jnp.abs(bin_means(residual, weight)).sum() / jnp.sum(weight > 0, dtype=weight.dtype)
+
+
+def _maximum_gap(weight: jax.Array, residual: jax.Array) -> jax.Array:
+    return jnp.abs(bin_means(residual, weight)).max()
+
+
+def _smoothed_gap(weight: jax.Array, residual: jax.Array) -> jax.Array:
+    return smooth.self_consistent_error(residual / weight.sum())
+
+
+METRICS: dict[str, Score | CalibrationError] = {
+    "accuracy": Score("Accuracy", "first class wins a tie", scores.row_accuracy),
+    "nll": Score("NLL", "nats", cross_entropy),
+    "brier": Score("Brier", "summed over classes", scores.row_brier),
+    "ece": CalibrationError("ECE", "{bins} equal-width bins", "equal_width", _expected_gap),
+    "adaptive_ce": CalibrationError(
+        "Adaptive CE", "{bins} equal-mass bins", "equal_mass", _expected_gap
+    ),
+    "average_ce": CalibrationError(
+        "Average CE", "mean of {bins} bins, less empty ones", "equal_width", _average_gap
+    ),
+    "maximum_ce": CalibrationError(
+        "Maximum CE", "worst of {bins} bins", "equal_width", _maximum_gap, jnp.max
+    ),
+    "smooth_ce": CalibrationError("Smooth ECE", "kernel-smoothed", "grid", _smoothed_gap),
+    "kl": Score("KL", "from the soft labels, nats", scores.row_kl),
+}
+
+KEYS = ("n", *METRICS)
+SCORES = {key: metric for key, metric in METRICS.items() if isinstance(metric, Score)}
+ERRORS = {key: metric for key, metric in METRICS.items() if isinstance(metric, CalibrationError)}
+
+
+def row_scores(logits: jax.Array, labels: jax.Array) -> dict[str, jax.Array]:
+    return {key: score.per_row(logits, labels) for key, score in SCORES.items()}
+
+
+@jax.jit
+def calibration_errors(tallies: dict[Partition, list[jax.Array]]) -> dict[str, jax.Array]:
+    return {key: error.summary(*tallies[error.partition]) for key, error in ERRORS.items()}
