@@ -9,16 +9,28 @@ from tsmix._src.theory import host
 
 
 def overlapping_supports(*, num_classes: int, alpha: float, dim: int = 1) -> np.ndarray:
-    """The lowest corner `[K, dim]` of each class's unit cube: the paper's β.
+    """Where each class's unit cube lies: the paper's β.
 
     Classes 2j and 2j + 1 form a pair and share `1 - alpha` of their volume: the second is the
     first, moved along the diagonal. The pairs stand on a grid with spacing K. With `dim=1` this is
     Definition 4.1, with classes counted from 0. In any dimension it meets Definition 4.4 with
     M = 1, and the separation of Assumption A.3.
 
-    >>> import tsmix.theory
-    >>> tsmix.theory.overlapping_supports(num_classes=4, alpha=0.25).ravel().tolist()
-    [0.0, 0.25, 4.0, 4.25]
+    Args:
+      num_classes: K.
+      alpha: The share of a class that does not overlap, from 0 to 1.
+      dim: The number of input dimensions.
+
+    Returns:
+      Float64 `[K, dim]`, each cube's lowest corner.
+
+    Raises:
+      ValueError: If an argument is out of its range.
+
+    Example:
+      >>> import tsmix.theory
+      >>> tsmix.theory.overlapping_supports(num_classes=4, alpha=0.25).ravel().tolist()
+      [0.0, 0.25, 4.0, 4.25]
     """
     arguments.require_int("num_classes", num_classes, 2)
     arguments.require_int("dim", dim, 1)
@@ -36,12 +48,24 @@ def overlapping_supports(*, num_classes: int, alpha: float, dim: int = 1) -> np.
 def sample_overlapping(
     key: jax.Array, num_examples: int, *, num_classes: int, alpha: float, dim: int = 1
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Float64 inputs `[N, dim]` and labels `[N]`: a uniform class, then a point of its cube.
+    """Draws from the overlapping classes: a uniform class, then a uniform point of its cube.
 
-    >>> import jax, tsmix.theory
-    >>> x, y = tsmix.theory.sample_overlapping(jax.random.key(0), 5, num_classes=4, alpha=0.25)
-    >>> x.shape, y.shape
-    ((5, 1), (5,))
+    Args:
+      key: A random key.
+      num_examples: N.
+      num_classes, alpha, dim: As for `overlapping_supports`.
+
+    Returns:
+      Float64 inputs `[N, dim]` and integer labels `[N]`.
+
+    Raises:
+      ValueError: If an argument is out of its range.
+
+    Example:
+      >>> import jax, tsmix.theory
+      >>> x, y = tsmix.theory.sample_overlapping(jax.random.key(0), 5, num_classes=4, alpha=0.25)
+      >>> x.shape, y.shape
+      ((5, 1), (5,))
     """
     corners = overlapping_supports(num_classes=num_classes, alpha=alpha, dim=dim)
     count = arguments.require_int("num_examples", num_examples, 1)
@@ -51,11 +75,22 @@ def sample_overlapping(
 
 
 def overlapping_posterior(inputs: ArrayLike, *, num_classes: int, alpha: float) -> np.ndarray:
-    """The exact class probabilities `[N, K]`; a row of zeros where no class lives.
+    """The exact class probabilities of `sample_overlapping`'s distribution.
 
-    >>> import tsmix.theory
-    >>> tsmix.theory.overlapping_posterior([0.1, 0.5], num_classes=2, alpha=0.25).tolist()
-    [[1.0, 0.0], [0.5, 0.5]]
+    Args:
+      inputs: `[N, dim]`, or `[N]` on the line.
+      num_classes, alpha: As for `overlapping_supports`.
+
+    Returns:
+      `[N, K]`, with a row of zeros where no class lives.
+
+    Raises:
+      ValueError: If an input is not finite, or an argument is out of its range.
+
+    Example:
+      >>> import tsmix.theory
+      >>> tsmix.theory.overlapping_posterior([0.1, 0.5], num_classes=2, alpha=0.25).tolist()
+      [[1.0, 0.0], [0.5, 0.5]]
     """
     points = host.as_points("inputs", inputs)
     corners = overlapping_supports(num_classes=num_classes, alpha=alpha, dim=points.shape[1])

@@ -74,14 +74,26 @@ class MixupCheck:
 def nearest_neighbor_interpolator(
     inputs: ArrayLike, labels: ArrayLike, *, num_classes: int
 ) -> host.Predict:
-    """A model `points -> logits`: `1 + log K` for the nearest input's label, and 0 for all others.
+    """A model whose logit is `1 + log K` for the nearest input's label, and 0 for all others.
 
     It is an ERM interpolator, and regular around every input with no other class close by.
 
-    >>> import tsmix.theory
-    >>> model = tsmix.theory.nearest_neighbor_interpolator([0, 1], [0, 1], num_classes=2)
-    >>> model([0.4, 0.6]).argmax(axis=1).tolist()
-    [0, 1]
+    Args:
+      inputs: The training inputs `[N, ...]`.
+      labels: Integers `[N]`.
+      num_classes: K.
+
+    Returns:
+      A function from points `[M, ...]` to logits `[M, K]`.
+
+    Raises:
+      ValueError: If an input is not finite, or a label is not a class.
+
+    Example:
+      >>> import tsmix.theory
+      >>> model = tsmix.theory.nearest_neighbor_interpolator([0, 1], [0, 1], num_classes=2)
+      >>> model([0.4, 0.6]).argmax(axis=1).tolist()
+      [0, 1]
     """
     tree = KDTree(host.as_points("inputs", inputs))
     classes = host.as_classes(labels, tree.n, num_classes)
@@ -98,15 +110,24 @@ def nearest_neighbor_interpolator(
 def check_erm_interpolator(
     logits: ArrayLike, labels: ArrayLike, *, max_spread: float = math.inf
 ) -> ErmCheck:
-    """Definition 3.1, from the training logits `[N, K]`.
+    """Definition 3.1: whether each label's logit leads all others by more than log K.
 
-    Each label's logit must lead all others by more than log K, and those must lie closer together
-    than `max_spread`, the paper's C.
+    Args:
+      logits: `[N, K]`, at the training inputs.
+      labels: Integers `[N]`.
+      max_spread: The paper's C: the other logits must lie closer together than this.
 
-    >>> import tsmix.theory
-    >>> check = tsmix.theory.check_erm_interpolator([[3, 1, 0], [1, 0, 0]], [0, 0])
-    >>> check.holds, check.margins.tolist(), check.spreads.tolist()
-    (False, [2.0, 1.0], [1.0, 0.0])
+    Returns:
+      An `ErmCheck`.
+
+    Raises:
+      ValueError: If a row has NaN, `+inf` or only `-inf`, or a label is not a class.
+
+    Example:
+      >>> import tsmix.theory
+      >>> check = tsmix.theory.check_erm_interpolator([[3, 1, 0], [1, 0, 0]], [0, 0])
+      >>> check.holds, check.margins.tolist(), check.spreads.tolist()
+      (False, [2.0, 1.0], [1.0, 0.0])
     """
     scores = host.as_logits(logits)
     own = host.as_classes(labels, *scores.shape)[:, None] == np.arange(scores.shape[1])
@@ -143,6 +164,20 @@ def estimate_regularity(
       density: `density(points, labels)` gives each point's density under its label's class, up to
         a factor. Without it the ball is weighted evenly.
       num_samples: Draws in each ball.
+
+    Returns:
+      A `Regularity`.
+
+    Raises:
+      ValueError: If an argument is out of its range, or `predict` or `density` gives a bad value.
+
+    Example:
+      >>> import jax, tsmix.theory
+      >>> data = [0.0, 5.0, 5.01], [0, 0, 1]
+      >>> model = tsmix.theory.nearest_neighbor_interpolator(*data, num_classes=2)
+      >>> found = tsmix.theory.estimate_regularity(jax.random.key(0), model, *data, radius=1)
+      >>> (found.kept == 1).tolist()
+      [True, False, False]
     """
     centres = host.as_inputs("inputs", inputs)
     radius = float(arguments.positive_scalar("radius", radius))
@@ -176,10 +211,28 @@ def check_mixup_interpolator(
     num_points: int = 256,
     num_samples: int = 100_000,
 ) -> MixupCheck:
-    """Definition 3.4: compares a model with `mixup_optimum` at `num_points` random mixtures.
+    """Definition 3.4: compares a model with `mixup_optimum` at random mixtures.
 
-    `tolerance` is 1 / K by default. Where the optimum is sampled, four of its standard errors are
-    added. `predict` is as for `estimate_regularity`, and the rest as for `mixup_optimum`.
+    Args:
+      key, predict: As for `estimate_regularity`.
+      inputs, labels, max_distance, concentration, num_samples: As for `mixup_optimum`.
+      tolerance: For the difference in each probability; 1 / K by default. Where the optimum is
+        sampled, four of its standard errors are added.
+      num_points: How many mixtures to draw.
+
+    Returns:
+      A `MixupCheck`.
+
+    Raises:
+      ValueError: As `sample_mixing_set` does, or if no sampled simplex holds any mixture.
+
+    Example:
+      >>> import jax, tsmix.theory
+      >>> data, key = ([0.0, 1.0], [0, 1]), jax.random.key(0)
+      >>> model = tsmix.theory.nearest_neighbor_interpolator(*data, num_classes=2)
+      >>> limits = {"max_distance": 2, "tolerance": 0.1}
+      >>> tsmix.theory.check_mixup_interpolator(key, model, *data, **limits).holds
+      False
     """
     train = host.as_inputs("inputs", inputs)
     arguments.require_int("num_points", num_points, 1)

@@ -18,16 +18,27 @@ _MIN_ACCEPTANCE = 1e-4
 
 
 def in_mixing_set(inputs: ArrayLike, indices: ArrayLike, *, max_distance: float) -> np.ndarray:
-    """Whether each tuple of `indices` `[..., d + 1]` into `inputs` `[N, ...]` belongs to M_d.
+    """Whether tuples of points belong to the mixing set M_d of Definition A.1.
 
-    The last point is the apex. The edges from it to the others must not be zero, the cosine
-    between any two of them is at most 1 / 2d, and no two points lie further apart than
-    `max_distance`, the paper's C.
+    The last point is the apex. The edges from it to the others must not be zero, and the
+    cosine between any two of them is at most 1 / 2d.
 
-    >>> import tsmix.theory
-    >>> corner = [[1, 0], [0, 1], [0, 0]]
-    >>> tsmix.theory.in_mixing_set(corner, [[0, 1, 2], [2, 1, 0]], max_distance=2).tolist()
-    [True, False]
+    Args:
+      inputs: `[N, ...]`.
+      indices: Integers `[..., d + 1]`, rows of `inputs`.
+      max_distance: The paper's C: no two points of a tuple lie further apart. It may be infinite.
+
+    Returns:
+      Booleans `[...]`.
+
+    Raises:
+      ValueError: If an input is not finite, or an index is out of range.
+
+    Example:
+      >>> import tsmix.theory
+      >>> corner = [[1, 0], [0, 1], [0, 0]]
+      >>> tsmix.theory.in_mixing_set(corner, [[0, 1, 2], [2, 1, 0]], max_distance=2).tolist()
+      [True, False]
     """
     points = host.as_points("inputs", inputs)
     tuples = host.as_indices("indices", indices, len(points))
@@ -40,20 +51,30 @@ def in_mixing_set(inputs: ArrayLike, indices: ArrayLike, *, max_distance: float)
 def sample_mixing_set(
     key: jax.Array, inputs: ArrayLike, num_samples: int, *, d: int, max_distance: float
 ) -> np.ndarray:
-    """Index tuples `[num_samples, d + 1]`, independent and uniform over M_d.
+    """Draws tuples of points, independent and uniform over the mixing set M_d.
 
     To train on them, give `tsmix.mix_examples` a batch with `tsmix.sample_simplex` weights.
+
+    Args:
+      key: A random key.
+      inputs, max_distance: As for `in_mixing_set`.
+      num_samples: How many tuples to draw.
+      d: Each has d + 1 points.
+
+    Returns:
+      Integers `[num_samples, d + 1]`, rows of `inputs`.
 
     Raises:
       ValueError: If M_d is empty, or holds under 1 in 10,000 of the tuples whose points lie
         within `max_distance` of their apex. In many dimensions that is usual for d > 1, since
         two edges from one point then meet at about 60 degrees.
 
-    >>> import jax, tsmix.theory
-    >>> key = jax.random.key(0)
-    >>> pairs = tsmix.theory.sample_mixing_set(key, [0, 1, 9], 50, d=1, max_distance=2)
-    >>> sorted(set(map(tuple, pairs.tolist())))
-    [(0, 1), (1, 0)]
+    Example:
+      >>> import jax, tsmix.theory
+      >>> key = jax.random.key(0)
+      >>> pairs = tsmix.theory.sample_mixing_set(key, [0, 1, 9], 50, d=1, max_distance=2)
+      >>> sorted(set(map(tuple, pairs.tolist())))
+      [(0, 1), (1, 0)]
     """
     points = host.as_points("inputs", inputs)
     arguments.require_int("num_samples", num_samples, 1)

@@ -70,10 +70,18 @@ def mixup_optimum(
         `num_samples` simplices is sampled.
       num_samples: See `key`.
 
-    >>> import tsmix.theory
-    >>> best = tsmix.theory.mixup_optimum([0, 4], [0, 1], [1], num_classes=2, max_distance=5)
-    >>> best.probs.tolist()
-    [[0.75, 0.25]]
+    Returns:
+      A `MixupOptimum`.
+
+    Raises:
+      ValueError: If an argument is out of its range, or there is no `key` and a neighbourhood has
+        over 100 million simplices.
+
+    Example:
+      >>> import tsmix.theory
+      >>> best = tsmix.theory.mixup_optimum([0, 4], [0, 1], [1], num_classes=2, max_distance=5)
+      >>> best.probs.tolist()
+      [[0.75, 0.25]]
     """
     train = host.as_points("inputs", inputs)
     classes = host.as_classes(labels, len(train), num_classes)
