@@ -12,7 +12,7 @@ from experiments._study import protocols
 from experiments._study.folder import load_predictions, run_path
 from experiments._study.protocols import Row
 from experiments._study.summary import REFERENCES, lines, method_label
-from tsmix._src.plots.diagrams import draw_histogram, draw_reliability
+from tsmix import plot
 
 _COPIED = ("method", "seed", "protocol", "scaled", "nll", "ece")
 _BINS = ("edges", "count", "confidence", "accuracy")
@@ -45,8 +45,8 @@ def draw_diagrams(diagrams: Sequence[Row], title: str, caption: str) -> Figure:
     for row, (above, below) in zip(diagrams, grid.T, strict=True):
         arrays: Row = {name: np.array(row[name], float) for name in _BINS}  # null becomes NaN
         bins = tsmix.ReliabilityBins(**arrays)
-        draw_histogram(bins, above, row["mode"])
-        draw_reliability(bins, below, row["mode"], level=0.95)
+        plot.confidence_histogram(bins, ax=above, mode=row["mode"])
+        plot.reliability_diagram(bins, ax=below, mode=row["mode"])
         name = method_label(row["method"], row["scaled"])
         above.set_title(f"{name}\nNLL {row['nll']:.3f}, ECE {row['ece']:.3f}", size="medium")
     heading = "{title}, {protocol} protocol, seed {seed}".format(title=title, **diagrams[0])

@@ -58,28 +58,12 @@ def score_briefly(protocol: str, calibration: Labelled, test: Labelled) -> Row:
 def score(
     protocol: str, logits: np.ndarray, labels: np.ndarray, posterior_logits: np.ndarray | None
 ) -> Row:
-    """The row of predictions as they stand. `kl` needs the true posterior."""
+    """The row of predictions as they stand. Its `kl` is to the true posterior, not the labels."""
     row: Row = {"protocol": protocol, "scaled": False, "temperature": 1.0, "status": None}
-    row["n"] = len(labels)
-    for key, metric in (
-        ("accuracy", tsmix.accuracy),
-        ("nll", tsmix.negative_log_likelihood),
-        ("brier", tsmix.brier_score),
-    ):
-        row[key] = float(metric(logits, labels))
-    mode = calibration_mode(protocol, logits.shape[-1])
-    errors: dict[str, Any] = {
-        "ece": tsmix.expected_calibration_error,
-        "adaptive_ce": tsmix.adaptive_calibration_error,
-        "average_ce": tsmix.average_calibration_error,
-        "maximum_ce": tsmix.maximum_calibration_error,
-        "smooth_ce": tsmix.smooth_calibration_error,
-    }
-    row |= {key: float(error(logits, labels, mode=mode)) for key, error in errors.items()}
-    row["kl"] = None
-    if posterior_logits is not None:
-        row["kl"] = expected_kl(logits, jax.nn.softmax(posterior_logits))
-    return row
+    row |= tsmix.evaluate(logits, labels, mode=calibration_mode(protocol, logits.shape[-1]))
+    if posterior_logits is None:
+        return row | {"kl": None}
+    return row | {"kl": expected_kl(logits, jax.nn.softmax(posterior_logits))}
 
 
 def score_oracle(logits: np.ndarray, posterior: Any) -> Row:
