@@ -25,12 +25,12 @@ class Line:
         label = method_label(self.method, self.scaled)
         return label if len(self.rows) == self.expected_seeds else f"{label} (n={len(self.rows)})"
 
-    def cell(self, key: str, *, digits: int = 3, scale: float = 1) -> str:
+    def cell(self, key: str, *, digits: int = 3) -> str:
         """The mean, and with several seeds the population standard deviation, as in the paper."""
         values = [row.get(key) for row in self.rows]
         if None in values:
             return ""
-        array = scale * np.array(values, float)
+        array = np.array(values, float)
         return spread(array.mean(), array.std() if len(array) > 1 else None, digits)
 
     def temperature(self, prefix: str = "") -> str:

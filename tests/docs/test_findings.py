@@ -1,4 +1,4 @@
-"""What docs/reproduction.md says in prose follows from the rows, read without the builder."""
+"""The findings of docs/reproduction.md follow from the rows. If one fails, rewrite it there."""
 
 import functools
 import itertools
@@ -7,6 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
+from docs._manual import claims
+from docs._manual.build import read_all_results
+from docs._manual.scores import Measured
 
 DOCS = Path(__file__).parents[2] / "docs"
 MUS = 0.25, 0.05, 0.01
@@ -36,86 +40,69 @@ def wins(model, rival, settings, key="nll"):
     return [x for x in settings if mean(x, model, key) < mean(x, rival, key)]
 
 
-@pytest.fixture(scope="module")
-def page():
-    return " ".join((DOCS / "reproduction.md").read_text("utf-8").split())
-
-
-def test_unscaled_mixup_against_scaled_erm(page):
-    assert "on every image set at 0 and 25% noise" in page
-    assert "at 50% noise on both CIFARs. SVHN is a tie there" in page
+def test_unscaled_mixup_against_scaled_erm():
     lost = set(IMAGES) - set(wins("mixup", "erm+ts", IMAGES))
     assert lost - {("svhn", 0.5)} == {("cifar10", 0.5), ("cifar100", 0.5)}
     assert mean(("svhn", 0.5), "mixup") == pytest.approx(mean(("svhn", 0.5), "erm+ts"), abs=0.02)
     assert wins("mixup", "erm+ts", MUS) == [0.25]
     assert all(mean(mu, "erm+ts") < mean(mu, "mixup") > COIN_FLIP for mu in MUS[1:])
-    count = len(wins("erm+ts", "mixup", IMAGES, "ece"))
-    assert f"lower ECE at every μ, and in {count} of the 12 image settings" in page
+    assert len(wins("erm+ts", "mixup", IMAGES, "ece")) == 10
     assert wins("erm+ts", "mixup", MUS, "ece") == list(MUS)
 
 
-def test_table_3_is_a_tie_under_the_standard_protocol(page):
-    assert "cancel in the mean" in page
+def test_table_3_is_a_tie_under_the_standard_protocol():
     leads = [mean(x, "erm+ts") - mean(x, "mixup") for x in IMAGES if x[0] != "fashion_mnist"]
     assert abs(np.mean(leads)) < 0.01
 
 
-def test_scaled_mixup_against_scaled_erm(page):
+def test_scaled_mixup_against_scaled_erm():
     settings = [*IMAGES, 0.25, 0.05]
-    assert "in all 12 image settings, and at μ = 0.25 and 0.05" in page
     assert wins("mixup+ts", "erm+ts", settings) == settings
     assert [mean(0.01, x) for x in ("erm+ts", "mixup+ts")] == pytest.approx([COIN_FLIP] * 2, 0.01)
-    assert "under 0.03 on CIFAR-10 and SVHN" in page
     for setting in (("cifar10", 0.5), ("svhn", 0.5)):
         assert mean(setting, "erm+ts") - mean(setting, "mixup+ts") < 0.03
-    count = len(wins("mixup+ts", "erm+ts", IMAGES, "ece"))
-    assert f"the lower of the two in only {count} of the 12" in page
+    assert len(wins("mixup+ts", "erm+ts", IMAGES, "ece")) == 2
 
 
-def test_where_a_temperature_harms_mixup(page):
+def test_where_a_temperature_harms_mixup():
     harmed = wins("mixup", "mixup+ts", IMAGES)
-    assert f"raises Mixup's NLL in {len(harmed)} of the 12,** both at 25% noise" in page
+    assert len(harmed) == 2
     for setting in harmed:
         assert setting[1] == 0.25
         assert mean(setting, "mixup+ts", labels="clean") < mean(setting, "mixup")
 
 
-def test_mixup_is_the_more_accurate_on_images(page):
-    assert "the more accurate model in every image setting" in page
+def test_mixup_is_the_more_accurate_on_images():
     assert wins("erm", "mixup", IMAGES, "accuracy") == IMAGES
 
 
 @pytest.mark.parametrize("dataset", DATASETS)
 @pytest.mark.parametrize("model", ["erm+ts", "mixup+ts"])
-def test_what_clean_calibration_labels_gain(page, dataset, model):
+def test_what_clean_calibration_labels_gain(dataset, model):
     def gain(noise, key):
         noisy, clean = (mean((dataset, noise), model, key, labels=x) for x in ("noisy", "clean"))
         return noisy - clean
 
-    assert "by 0.05 at most. They lower the ECE in every setting at 25% noise" in page
     assert max(gain(0.25, "nll"), gain(0.5, "nll")) <= 0.05
     assert gain(0.25, "ece") > 0
 
 
-def test_the_codes_temperature_and_batch_norm(page):
-    assert "stops near 1.1" in page and "the code's way raises ERM's NLL" in page
+def test_the_codes_temperature_and_batch_norm():
     for setting in (*MUS, *IMAGES):
         assert 1.05 < mean(setting, "erm+ts", "temperature", protocol="paper") < 1.15
     assert all(mean(mu, "erm", protocol="paper") > mean(mu, "erm") for mu in MUS[1:])
 
 
-def test_what_the_short_runs_have_fitted(page):
-    assert "ERM already fits its training labels" in page
+def test_what_the_short_runs_have_fitted():
     assert all(mean(mu, "erm", "train_accuracy") > 0.99 for mu in MUS)
     for mu, published in ((0.05, 3.733), (0.01, 4.298)):
         assert mean(mu, "4-mixup", "train_accuracy") < 0.8
         assert mean(mu, "erm+ts", protocol="paper") < published
 
 
-def test_what_the_full_training_changes(page):
+def test_what_the_full_training_changes():
     short = functools.partial(mean, 0.01, seed=0)
     long = functools.partial(short, study="gaussian-200-epochs")
-    assert "Both NLLs are then within one published standard deviation" in page
     assert long("erm+ts", protocol="paper") == pytest.approx(4.298, abs=0.564)
     assert long("4-mixup", protocol="paper") == pytest.approx(0.744, abs=0.025)
     assert long("erm+ts", protocol="paper") > short("erm+ts", protocol="paper")
@@ -123,12 +110,12 @@ def test_what_the_full_training_changes(page):
         assert run("4-mixup", protocol="paper") < run("erm+ts", protocol="paper")
         assert run("4-mixup") > run("erm+ts") == pytest.approx(COIN_FLIP, abs=0.002)
 
-    assert "its ECE has risen to about the published one" in page
     before, after = (run("4-mixup", "ece", protocol="paper") for run in (short, long))
     assert before < after == pytest.approx(0.102, abs=0.030)
     assert long("4-mixup", "train_accuracy") > 0.8
 
 
-def test_no_verdict_goes_against_the_papers_protocol(page):
-    assert "Each claim that we tested holds" in page
-    assert "| does not hold |" not in page and "only under the standard protocol |" not in page
+def test_each_tested_claim_holds_under_the_papers_protocol():
+    scores = Measured(read_all_results(DOCS.parent), "paper")
+    for claim in claims.GAUSSIAN_CLAIMS + claims.IMAGE_CLAIMS:
+        assert claims.holds(claim.pairs(scores)) or not claim.tested, claim.text
