@@ -11,13 +11,22 @@ from tsmix._src.checks.faults import checked
 
 
 def logits_from_probs(probs: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
-    """The logarithm of probabilities `[..., K]`; a zero becomes `-inf`. Nothing is clipped.
+    """Turns probabilities into logits. Nothing is clipped.
 
-    A row must sum to 1 within 0.001, unless `mask` leaves it out.
+    Args:
+      probs: `[..., K]`. Each row sums to 1 within 0.001.
+      mask: Booleans `[...]`. A row where it is false may hold anything.
 
-    >>> import tsmix
-    >>> tsmix.logits_from_probs([1.0, 0.0]).tolist()
-    [0.0, -inf]
+    Returns:
+      Their logarithms `[..., K]`; a zero becomes `-inf`.
+
+    Raises:
+      ValueError: For a row that is not probabilities. Under a trace, that row is NaN.
+
+    Example:
+      >>> import tsmix
+      >>> tsmix.logits_from_probs([1.0, 0.0]).tolist()
+      [0.0, -inf]
     """
     values = as_class_scores("probs", probs)
     examples = Examples(values, None, arguments.as_mask(mask, values.shape[:-1]), None, "probs")
@@ -30,11 +39,21 @@ def logits_from_probs(probs: ArrayLike, *, mask: ArrayLike | None = None) -> jax
 
 
 def logits_from_binary(scores: ArrayLike) -> jax.Array:
-    """Turns each log-odds `z` of class 1 into the two logits `(0, z)`: `[...]` to `[..., 2]`.
+    """Turns one score for each example into the logits of two classes.
 
-    >>> import tsmix
-    >>> tsmix.logits_from_binary([2.0, float("inf")]).tolist()
-    [[0.0, 2.0], [-inf, 0.0]]
+    Args:
+      scores: The log-odds `z` of class 1, `[...]`. They may be infinite.
+
+    Returns:
+      The logits `(0, z)`, `[..., 2]`.
+
+    Raises:
+      TypeError: If `scores` are not real numbers.
+
+    Example:
+      >>> import tsmix
+      >>> tsmix.logits_from_binary([2.0, float("inf")]).tolist()
+      [[0.0, 2.0], [-inf, 0.0]]
     """
     return _logits_from_binary(arguments.as_floats("scores", scores))
 

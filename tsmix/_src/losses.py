@@ -27,10 +27,15 @@ def softmax_cross_entropy(
     Returns:
       Losses `[...]`, float32 or wider; NaN for a row with a bad value.
 
-    >>> import tsmix
-    >>> losses = tsmix.softmax_cross_entropy([[0.0, 0.0], [9.0, 1.0]], [1, 0], mask=[True, False])
-    >>> [round(float(loss), 4) for loss in losses]
-    [0.6931, 0.0]
+    Raises:
+      ValueError: If the shapes do not fit, or `label_smoothing` is outside `[0, 1]`.
+      TypeError: For an array of the wrong dtype.
+
+    Example:
+      >>> import tsmix
+      >>> losses = tsmix.softmax_cross_entropy([[0.0, 0.0], [9.0, 1.0]], [1, 0], mask=[True, False])
+      >>> [round(float(loss), 4) for loss in losses]
+      [0.6931, 0.0]
     """
     smoothing = arguments.bounded_scalar("label_smoothing", label_smoothing, 0, 1)
     unsmoothed = arguments.is_concrete(smoothing) and smoothing == 0

@@ -25,10 +25,15 @@ def sample_simplex(
     Returns:
       Weights `[*shape, d + 1]` that sum to 1 over the last axis.
 
-    >>> import jax, tsmix
-    >>> weights = tsmix.sample_simplex(jax.random.key(0), 2, (4,))
-    >>> weights.shape, round(float(weights.sum()), 4)
-    ((4, 3), 4.0)
+    Raises:
+      ValueError: If `d` or a size is negative, or `alpha` is not positive and finite.
+      TypeError: If `d` or a size is no Python integer.
+
+    Example:
+      >>> import jax, tsmix
+      >>> weights = tsmix.sample_simplex(jax.random.key(0), 2, (4,))
+      >>> weights.shape, round(float(weights.sum()), 4)
+      ((4, 3), 4.0)
     """
     d = arguments.require_int("d", d, 0)
     sizes = shape if isinstance(shape, Sequence) else (shape,)

@@ -13,8 +13,8 @@ class ImageDataset:
     Attributes:
       train_images: Uint8 `[N, H, W, C]`.
       train_labels: Int32 `[N]`.
-      test_images: Likewise.
-      test_labels: Likewise.
+      test_images: Uint8 `[M, H, W, C]`.
+      test_labels: Int32 `[M]`.
       class_names: One per class.
       official: Whether it came from the official files, by their checksums.
       description: What the data is, in words fit for a caption.
@@ -41,11 +41,20 @@ class NormalizedImages:
       rows: The rows that this view holds, in order; by default all.
       like: Another view, whose `mean` and `std` to use. By default they are measured on these rows.
 
-    >>> import numpy as np, tsmix.data
-    >>> images = np.uint8([0, 10, 20]).reshape(3, 1, 1, 1)
-    >>> train = tsmix.data.NormalizedImages(images, rows=[0, 1])
-    >>> tsmix.data.NormalizedImages(images, like=train)[:].ravel().round(3).tolist()
-    [-1.0, 1.0, 3.0]
+    Attributes:
+      shape: `(N, H, W, C)`, where N counts `rows`.
+      mean: Of each channel, on the scale of 0 to 255.
+      std: Of each channel, or 1 where it is constant.
+
+    Raises:
+      ValueError: If `images` has another dtype or rank, or there are no rows to measure.
+
+    Example:
+      >>> import numpy as np, tsmix
+      >>> images = np.uint8([0, 10, 20]).reshape(3, 1, 1, 1)
+      >>> train = tsmix.data.NormalizedImages(images, rows=[0, 1])
+      >>> tsmix.data.NormalizedImages(images, like=train)[:].ravel().round(3).tolist()
+      [-1.0, 1.0, 3.0]
     """
 
     mean: np.ndarray

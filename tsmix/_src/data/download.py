@@ -33,7 +33,7 @@ def obtain(files: Sequence[OfficialFile], folder: Path) -> list[Path]:
             cause = type(error).__name__ if answer is None else f"HTTP {answer.status_code}"
             raise ConnectionError(
                 f"could not download {file.name} ({cause}). Put these files in {folder}, "
-                f"or give their folder as --source: {missing}"
+                f"or give their folder as `source`: {missing}"
             ) from error
     return [folder / file.name for file in files]
 
@@ -86,5 +86,5 @@ def _verify(file: OfficialFile, size: int, digest: str, what: str) -> None:
     if digest != file.sha256:
         raise ValueError(
             f"{what} has the wrong checksum (SHA-256 {digest[:12]}, not {file.sha256[:12]}); "
-            "fetch it again, or use --source for files that are not the official ones"
+            "fetch it again, or use `source` for files that are not the official ones"
         )

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from tsmix._src.checks import arguments
@@ -10,6 +11,7 @@ from tsmix._src.data import layouts
 from tsmix._src.data.catalogue import CATALOGUE
 from tsmix._src.data.dataset import ImageDataset
 from tsmix._src.data.image_checks import checked_splits
+from tsmix._src.data.tfds.entries import Entry
 
 
 def load_images(
@@ -31,9 +33,21 @@ def load_images(
       image_size: Crop to a square and resize to this side. By default images keep their size, or
         become 32x32 if their sizes differ.
 
+    Returns:
+      Both splits, decoded in memory.
+
     Raises:
       ValueError: For a damaged file, a wrong checksum, or bad images or labels.
       OSError: If files are missing and cannot be downloaded; it says which to put where.
+
+    Example:
+      >>> import tempfile, numpy as np, tsmix
+      >>> images = np.zeros((2, 8, 8), np.uint8)
+      >>> with tempfile.TemporaryDirectory() as folder:
+      ...     for split in ("train", "test"):
+      ...         np.savez(f"{folder}/tiny_{split}.npz", image=images, label=[0, 1])
+      ...     tsmix.data.load_images("tiny", source=folder, data_dir=folder).train_images.shape
+      (2, 8, 8, 1)
     """
     if image_size is not None:
         arguments.require_int("image_size", image_size, 1)
@@ -47,26 +61,33 @@ def load_images(
     return read_prepared(name, root, image_size)
 
 
-def _prepare_official(name: str, root: Path) -> str:
-    from tsmix._src.data.download import obtain
-    from tsmix._src.data.tfds.entries import Entry
-
-    entry, official = Entry(root, name, "official"), CATALOGUE[name]
+def _prepare(entry: Entry, read: Callable[[], layouts.Splits], num_classes: int | None) -> str:
     with entry.preparing() as needed:
         if needed:
-            paths = obtain(official.files, root / "downloads" / "manual")
-            entry.write(checked_splits(official.read(paths), official.num_classes))
+            splits = checked_splits(read(), num_classes)
+            from tsmix._src.data.tfds.builder import write_entry
+
+            write_entry(entry, splits)
     return entry.tfds_name
+
+
+def _prepare_official(name: str, root: Path) -> str:
+    from tsmix._src.data.download import obtain
+
+    official, folder = CATALOGUE[name], root / "downloads" / "manual"
+    entry = Entry(root, name, "official")
+    return _prepare(
+        entry, lambda: official.read(obtain(official.files, folder)), official.num_classes
+    )
 
 
 def _prepare_from_source(name: str, source: Path, root: Path) -> str:
     from tsmix._src.data.download import sha256
-    from tsmix._src.data.tfds.entries import Entry
 
     if not re.fullmatch(r"[^/\\\x00-\x1f]+", name):
         raise ValueError(f"the data set's name must be part of a file name, not {name!r}")
     if not source.is_dir():
-        raise FileNotFoundError(f"the source {source} is not a folder")
+        raise FileNotFoundError(f"`source` {source} is not a folder")
     official = CATALOGUE.get(name)
     arrays = [source / f"{name}_{split}.npz" for split in ("train", "test")]
     archives = [source / file.name for file in official.files] if official else []
@@ -78,13 +99,10 @@ def _prepare_from_source(name: str, source: Path, root: Path) -> str:
         choices = (
             " and ".join(path.name for path in paths) for paths in (arrays, archives) if paths
         )
-        raise FileNotFoundError(f"the source {source} must hold {', or else '.join(choices)}")
+        raise FileNotFoundError(f"`source` {source} must hold {', or else '.join(choices)}")
 
     digests = [sha256(path) for path in paths]
     is_official = official is not None and digests == [file.sha256 for file in official.files]
     fingerprint = hashlib.sha256(" ".join([name, *digests]).encode()).hexdigest()[:16]
     entry = Entry(root, name, "official" if is_official else fingerprint)
-    with entry.preparing() as needed:
-        if needed:
-            entry.write(checked_splits(read(paths), official.num_classes if official else None))
-    return entry.tfds_name
+    return _prepare(entry, lambda: read(paths), official.num_classes if official else None)

@@ -14,12 +14,24 @@ def paired_label_noise(
 
     Each class's partner is one other class, drawn at random; the pairing need not be mutual. With
     one key, every rate has the same partners, and a higher rate flips the lower one's rows too.
-    A label outside `[0, num_classes)` stays as it is, for the loss to report; a traced `rate`
-    outside `[0, 1]` makes every label -1.
 
-    >>> import jax, tsmix.data
-    >>> tsmix.data.paired_label_noise(jax.random.key(0), [0, 1], num_classes=2, rate=1).tolist()
-    [1, 0]
+    Args:
+      key: A random key.
+      labels: Integers of any shape. One outside `[0, num_classes)` stays, for the loss to report.
+      num_classes: The number of classes.
+      rate: From 0 to 1. A traced value outside that makes every label -1.
+
+    Returns:
+      Int32 labels of the same shape.
+
+    Raises:
+      ValueError: If `rate` or `num_classes` is out of range.
+      TypeError: If `labels` are not integers.
+
+    Example:
+      >>> import jax, tsmix
+      >>> tsmix.data.paired_label_noise(jax.random.key(0), [0, 1], num_classes=2, rate=1).tolist()
+      [1, 0]
     """
     arguments.require_int("num_classes", num_classes, 2)
     share = arguments.bounded_scalar("rate", rate, 0, 1)

@@ -12,7 +12,17 @@ from tsmix._src.models.initializers import dense
 class MLP(nn.Module):
     """Maps inputs `[N, ...]`, flattened, to logits through ReLU layers of the given widths.
 
-    `dtype` is that of the hidden layers, as for `ResNeXt`.
+    Attributes:
+      num_classes: The number of logits.
+      widths: The units of each hidden layer.
+      dtype: Of the hidden layers, as for `ResNeXt`.
+
+    Example:
+      >>> import jax, numpy as np, tsmix
+      >>> model, inputs = tsmix.models.MLP(10), np.ones((8, 300))
+      >>> logits, _ = jax.eval_shape(model.init_with_output, jax.random.key(0), inputs)
+      >>> logits.shape
+      (8, 10)
     """
 
     num_classes: int

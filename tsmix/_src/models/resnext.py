@@ -15,6 +15,8 @@ from tsmix._src.models.initializers import dense, uniform_by_fan_in
 class ResNeXt(nn.Module):
     """Maps images `[N, H, W, C]` to logits. The defaults are ResNeXt-50 (32x4d).
 
+    Called with `train=True`, it normalises by the batch and updates `"batch_stats"`.
+
     Attributes:
       num_classes: The number of logits.
       depths: Bottleneck blocks in each stage. Each later stage halves the map and
@@ -28,6 +30,13 @@ class ResNeXt(nn.Module):
         own. `tsmix.training` does not need it.
       dtype: Of the convolutions and activations, such as bfloat16; by default float32 or wider.
         Parameters, batch statistics and logits stay float32.
+
+    Example:
+      >>> import jax, numpy as np, tsmix
+      >>> model, images = tsmix.models.ResNeXt(10, depths=(1,)), np.ones((8, 32, 32, 3))
+      >>> logits, variables = jax.eval_shape(model.init_with_output, jax.random.key(0), images)
+      >>> logits.shape, sorted(variables)
+      ((8, 10), ['batch_stats', 'params'])
     """
 
     num_classes: int

@@ -5,7 +5,6 @@ import importlib.util
 import sys
 import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ import tensorflow_datasets as tfds
 from PIL import Image
 
 from tsmix._src.data.layouts import Split, Splits
-from tsmix._src.data.tfds.entries import VERSION
+from tsmix._src.data.tfds.entries import VERSION, Entry
 from tsmix._src.data.tfds.quiet import without_advice
 
 
@@ -52,15 +51,15 @@ class TsmixImages(tfds.core.GeneratorBasedBuilder):
 
 
 @without_advice()
-def write_entry(root: Path, config: str, splits: Splits, facts: dict[str, Any]) -> None:
+def write_entry(entry: Entry, splits: Splits) -> None:
     require_array_record()
     count = sum(len(split.labels) for split in splits)
-    print(f"Preparing {count:,} images with TFDS in {root}, once", file=sys.stderr)
+    print(f"Preparing {count:,} images with TFDS in {entry.root}, once", file=sys.stderr)
     builder = TsmixImages(
         splits=splits,
-        facts=facts,
-        data_dir=root,
-        config=tfds.core.BuilderConfig(name=config, version=VERSION),
+        facts={"name": entry.name, "official": entry.fingerprint == "official"},
+        data_dir=entry.root,
+        config=tfds.core.BuilderConfig(name=entry.config, version=VERSION),
         file_format="array_record",  # TFDS's parquet writer drops rows
     )
     with contextlib.ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""This project's entries in a TFDS data folder. TFDS itself is imported only to write one."""
+"""This project's entries in a TFDS data folder."""
 
 import contextlib
 import dataclasses
@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
-
-from tsmix._src.data.layouts import Splits
 
 BUILDER, VERSION = "tsmix_images", "1.0.0"
 
@@ -40,9 +38,3 @@ class Entry:
             for unfinished in folder.glob("*incomplete*"):
                 shutil.rmtree(unfinished)
             yield not (folder / VERSION).exists()
-
-    def write(self, splits: Splits) -> None:
-        from tsmix._src.data.tfds.builder import write_entry
-
-        official = self.fingerprint == "official"
-        write_entry(self.root, self.config, splits, {"name": self.name, "official": official})

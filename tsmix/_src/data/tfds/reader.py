@@ -75,7 +75,7 @@ def _find_builder(name: str, root: Path) -> Any:
             raise _damaged(entry, error) from error
         raise ValueError(
             f"unknown data set {name!r}: it is none of {', '.join(CATALOGUE)}, and is not "
-            f"prepared in {root}; for files of your own, give their folder as --source"
+            f"prepared in {root}; for files of your own, give their folder as `source`"
         ) from error
     if builder.info.file_format != tfds.core.FileFormat.ARRAY_RECORD:
         raise ValueError(
