@@ -1,5 +1,6 @@
-"""Data-parallel ERM and d-Mixup training of any Flax model, with checkpoints."""
+"""Data-parallel training of any Flax model, with Mixup or your own objective, and checkpoints."""
 
+from tsmix._src.objective import Objective
 from tsmix._src.training.checkpoints import load_variables, save_variables
 from tsmix._src.training.forward import ForwardPass
 from tsmix._src.training.inference import predict, reestimate_batch_stats
@@ -11,6 +12,7 @@ from tsmix._src.training.team import Team
 __all__ = [
     "DivergenceError",
     "ForwardPass",
+    "Objective",
     "Progress",
     "Team",
     "TrainState",

@@ -11,6 +11,7 @@ from tsmix._src.checks import arguments, validity
 from tsmix._src.checks.arguments import ArrayLike
 from tsmix._src.checks.examples import as_labels, blank_masked
 from tsmix._src.losses import soft_labels, softmax_cross_entropy
+from tsmix._src.objective import Objective, row_losses, transformed
 from tsmix._src.simplex import as_concentration, draw_weights
 
 
@@ -46,10 +47,15 @@ def mixup(
       The mixed inputs and soft labels `[N, K]`. Integer inputs become float32. A bad label makes
       NaN of the soft labels that it goes into.
 
-    >>> import jax, tsmix
-    >>> x, y = tsmix.mixup(jax.random.key(0), jax.numpy.eye(3), [0, 1, 2], num_classes=3, d=2)
-    >>> bool((x == y).all())
-    True
+    Raises:
+      ValueError: If the shapes do not fit, or `d` or `alpha` is out of range.
+      TypeError: For an array of the wrong dtype, or a `d` that is no Python integer.
+
+    Example:
+      >>> import jax, tsmix
+      >>> x, y = tsmix.mixup(jax.random.key(0), jax.numpy.eye(3), [0, 1, 2], num_classes=3, d=2)
+      >>> bool((x == y).all())
+      True
     """
     inputs, labels = _as_batch(inputs, labels, num_classes)
     return _mixup(
@@ -67,15 +73,28 @@ def mixup(
 def mix_examples(
     inputs: Any, labels: ArrayLike, indices: ArrayLike, weights: ArrayLike, *, num_classes: int
 ) -> tuple[Any, jax.Array]:
-    """As `mixup`, with partners and weights of your own, both `[M, d + 1]`.
+    """As `mixup`, with partners and weights of your own.
 
-    Row `i` of the result is the sum over `j` of `weights[i, j] * inputs[indices[i, j]]`. An index
-    outside the batch, or weights off the simplex, make that row NaN.
+    Args:
+      inputs: As for `mixup`.
+      labels: As for `mixup`.
+      indices: Integers `[M, d + 1]`: the rows that go into each result.
+      weights: Their weights `[M, d + 1]`, which sum to 1 in each row.
+      num_classes: K.
 
-    >>> import tsmix
-    >>> x, y = tsmix.mix_examples([0, 8], [0, 1], [[0, 1]], [[0.75, 0.25]], num_classes=2)
-    >>> x.tolist(), y.tolist()
-    ([2.0], [[0.75, 0.25]])
+    Returns:
+      Inputs, whose row `i` is the sum over `j` of `weights[i, j] * inputs[indices[i, j]]`, and
+      soft labels `[M, K]`. An index outside the batch, or weights off the simplex, make a row NaN.
+
+    Raises:
+      ValueError: If the shapes do not fit.
+      TypeError: If `indices` are not integers.
+
+    Example:
+      >>> import tsmix
+      >>> x, y = tsmix.mix_examples([0, 8], [0, 1], [[0, 1]], [[0.75, 0.25]], num_classes=2)
+      >>> x.tolist(), y.tolist()
+      ([2.0], [[0.75, 0.25]])
     """
     inputs, labels = _as_batch(inputs, labels, num_classes)
     partners = arguments.as_array("indices", indices)
@@ -107,33 +126,72 @@ def mixup_loss(
 ) -> Any:
     """The mean d-Mixup cross-entropy of a batch (Eq. 3.5): `mixup`, your model, then the loss.
 
-    `apply_fn(inputs)` gives logits, or `(logits, aux)` with `has_aux`; the result is then
-    `(loss, aux)`. It is called once and not jitted here, so it may be an NNX module. With
-    `regmixup` (Pinto et al., arXiv 2206.14502) it gets the clean batch followed by the mixed one,
-    and the result is the sum of the two mean losses. A batch with every row masked has loss 0.
+    Args:
+      key: A random key.
+      apply_fn: From inputs to logits. It is called once and not jitted here, so it may be an NNX
+        module.
+      inputs: As for `mixup`.
+      labels: As for `mixup`.
+      num_classes: K.
+      d: As for `mixup`.
+      alpha: As for `mixup`.
+      per_example: As for `mixup`.
+      mask: As for `mixup`. A batch with every row masked has loss 0.
+      label_smoothing: As for `softmax_cross_entropy`.
+      regmixup: Give `apply_fn` the clean batch followed by the mixed one, and add the two mean
+        losses (Pinto et al., arXiv 2206.14502).
+      has_aux: Whether `apply_fn` returns `(logits, aux)`.
 
-    >>> import jax, tsmix
-    >>> x, y = jax.numpy.ones((4, 3)), [0, 1, 1, 0]
-    >>> def loss(w):
-    ...     return tsmix.mixup_loss(jax.random.key(0), lambda x: x @ w, x, y, num_classes=2, d=2)
-    >>> round(float(loss(jax.numpy.zeros((3, 2)))), 4)
-    0.6931
+    Returns:
+      The loss, or `(loss, aux)`. It is NaN if a label or a logit is bad.
+
+    Raises:
+      ValueError: As `mixup` does, or if the logits are not `[N, K]`.
+      TypeError: As `mixup` does.
+
+    Example:
+      >>> import jax, tsmix
+      >>> key, x, y = jax.random.key(0), jax.numpy.eye(3), [0, 1, 2]
+      >>> round(float(tsmix.mixup_loss(key, lambda x: 0 * x, x, y, num_classes=3, d=2)), 4)
+      1.0986
     """
-    mix = functools.partial(mixup, key, inputs, labels, num_classes=num_classes, mask=mask)
-    batch = mix(d=d, alpha=alpha, per_example=per_example)
-    kept = jnp.ones(len(batch[1]), bool) if mask is None else jnp.asarray(mask)
-    count = jnp.maximum(kept.sum(), 1)
-    if regmixup:
-        batch, kept = concatenate((mix(d=0), kept), (batch, kept))
-    outputs = apply_fn(batch[0])
+    inputs, labels = _as_batch(inputs, labels, num_classes)
+    kept = arguments.as_mask(mask, labels.shape[:1])
+    objective = mixup_objective(d, alpha, per_example, regmixup, label_smoothing, kept)
+    inputs, targets = transformed(objective, key, inputs, as_targets(labels, num_classes, kept))
+    outputs = apply_fn(inputs)
     logits, aux = outputs if has_aux else (outputs, None)
-    losses = softmax_cross_entropy(logits, batch[1], mask=kept, label_smoothing=label_smoothing)
-    loss = losses.sum() / count.astype(losses.dtype)
+    losses = row_losses(objective, arguments.as_floats("logits", logits), targets)
+    rows = len(losses) if kept is None else (1 + bool(regmixup)) * kept.sum()
+    loss = losses.sum() / jnp.maximum(rows, 1).astype(losses.dtype)
     return (loss, aux) if has_aux else loss
 
 
-def concatenate(*trees: Any) -> Any:
-    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *trees)
+def mixup_objective(
+    d: int,
+    alpha: jax.typing.ArrayLike,
+    per_example: bool,
+    regmixup: bool,
+    label_smoothing: jax.typing.ArrayLike,
+    mask: jax.Array | None = None,
+) -> Objective:
+    """ERM at `d = 0`, d-Mixup and RegMixup, each with or without label smoothing."""
+    arguments.require_int("d", d, 0)
+    arguments.positive_scalar("alpha", alpha)
+    copies = 2 if regmixup else 1
+
+    def transform(key: jax.Array, inputs: Any, targets: jax.Array) -> tuple[Any, jax.Array]:
+        clean = jax.tree.map(lambda leaf: _zero_masked(leaf, mask), inputs), targets
+        mix = functools.partial(mixup, d=d, alpha=alpha, per_example=per_example, mask=mask)
+        mixed = mix(key, inputs, targets, num_classes=targets.shape[1]) if d else clean
+        return jax.tree.map(lambda *x: jnp.concatenate(x), clean, mixed) if regmixup else mixed
+
+    def loss(logits: jax.Array, targets: jax.Array) -> jax.Array:
+        kept = None if mask is None else jnp.tile(mask, copies)
+        losses = softmax_cross_entropy(logits, targets, mask=kept, label_smoothing=label_smoothing)
+        return copies * losses  # RegMixup adds the means of its two halves
+
+    return Objective(transform, loss)
 
 
 @functools.partial(jax.jit, static_argnames=("num_classes", "d", "per_example"))
@@ -152,9 +210,8 @@ def _mixup(
     weight_key, partner_key = jax.random.split(key)
     weights = draw_weights(weight_key, alpha, (count if per_example else 1, d + 1))
     partners = _draw_partners(partner_key, count, d, mask)
-    if mask is not None:
-        inputs = jax.tree.map(lambda leaf: _zero_masked(leaf, mask), inputs)
-    targets = _targets(blank_masked(labels, mask), num_classes)
+    inputs = jax.tree.map(lambda leaf: _zero_masked(leaf, mask), inputs)
+    targets = as_targets(labels, num_classes, mask)
     return jax.tree.map(lambda leaf: _combine(leaf, partners, weights), (inputs, targets))
 
 
@@ -164,7 +221,7 @@ def _mix_examples(
 ) -> tuple[Any, jax.Array]:
     valid = validity.on_simplex(weights) & validity.in_range(partners, len(labels)).all(-1)
     weights = validity.poison(weights, valid)
-    batch = inputs, _targets(labels, num_classes)
+    batch = inputs, as_targets(labels, num_classes)
     return jax.tree.map(lambda leaf: _combine(leaf, partners, weights), batch)
 
 
@@ -198,7 +255,10 @@ def _combine(leaf: jax.Array, partners: jax.Array, weights: jax.Array) -> jax.Ar
     return total.astype(leaf.dtype)
 
 
-def _targets(labels: jax.Array, num_classes: int) -> jax.Array:
+@functools.partial(jax.jit, static_argnames="num_classes")
+def as_targets(labels: jax.Array, num_classes: int, mask: jax.Array | None = None) -> jax.Array:
+    """Soft labels, which are NaN where a label is bad."""
+    labels = blank_masked(labels, mask)
     targets = soft_labels(labels, num_classes, arguments.wide_dtype(labels))
     valid = validity.valid_labels(labels, num_classes)
     if labels.dtype.itemsize < 4 and arguments.is_floating(labels):
@@ -206,7 +266,9 @@ def _targets(labels: jax.Array, num_classes: int) -> jax.Array:
     return validity.poison(targets, valid)
 
 
-def _zero_masked(leaf: jax.Array, mask: jax.Array) -> jax.Array:
+def _zero_masked(leaf: jax.Array, mask: jax.Array | None) -> jax.Array:
+    if mask is None:
+        return leaf
     return jnp.where(mask.reshape(mask.shape + (1,) * (leaf.ndim - 1)), leaf, jnp.zeros_like(leaf))
 
 

@@ -3,13 +3,14 @@
 import contextlib
 import errno
 import glob
+import json
 import os
 import re
 import shutil
 import tempfile
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,56 +26,91 @@ _FORMAT = 1
 _KEPT = 2
 _METADATA_BYTES = 2**20
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# How TensorStore reports bytes that are missing, cut short or changed; and a failed request.
+_DAMAGE = re.compile(r"^(NOT_FOUND|OUT_OF_RANGE|DATA_LOSS)|Error decoding|ZSTD_\w+\(\) failed")
+_FAILURE = re.compile(r"(OS error |os_error_code=')(?!2\b)|RESOURCE_EXHAUSTED|Allocation error")
+
+Settings = dict[str, Any]
 
 
-class _UnreadableError(ValueError):
-    pass
+class _DamagedError(ValueError):
+    """Raised only on evidence that the files are wrong, never because reading them failed."""
 
 
 def save_variables(path: str | os.PathLike[str], variables: Mapping[str, Any]) -> None:
-    """Saves a model's variables as an Orbax checkpoint in a new folder, all or nothing."""
+    """Saves a model's variables as an Orbax checkpoint in a new folder, all or nothing.
+
+    Args:
+      path: The folder to make.
+      variables: Nested mappings of arrays, such as `state.variables`.
+
+    Raises:
+      FileExistsError: If `path` exists.
+      OSError: If it cannot be written, as on a full disk.
+
+    Example:
+      >>> import tempfile, numpy as np
+      >>> from tsmix import training
+      >>> with tempfile.TemporaryDirectory() as folder:
+      ...     training.save_variables(f"{folder}/weights", {"params": {"bias": np.ones(2)}})
+    """
     if Path(path).exists():
         raise FileExistsError(f"{path} exists already; save the variables to a new folder")
     _save(Path(path), {"variables": dict(variables)}, {})
 
 
 def load_variables(path: str | os.PathLike[str]) -> Variables:
-    """The variables from `save_variables`, or from a `step-N` folder of `train`."""
+    """Loads a model's variables, on any number of devices.
+
+    Args:
+      path: A folder from `save_variables`, or a `step-N` folder from `train`.
+
+    Returns:
+      The variables, as nested dictionaries of NumPy arrays.
+
+    Raises:
+      ValueError: If the folder is damaged, not ours, or of a newer format.
+      OSError: If it is missing, or cannot be read just now.
+
+    Example:
+      >>> import tempfile, numpy as np
+      >>> from tsmix import training
+      >>> with tempfile.TemporaryDirectory() as folder:
+      ...     training.save_variables(f"{folder}/weights", {"params": {"bias": np.ones(2)}})
+      ...     training.load_variables(f"{folder}/weights")
+      {'params': {'bias': array([1., 1.])}}
+    """
     if not Path(path).is_dir():
         raise FileNotFoundError(f"{path} is not a checkpoint folder")
     return _load(Path(path))[0]["variables"]
 
 
-def save_state(folder: Path, state: TrainState, settings: dict[str, Any]) -> None:
+def save_state(folder: Path, state: TrainState, settings: Settings) -> None:
     """Adds a checkpoint, and only then drops older ones. The caller holds the folder's lock."""
     _save(folder / f"step-{int(state.step)}", vars(state), settings)
     for old in _newest_first(folder)[_KEPT:]:
         shutil.rmtree(old)
 
 
-def restore_state(folder: Path, like: TrainState, settings: dict[str, Any]) -> TrainState | None:
-    """The newest state that can be read, or None if the folder holds no checkpoint."""
-    unreadable: list[tuple[Path, Exception]] = []
+def restore_state(
+    folder: Path, like: TrainState, admit: Callable[[TrainState, Settings], TrainState]
+) -> TrainState | None:
+    """What `admit` makes of the newest undamaged state; None if there is no checkpoint."""
+    damaged: list[tuple[Path, Exception]] = []
     for path in _newest_first(folder):
         try:
-            tree, saved_settings = _load(path)
-        except _UnreadableError as error:
-            unreadable.append((path, error))
+            tree, settings = _load(path)
+        except _DamagedError as error:
+            damaged.append((path, error))
             continue
-        for name, value in settings.items():
-            if saved_settings.get(name, value) != value:
-                raise ValueError(
-                    f"{folder} holds a run with another {name} ({saved_settings[name]}, "
-                    f"not {value}); use a new checkpoint folder"
-                )
-        state = _as_state(path, tree, like)
-        for damaged, reason in unreadable:
+        state = admit(_as_state(path, tree, like), settings)
+        for newer, reason in damaged:
             warnings.warn(f"{reason}; going on from {path.name}", stacklevel=2)
-            shutil.rmtree(damaged.with_suffix(".damaged"), ignore_errors=True)
-            damaged.rename(damaged.with_suffix(".damaged"))
+            shutil.rmtree(newer.with_suffix(".damaged"), ignore_errors=True)
+            newer.rename(newer.with_suffix(".damaged"))
         return state
-    if unreadable:
-        raise ValueError(f"{unreadable[0][1]}; remove {folder} to start again")
+    if damaged:
+        raise ValueError(f"{damaged[0][1]}; remove {folder} to start again")
     return None
 
 
@@ -89,7 +125,7 @@ def _newest_first(folder: Path) -> list[Path]:
     return sorted(paths, key=lambda path: -int(path.name.removeprefix("step-")))
 
 
-def _save(path: Path, tree: dict[str, Any], settings: dict[str, Any]) -> None:
+def _save(path: Path, tree: dict[str, Any], settings: Settings) -> None:
     arrays = jax.tree.map(np.asarray, serialization.to_state_dict(tree))
     metadata = {"format": _FORMAT, "settings": settings, "crc32": _checksum(arrays)}
     try:
@@ -136,19 +172,53 @@ def _save_without_the_others(path: Path, arrays: Any, metadata: dict[str, Any]) 
         checkpointer.save(path, args=state, custom_metadata=metadata)
 
 
-def _load(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+def _load(path: Path) -> tuple[dict[str, Any], Settings]:
+    # Orbax reports these two files alike whether they are missing or could not be read just now.
+    metadata = _read_index(path, "_CHECKPOINT_METADATA").get("custom_metadata")
+    if not isinstance(metadata, dict) or not metadata:
+        raise _DamagedError(f"{path} has no tsmix metadata")
+    require_format(path, metadata, "a tsmix checkpoint", _FORMAT)
+    _read_index(path, "state/_METADATA")
     try:
         with _orbax() as orbax:
-            metadata = orbax.metadata(path.resolve()).custom_metadata
             tree = orbax.load(path.resolve())
+    except MemoryError:
+        raise
     except Exception as error:  # Orbax raises many types, the plain one among them
-        raise _UnreadableError(f"{path} cannot be read ({_first_line(error)})") from error
-    if metadata is None:
-        raise _UnreadableError(f"{path} has no tsmix metadata")
-    require_format(path, metadata, "a tsmix checkpoint", _FORMAT)
+        causes = list(_causes(error))
+        failed = any(
+            isinstance(x, OSError | MemoryError) or _FAILURE.search(str(x)) for x in causes
+        )
+        if failed or not any(_DAMAGE.search(str(x)) for x in causes):
+            raise _not_now(path, causes[-1]) from error
+        raise _DamagedError(f"{path} cannot be read ({_first_line(error)})") from error
     if "crc32" in metadata and metadata["crc32"] != _checksum(tree):
-        raise _UnreadableError(f"{path} cannot be read (its checksum is wrong)")
+        raise _DamagedError(f"{path} cannot be read (its checksum is wrong)")
     return tree, metadata["settings"]
+
+
+def _read_index(path: Path, name: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads((path / name).read_bytes()))
+    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError) as error:
+        raise _DamagedError(f"{path} cannot be read ({name} is missing or damaged)") from error
+    except OSError as error:
+        raise _not_now(path, error) from error
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _not_now(path: Path, cause: BaseException) -> OSError:
+    code = re.search(r"(?:Errno |OS error |os_error_code=')(\d+)", str(cause))
+    reason = os.strerror(int(code[1])) if code else _first_line(cause) or type(cause).__name__
+    return OSError(
+        f"could not read {path} ({reason}); it may be whole, so it is kept. "
+        "Try again, or move it away if the error stays"
+    )
 
 
 def _checksum(arrays: Any) -> int:
@@ -188,5 +258,5 @@ def _as_state(path: Path, tree: dict[str, Any], like: TrainState) -> TrainState:
     return TrainState(**jax.tree.map(jax.numpy.array, fields))
 
 
-def _first_line(error: Exception) -> str:
+def _first_line(error: BaseException) -> str:
     return str(error).partition("\n")[0].partition(" [")[0][:300]

@@ -71,6 +71,8 @@ class Share:
 
     def gather(self, rows: jax.Array) -> jax.Array:
         """Every device's rows, without the padding."""
+        if self.num_devices == 1:
+            return rows
         return jax.lax.all_gather(rows, AXIS, tiled=True)[: self.count]
 
     def total(self, tree: Any) -> Any:

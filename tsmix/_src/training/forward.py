@@ -52,13 +52,18 @@ Model: TypeAlias = nn.Module | ApplyFn
 def as_apply_fn(model: Model) -> ApplyFn:
     """Equal modules give equal functions, so they share their compiled steps."""
     if isinstance(model, nn.Module):
-        return _LinenApply(_hashable(model), model)
+        return _LinenApply(model if _has_hash(model) else id(model), model)
     if not callable(model) or hasattr(model, "iter_modules"):
         raise TypeError(
             "model must be a Flax Linen module or a function (variables, inputs, forward) -> "
             f"(logits, updates), not {type(model).__name__}"
         )
-    return model
+    return hashable(model)
+
+
+def hashable(function: Any) -> Any:
+    """A function without a hash may be changed later, so it shares no compiled program."""
+    return function if _has_hash(function) else functools.partial(function)
 
 
 def mode_flags(module: nn.Module, train: bool) -> dict[str, Any]:
@@ -86,12 +91,12 @@ class _LinenApply:
         return logits, dict(updates)
 
 
-def _hashable(module: nn.Module) -> Any:
+def _has_hash(value: Any) -> bool:
     try:
-        hash(module)
+        hash(value)
     except TypeError:  # a list among its attributes, say
-        return id(module)
-    return module
+        return False
+    return True
 
 
 def _adapt_layer(
@@ -106,15 +111,15 @@ def _adapt_layer(
     if not isinstance(layer, nn.BatchNorm | ExamplesLastBatchNorm):
         return call(*args, **kwargs)
 
-    # The layer is a bound copy that lives for this call only.
-    synchronise = functools.partial(object.__setattr__, layer, "axis_name")
+    if layer.axis_name != forward.axis_name:
+        # A twin on the same variables, whose call comes back here.
+        twin = layer.clone(parent=layer.scope.rewound(), axis_name=forward.axis_name)
+        return twin(*args, **kwargs)
     if isinstance(layer, ExamplesLastBatchNorm):
-        synchronise(forward.axis_name)
         return call(*args, **{**kwargs, "mask": forward.mask})
-    if forward.axis_name is None or (forward.mask is None and kwargs.get("mask") is None):
-        synchronise(forward.axis_name)
-        return call(*args, **kwargs)
-    synchronise(None)
+    even = forward.axis_name is None or (forward.mask is None and kwargs.get("mask") is None)
+    if even or context.orig_method.func is not inspect.unwrap(nn.BatchNorm.__call__):
+        return call(*args, **kwargs)  # a subclass comes back here through super()
     return _on_whole_batch(forward, call, *args, **kwargs)
 
 

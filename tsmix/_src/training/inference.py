@@ -25,10 +25,29 @@ def predict(
     use_batch_stats: bool = False,
     devices: Sequence[jax.Device] | None = None,
 ) -> np.ndarray:
-    """The logits `[N, K]` of every row of `inputs`, in order.
+    """Applies a model to a whole data set, a batch at a time, across devices.
 
-    With `use_batch_stats`, batch norm uses the statistics of each batch, not the stored ones; a
-    prediction then depends on the other rows of its batch.
+    Args:
+      model: As for `make_train_step`.
+      variables: The model's.
+      inputs: As for `train`.
+      batch_size: Rows at a time, over all devices together.
+      use_batch_stats: Normalise with the statistics of each batch, not the stored ones. A
+        prediction then depends on the other rows of its batch.
+      devices: By default, every local device.
+
+    Returns:
+      The logits `[N, K]` of every row, in order.
+
+    Raises:
+      ValueError: If `inputs` is empty, or its arrays differ in length.
+
+    Example:
+      >>> import numpy as np
+      >>> from tsmix import models, training
+      >>> params = {"head": {"kernel": np.ones((4, 2)), "bias": np.zeros(2)}}
+      >>> training.predict(models.MLP(2, widths=()), {"params": params}, np.ones((1, 4))).tolist()
+      [[4.0, 4.0]]
     """
     count = count_rows(inputs)
     size = min(arguments.require_int("batch_size", batch_size, 1), count)
@@ -51,13 +70,33 @@ def reestimate_batch_stats(
     batch_size: int = 500,
     devices: Sequence[jax.Device] | None = None,
 ) -> Variables:
-    """Returns `variables` with `"batch_stats"` measured afresh on all of `inputs`.
+    """Measures batch norm's statistics afresh on a whole data set.
 
     Call it with the clean training inputs after Mixup. The running averages describe mixed
     inputs, whose variance is smaller, and with them a model can score at chance.
 
-    The rows are shuffled into batches of nearly equal size, at most `batch_size`. Each layer's
-    `mean` and `var` are pooled over the batches, whatever its momentum.
+    Args:
+      model: As for `make_train_step`.
+      variables: The model's.
+      inputs: As for `train`.
+      batch_size: The rows are shuffled into batches of nearly equal size, at most this.
+      devices: By default, every local device.
+
+    Returns:
+      `variables` with new `"batch_stats"`: each layer's `mean` and `var` pooled over the batches,
+      whatever its momentum. A frozen layer keeps its own.
+
+    Raises:
+      ValueError: If `inputs` is empty, or its arrays differ in length.
+
+    Example:
+      >>> import flax.linen as nn, jax, numpy as np
+      >>> from tsmix import training
+      >>> norm, x = nn.BatchNorm(), np.float32([[1], [3]])
+      >>> variables = norm.init(jax.random.key(0), x, use_running_average=True)
+      >>> fresh = training.reestimate_batch_stats(norm, variables, x)
+      >>> round(float(fresh["batch_stats"]["mean"][0]), 3)
+      2.0
     """
     count = count_rows(inputs)
     num_batches = -(-count // arguments.require_int("batch_size", batch_size, 1))

@@ -7,8 +7,7 @@ import functools
 import math
 import os
 import time
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +17,15 @@ import numpy as np
 from tsmix._src.checks import arguments, validity
 from tsmix._src.checks.examples import Examples, as_labels
 from tsmix._src.checks.faults import checked
-from tsmix._src.io.locks import exclusive
+from tsmix._src.io.locks import locked
 from tsmix._src.training import checkpoints
-from tsmix._src.training.batches import count_rows, take_rows
+from tsmix._src.training.batches import count_rows
 from tsmix._src.training.devices import as_devices
 from tsmix._src.training.feed import make_feed
+from tsmix._src.training.settings import CHANGEABLE, admit, describe_run
 from tsmix._src.training.signals import DeferredStop
 from tsmix._src.training.state import TrainState
-from tsmix._src.training.step import MixupStep, Step
+from tsmix._src.training.step import Recipe, Step
 from tsmix._src.training.team import Team, from_leader, is_alone, largest
 
 _ACCELERATOR_LEAD = 64  # steps that the host may queue before it waits for one
@@ -37,7 +37,14 @@ class DivergenceError(FloatingPointError):
 
 @dataclasses.dataclass(frozen=True)
 class Progress:
-    """What `train` reports of a finished step. `step` and `epoch` count from 1."""
+    """What `train` reports of a finished step.
+
+    Attributes:
+      step: Its number, from 1.
+      total_steps: The number of the run's last step.
+      epoch: Its epoch, from 1.
+      loss: The loss of its batch.
+    """
 
     step: int
     total_steps: int
@@ -58,6 +65,7 @@ def train(
     checkpoint_seconds: float = 120.0,
     on_progress: Callable[[Progress], None] | None = None,
     data_on_device: bool | None = None,
+    may_change: Collection[str] = (),
 ) -> TrainState:
     """Takes steps until `state.step` has covered `epochs` passes over the data.
 
@@ -67,7 +75,8 @@ def train(
 
     Args:
       key: A random key.
-      step: From `make_train_step`, or any function of that form.
+      step: From `make_train_step`, or any function of that form. Wrap ours with
+        `functools.wraps`, so that its devices, optimiser and objective stay known.
       state: The state to start from. It is donated.
       inputs: An array `[N, ...]` or a pytree of them. A memory map is read a batch at a time.
       labels: Integers `[N]` or soft labels `[N, K]`.
@@ -80,23 +89,45 @@ def train(
       on_progress: Called once for each step, a little after it.
       data_on_device: Whether to copy all the data to the devices first. By default that is done
         on an accelerator, for arrays that take at most a quarter of its memory.
+      may_change: `"optimizer"`, `"objective"` or both, to go on from a checkpoint though these
+        differ from its own, as with a lower learning rate. The optimiser's state is kept.
+
+    Returns:
+      The final state.
 
     Raises:
       DivergenceError: If the loss stops being finite. No such state is saved.
+      ValueError: For bad data, or a checkpoint with another model, key, data, batch size,
+        objective or optimiser.
+      OSError: If the folder is in use, or a checkpoint cannot be written or read just now.
+
+    Example:
+      >>> import jax, numpy as np, optax
+      >>> from tsmix import models, training
+      >>> key, x, y = jax.random.key(0), np.eye(4), np.array([0, 1, 0, 1])
+      >>> model, sgd = models.MLP(2, widths=()), optax.sgd(0.1)
+      >>> step = training.make_train_step(model, sgd, num_classes=2, objective=training.Objective())
+      >>> state = training.init_state(key, model, sgd, x)
+      >>> int(training.train(key, step, state, x, y, epochs=3, batch_size=2).step)
+      6
     """
     arguments.require_int("epochs", epochs, 1)
     arguments.require_int("batch_size", batch_size, 1)
     if not checkpoint_seconds >= 0:
         raise ValueError(f"checkpoint_seconds must not be negative, not {checkpoint_seconds}")
+    may_change = [may_change] if isinstance(may_change, str) else list(may_change)
+    for name in may_change:
+        arguments.require_choice("may_change", name, CHANGEABLE)
     labels = np.asarray(labels)
     count = count_rows((inputs, labels))
-    if isinstance(step, MixupStep):
-        _require_valid_labels(labels, step.objective.num_classes)
+    recipe: Recipe | None = getattr(step, "tsmix_recipe", None)
+    if recipe:
+        _require_valid_labels(labels, recipe.num_classes)
     steps_per_epoch = -(-count // batch_size)
     total = epochs * steps_per_epoch
     order_key, step_key = jax.random.split(key)
 
-    devices = step.devices if isinstance(step, MixupStep) else as_devices(None)
+    devices = recipe.devices if recipe else as_devices(None)
     team, lead = Team(devices), 1 if devices[0].platform == "cpu" else _ACCELERATOR_LEAD
     losses = _Losses(total, steps_per_epoch, on_progress)
     feed = make_feed((inputs, labels), devices, data_on_device)
@@ -104,8 +135,9 @@ def train(
     with contextlib.ExitStack() as stack:
         folder, stop = None if checkpoint_dir is None else Path(checkpoint_dir), DeferredStop()
         if folder is not None:
-            settings = _settings(key, step, inputs, labels, batch_size)
-            state = _resume(folder, state, settings, team, stack)
+            settings = describe_run(key, recipe, state, (inputs, labels), batch_size, total)
+            check = functools.partial(admit, folder, state, settings, may_change)
+            state = _resume(folder, state, check, team, stack)
             stack.enter_context(stop)
         if int(state.step) > total:
             raise ValueError(f"the run is at step {int(state.step)}, past its {epochs} epochs")
@@ -160,7 +192,7 @@ class _Losses:
 def _resume(
     folder: Path,
     state: TrainState,
-    settings: dict[str, Any],
+    check: Callable[[TrainState, checkpoints.Settings], TrainState],
     team: Team,
     stack: contextlib.ExitStack,
 ) -> TrainState:
@@ -168,9 +200,9 @@ def _resume(
 
     def restore() -> int:
         nonlocal state
-        stack.enter_context(exclusive(folder))
+        stack.enter_context(locked(folder))
         checkpoints.remove_unfinished(folder)
-        state = checkpoints.restore_state(folder, state, settings) or state
+        state = checkpoints.restore_state(folder, state, check) or state
         return int(state.step)
 
     resumed = team.decide(restore)
@@ -187,24 +219,6 @@ def _schedule(
         if batch == 0 or index == done:
             order = np.random.RandomState([*seed, epoch]).permutation(count)  # a frozen stream
         yield index + 1, order[batch * batch_size : (batch + 1) * batch_size]
-
-
-def _settings(
-    key: jax.Array, step: Step, inputs: Any, labels: np.ndarray, batch_size: int
-) -> dict[str, Any]:
-    """What must not change between a checkpoint and its resumption."""
-    sample = take_rows(inputs, np.linspace(0, len(labels) - 1, 16).astype(int))
-    checksum = 0
-    for array in (labels, *jax.tree.leaves(sample)):
-        checksum = zlib.crc32(np.asarray(array, "<f4").tobytes(), checksum)
-    settings = {
-        "key": np.asarray(jax.random.key_data(key)).tolist(),
-        "batch_size": int(batch_size),
-        "data checksum": checksum,
-    }
-    if isinstance(step, MixupStep):
-        settings |= {"d": step.d, **dataclasses.asdict(step.objective)}
-    return settings
 
 
 def _require_valid_labels(labels: np.ndarray, num_classes: int) -> None:

@@ -16,9 +16,13 @@ from tsmix._src.training.forward import Variables, as_apply_fn, mode_flags
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TrainState:
-    """The number of steps taken, the model's `variables`, and the optimiser's state.
+    """Everything that changes during training, as a pytree.
 
-    `variables["params"]` is trained; other collections, such as `"batch_stats"`, are the model's.
+    Attributes:
+      step: The number of steps taken.
+      variables: The model's. `"params"` are trained; the model updates others, such as
+        `"batch_stats"`.
+      opt_state: The optimiser's state.
     """
 
     step: jax.Array
@@ -29,7 +33,24 @@ class TrainState:
     def create(
         cls, variables: Mapping[str, Any], optimizer: optax.GradientTransformation
     ) -> "TrainState":
-        """The state at step 0. It holds copies, so training leaves `variables` usable."""
+        """Starts from variables that you have, such as saved ones.
+
+        Args:
+          variables: The model's, with `"params"`. They are copied, so they outlive training.
+          optimizer: An optax optimiser.
+
+        Returns:
+          The state at step 0.
+
+        Raises:
+          ValueError: If there are no `"params"`.
+
+        Example:
+          >>> import numpy as np, optax
+          >>> from tsmix import training
+          >>> int(training.TrainState.create({"params": np.zeros(2)}, optax.sgd(0.1)).step)
+          0
+        """
         if "params" not in variables:
             raise ValueError(f"variables must hold 'params', but its keys are {list(variables)}")
         copies = jax.tree.map(jnp.array, dict(variables))
@@ -39,7 +60,28 @@ class TrainState:
 def init_state(
     key: jax.Array, model: nn.Module, optimizer: optax.GradientTransformation, inputs: Any
 ) -> TrainState:
-    """Initialises a Linen module and its optimiser. Only the first row of `inputs` is looked at."""
+    """Initialises a Linen module and its optimiser.
+
+    Args:
+      key: A random key.
+      model: The module; see `make_train_step` for how it is called.
+      optimizer: An optax optimiser.
+      inputs: An array `[N, ...]` or a pytree of them. Only the first row is looked at.
+
+    Returns:
+      The state at step 0.
+
+    Raises:
+      TypeError: If `model` is no Linen module; `TrainState.create` serves any other.
+
+    Example:
+      >>> import jax, numpy as np, optax
+      >>> from tsmix import models, training
+      >>> model = models.MLP(2, widths=())
+      >>> state = training.init_state(jax.random.key(0), model, optax.sgd(0.1), np.eye(4))
+      >>> state.variables["params"]["head"]["kernel"].shape
+      (4, 2)
+    """
     if not isinstance(model, nn.Module):
         raise TypeError("model must be a Flax Linen module; otherwise use TrainState.create")
     first = jax.tree.map(lambda leaf: leaf[:1], inputs)

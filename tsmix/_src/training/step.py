@@ -1,4 +1,4 @@
-"""One optimiser step on a mixed batch, across devices."""
+"""One optimiser step on an objective, across devices."""
 
 import dataclasses
 import functools
@@ -11,26 +11,36 @@ import optax
 
 from tsmix._src.checks import arguments
 from tsmix._src.checks.examples import as_labels
-from tsmix._src.losses import softmax_cross_entropy
-from tsmix._src.mixing import concatenate, mixup
+from tsmix._src.mixing import as_targets, mixup_objective
+from tsmix._src.objective import Objective, row_losses, transformed
 from tsmix._src.training.batches import count_rows
 from tsmix._src.training.devices import AXIS, Share, as_devices, replicated_map
-from tsmix._src.training.forward import ApplyFn, ForwardPass, Model, as_apply_fn
+from tsmix._src.training.forward import ApplyFn, ForwardPass, Model, as_apply_fn, hashable
 from tsmix._src.training.state import TrainState
 
 # These values of d are branches of one program, so the paper's methods compile once.
 _SHARED_DS = (0, 1, 2, 3, 4)
+_built_in = functools.lru_cache(maxsize=256)(mixup_objective)  # the same object, the same program
 
 Step = Callable[[TrainState, tuple[Any, Any], jax.Array], tuple[TrainState, dict[str, jax.Array]]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Objective:
+class Recipe:
+    """What a step was made from. It is the step's attribute, so `functools.wraps` hands it on."""
+
+    optimizer: optax.GradientTransformation
+    objective: Objective
+    keywords: dict[str, Any]  # of a built-in objective; empty for the user's own
     num_classes: int
-    alpha: float
-    per_example: bool
-    regmixup: bool
-    label_smoothing: float
+    devices: tuple[jax.Device, ...]
+
+
+class _Default(int):
+    """Tells a `d` that was left out from `d=1`, which asks for Mixup."""
+
+
+_ONE = _Default(1)
 
 
 def make_train_step(
@@ -38,19 +48,19 @@ def make_train_step(
     optimizer: optax.GradientTransformation,
     *,
     num_classes: int,
-    d: int = 1,
+    objective: Objective | None = None,
+    d: int = _ONE,
     alpha: float = 1.0,
     per_example: bool = False,
     regmixup: bool = False,
     label_smoothing: float = 0.0,
     devices: Sequence[jax.Device] | None = None,
 ) -> Step:
-    """Builds the pmap'd `step(state, (inputs, labels), key) -> (state, {"loss": ...})`.
+    """Builds a data-parallel training step, for Mixup or an objective of your own.
 
-    The step mixes the whole batch, then splits it over the devices; its size need not be a
+    The step transforms the whole batch, then splits it over the devices; its size need not be a
     multiple of their number. Batch norm is synchronised, so any number of devices gives the same
-    result up to rounding (dropout masks excepted). The step number is folded into `key`, so one
-    key serves a whole run. The state passed in is donated: do not use it again.
+    result up to rounding (dropout masks excepted).
 
     Args:
       model: A Linen module, or an apply function (see `ForwardPass`). A module is called as
@@ -58,6 +68,7 @@ def make_train_step(
         `use_running_average=` if it takes them.
       optimizer: An optax optimiser.
       num_classes: The number of logits.
+      objective: What to minimise, in place of the five arguments that follow.
       d: Partners per example: 0 is ERM, 1 is Mixup.
       alpha: As for `tsmix.mixup`.
       per_example: As for `tsmix.mixup`.
@@ -65,67 +76,87 @@ def make_train_step(
       label_smoothing: As for `tsmix.softmax_cross_entropy`.
       devices: By default, every local device. After `jax.distributed.initialize`, pass
         `jax.devices()`, and call the step with the same arguments in every process.
+
+    Returns:
+      `step(state, (inputs, labels), key) -> (state, {"loss": ...})`. The step number is folded
+      into `key`, so one key serves a whole run. The state is donated: do not use it again.
+
+    Raises:
+      ValueError: If an option is out of range, or is given beside `objective`. From the step, if
+        the batch, the logits or what the objective returns has the wrong shape.
+      TypeError: If `model` or `objective` is of another type.
+
+    Example:
+      >>> import optax
+      >>> from tsmix import models, training
+      >>> step = training.make_train_step(models.MLP(10), optax.adam(1e-3), num_classes=10, d=4)
     """
+    keywords: dict[str, Any] = {
+        "d": arguments.require_int("d", d, 0),
+        "alpha": float(alpha),
+        "per_example": bool(per_example),
+        "regmixup": bool(regmixup),
+        "label_smoothing": float(label_smoothing),
+    }
     arguments.positive_scalar("alpha", alpha)
     arguments.bounded_scalar("label_smoothing", label_smoothing, 0, 1)
-    objective = Objective(
-        arguments.require_int("num_classes", num_classes, 2),
-        float(alpha),
-        bool(per_example),
-        bool(regmixup),
-        float(label_smoothing),
-    )
-    d = arguments.require_int("d", d, 0)
-    return MixupStep(as_apply_fn(model), optimizer, objective, d, as_devices(devices))
+    if objective is None:
+        objective = _built_in(**keywords)
+        family = tuple(_built_in(**keywords | {"d": other}) for other in _SHARED_DS)
+    elif not isinstance(objective, Objective):
+        raise TypeError(f"objective must be a tsmix.training.Objective, not {objective!r}")
+    elif d is not _ONE or alpha != 1 or per_example or regmixup or label_smoothing:
+        raise ValueError(
+            "`objective` replaces `d`, `alpha`, `per_example`, `regmixup` and `label_smoothing`, "
+            "so leave those out; to mix, call tsmix.mixup in its transform"
+        )
+    else:
+        objective = Objective(hashable(objective.transform), hashable(objective.loss))
+        keywords, family = {}, ()
+    apply_fn, classes = as_apply_fn(model), arguments.require_int("num_classes", num_classes, 2)
+    recipe = Recipe(optimizer, objective, keywords, classes, as_devices(devices))
 
-
-@dataclasses.dataclass(frozen=True)
-class MixupStep:
-    apply_fn: ApplyFn
-    optimizer: optax.GradientTransformation
-    objective: Objective
-    d: int
-    devices: tuple[jax.Device, ...]
-
-    def __call__(
-        self, state: TrainState, batch: tuple[Any, Any], key: jax.Array
+    def step(
+        state: TrainState, batch: tuple[Any, Any], key: jax.Array
     ) -> tuple[TrainState, dict[str, jax.Array]]:
         inputs, labels = batch
-        shape = count_rows(inputs), self.objective.num_classes
-        labels = as_labels(labels, shape, "(batch size, num_classes)")
+        labels = as_labels(labels, (count_rows(inputs), classes), "(batch size, num_classes)")
         # Unmixed integers stay integers (they may be tokens), so they cannot share a program.
         floating = all(map(arguments.is_floating, jax.tree.leaves(inputs)))
-        ds = _SHARED_DS if floating and self.d in _SHARED_DS else (self.d,)
-        program = _program(self.apply_fn, self.optimizer, self.objective, ds, self.devices)
-        return program(state, inputs, labels, key, np.int32(ds.index(self.d)))
+        branches = family if floating and objective in family else (objective,)
+        program = _program(apply_fn, optimizer, branches, classes, recipe.devices)
+        return program(state, inputs, labels, key, np.int32(branches.index(objective)))
+
+    step.tsmix_recipe = recipe  # type: ignore[attr-defined]
+    return step
 
 
 @functools.lru_cache(maxsize=16)
 def _program(
     apply_fn: ApplyFn,
     optimizer: optax.GradientTransformation,
-    objective: Objective,
-    ds: tuple[int, ...],
+    branches: tuple[Objective, ...],  # they differ in their transforms alone
+    num_classes: int,
     devices: tuple[jax.Device, ...],
 ) -> Callable[..., Any]:
     def step(
         state: TrainState, inputs: Any, labels: jax.Array, key: jax.Array, branch: jax.Array
     ) -> tuple[TrainState, dict[str, jax.Array]]:
-        mixing_key, model_key = jax.random.split(jax.random.fold_in(key, state.step))
-        mixers = [functools.partial(_training_batch, objective, d) for d in ds]
-        batch = jax.lax.switch(branch, mixers, mixing_key, inputs, labels)
-
-        share = Share(len(batch[1]), len(devices))
-        own_inputs, targets = share.take(batch)
+        batch_key, model_key = jax.random.split(jax.random.fold_in(key, state.step))
+        transforms = [functools.partial(transformed, objective) for objective in branches]
+        inputs, targets = jax.lax.switch(
+            branch, transforms, batch_key, inputs, as_targets(labels, num_classes)
+        )
+        share = Share(len(targets), len(devices))
+        own_inputs = share.take(inputs)
         model_key = jax.random.fold_in(model_key, jax.lax.axis_index(AXIS))
         forward = ForwardPass("train", model_key, share.axis_name, share.mask)
 
         def own_loss(params: Any) -> tuple[jax.Array, Any]:
             logits, updates = apply_fn({**state.variables, "params": params}, own_inputs, forward)
-            losses = softmax_cross_entropy(
-                logits, targets, mask=forward.mask, label_smoothing=objective.label_smoothing
-            )
-            return losses.sum() / len(labels), updates
+            # On the whole batch, without padding: a row's loss may depend on the other rows.
+            losses = row_losses(branches[0], share.gather(logits), targets)
+            return share.take(losses).sum(where=share.mask) / share.count, updates
 
         params = state.variables["params"]
         (loss, updates), gradients = jax.value_and_grad(own_loss, has_aux=True)(params)
@@ -136,12 +167,3 @@ def _program(
         return TrainState(state.step + 1, variables, opt_state), {"loss": loss}
 
     return replicated_map(step, devices, donate_first=True)
-
-
-def _training_batch(
-    objective: Objective, d: int, key: jax.Array, inputs: Any, labels: jax.Array
-) -> tuple[Any, jax.Array]:
-    mix = functools.partial(mixup, key, inputs, labels, num_classes=objective.num_classes)
-    clean = inputs, mix(d=0)[1]
-    batch = mix(d=d, alpha=objective.alpha, per_example=objective.per_example) if d else clean
-    return concatenate(clean, batch) if objective.regmixup else batch

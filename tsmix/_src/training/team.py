@@ -39,10 +39,6 @@ class Team:
         self._alone = len(processes) == 1
         self.leads = self._alone or jax.process_index() == 0
 
-    @classmethod
-    def of(cls, devices: Sequence[jax.Device]) -> "Team":
-        return cls(devices)
-
     def decide(self, function: Callable[[], Any]) -> Any:
         """Runs `function` in the leading process alone, while the others wait.
 

@@ -1,0 +1,131 @@
+"""Records what an optimiser or an objective does, since functions cannot be compared.
+
+Checkpoints store these numbers: a change to how they are made refuses every stored run.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from tsmix._src.mixing import as_targets
+from tsmix._src.objective import Objective, row_losses, transformed
+from tsmix._src.training.batches import count_rows
+
+Probe = dict[str, list[float]]
+
+_TRIALS = 32
+_PARTS = ("inputs", "labels", "losses", "gradients")
+_TOLERANCE = 5e-4  # one bit of 0.999 ** step moves Adam's first update by 3e-5
+# The share of a series' largest value that is rounding, as where a cosine schedule nears zero.
+_NOISE = {"rule": 0, "schedule": 1e-6} | dict.fromkeys(_PARTS, 1e-4)
+
+
+def agree(saved: Probe, now: Probe) -> bool:
+    """Schedules are compared as far as both go, so that a run can be given more epochs."""
+    for name, values in now.items():
+        old, new = np.array(list(zip(saved[name], values, strict=False))).T
+        if not np.allclose(old, new, _TOLERANCE, _NOISE[name] * np.abs(old).max()):
+            return False
+    return True
+
+
+@jax.default_matmul_precision("highest")
+def probe_optimizer(optimizer: optax.GradientTransformation, params: Any, steps: int) -> Probe:
+    """The sizes of its updates to made-up parameters, in a run of so many steps."""
+    try:
+        return _probe_optimizer(optimizer, params, steps, lambda size: min(size, 2))
+    except (TypeError, ValueError):  # it needs the parameters' real shapes
+        return _probe_optimizer(optimizer, params, steps, int)
+
+
+def _probe_optimizer(
+    optimizer: optax.GradientTransformation, params: Any, steps: int, shrink: Any
+) -> Probe:
+    random = np.random.RandomState(0)  # a frozen stream
+    start, common, changing = (
+        jax.tree.map(
+            lambda x: jnp.asarray(random.normal(size=[*map(shrink, x.shape)]), "f4"), params
+        )
+        for _ in range(3)
+    )
+
+    def sizes(trials: Iterable[tuple[int, float, float, float]]) -> np.ndarray:
+        state, done, rows = optimizer.init(start), 0, []
+        for count, *scales in trials:
+            numbers = np.int32([done, count]), np.float32(scales)
+            state, row = _update(optimizer, state, (start, common, changing), *numbers)
+            done = count + 1
+            rows.append(row)
+        return np.array(rows, np.float64)
+
+    # No gradient shows weight decay, tiny ones an epsilon, huge ones clipping, and turns momentum.
+    scales = [0.0] * 4 + list(np.geomspace(1e-9, 1e4, _TRIALS - 4))
+    rule = sizes((i, 10 ** (i % 4), x, x * np.cos(2 * i)) for i, x in enumerate(scales))
+    counts = itertools.accumulate(itertools.repeat(0), lambda count, _: count + 1 + count // 100)
+    schedule = sizes((i, 1, 1, 0) for i in itertools.takewhile(lambda i: i < steps, counts))
+    return {
+        "rule": _as_list([*rule.sum(1), *rule[:4].sum(0), *rule.sum(0)]),
+        "schedule": _as_list(schedule.sum(1)),
+    }
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _update(
+    optimizer: optax.GradientTransformation,
+    state: optax.OptState,
+    trees: tuple[Any, Any, Any],
+    counts: jax.Array,
+    scales: jax.Array,
+) -> tuple[optax.OptState, jax.Array]:
+    """The size of each parameter's update, once the step counters have skipped ahead."""
+
+    def skip(leaf: jax.Array) -> jax.Array:
+        is_counter = leaf.shape == () and leaf.dtype == counts.dtype
+        return jnp.where(leaf == counts[0], counts[1], leaf) if is_counter else leaf
+
+    params = jax.tree.map(lambda x: scales[0] * x, trees[0])
+    gradients = jax.tree.map(lambda x, y: scales[1] * x + scales[2] * y, *trees[1:])
+    changes, state = optimizer.update(gradients, jax.tree.map(skip, state), params)
+    return state, jnp.stack([jnp.abs(leaf).sum() for leaf in jax.tree.leaves(changes)])
+
+
+@jax.default_matmul_precision("highest")
+def probe_objective(objective: Objective, key: jax.Array, inputs: Any, num_classes: int) -> Probe:
+    """Random sums of what it makes of a batch of real inputs, with made-up labels and logits."""
+    random, count, sums = np.random.RandomState(0), count_rows(inputs), []
+    weights = random.normal(size=4099)
+
+    def random_sum(tree: Any) -> float:
+        leaves = [np.asarray(x, np.float32).ravel() for x in jax.tree.leaves(tree)]
+        return sum(x @ np.resize(weights, len(x)) for x in leaves)
+
+    for trial in range(_TRIALS):
+        labels = random.permutation(np.arange(trial * count, (trial + 1) * count) % num_classes)
+        batch = _transform(objective, num_classes, key, trial, inputs, labels.astype(np.int32))
+        logits = random.normal(0, 2 ** (trial % 4), batch[1].shape).astype(np.float32)
+        sums.append([*map(random_sum, (*batch, *_loss(objective, logits, batch[1])))])
+    return dict(zip(_PARTS, map(_as_list, np.transpose(sums)), strict=True))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _transform(
+    objective: Objective, classes: int, key: jax.Array, trial: int, inputs: Any, labels: jax.Array
+) -> tuple[Any, jax.Array]:
+    key = jax.random.fold_in(key, trial)
+    return transformed(objective, key, inputs, as_targets(labels, classes))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _loss(objective: Objective, logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, Any]:
+    losses, pull_back = jax.vjp(lambda x: row_losses(objective, x, targets), logits)
+    return losses, pull_back(jnp.ones_like(losses))
+
+
+def _as_list(values: Any) -> list[float]:
+    return [float(f"{x:.6g}") for x in np.nan_to_num(values, posinf=0, neginf=0)]
