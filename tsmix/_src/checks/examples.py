@@ -14,14 +14,18 @@ from tsmix._src.checks.arguments import ArrayLike
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Probabilities:
-    """Class probabilities `[..., K]`, to give a calibration error in place of logits.
+    """Class probabilities, to give `evaluate` or a calibration error in place of logits.
 
     They are binned as they stand, with no round trip through logits.
 
-    >>> import tsmix
-    >>> probs = tsmix.Probabilities([[0.3, 0.7], [0.7, 0.3]])
-    >>> tsmix.reliability_bins(probs, [1, 1], num_bins=10).count.tolist()[6:8]
-    [2.0, 0.0]
+    Attributes:
+      values: `[..., K]`; each row sums to 1 within 0.001.
+
+    Example:
+      >>> import tsmix
+      >>> probs = tsmix.Probabilities([[0.3, 0.7], [0.7, 0.3]])
+      >>> tsmix.reliability_bins(probs, [1, 1], num_bins=10).count.tolist()[6:8]
+      [2.0, 0.0]
     """
 
     values: Any
@@ -30,15 +34,19 @@ class Probabilities:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Confidences:
-    """Forecast probabilities `[...]` of events, to give a calibration error in place of logits.
+    """Forecasts of events, to give `evaluate` or a calibration error in place of logits.
 
     The labels are then the outcomes `[...]`: 1 where the event happened, 0 where it did not.
     For top-label rows the event is "the prediction is right".
 
-    >>> import tsmix
-    >>> ece = tsmix.expected_calibration_error(tsmix.Confidences([0.75, 0.75]), [True, False])
-    >>> float(ece)
-    0.25
+    Attributes:
+      values: Probabilities `[...]`.
+
+    Example:
+      >>> import tsmix
+      >>> ece = tsmix.expected_calibration_error(tsmix.Confidences([0.75, 0.75]), [True, False])
+      >>> float(ece)
+      0.25
     """
 
     values: Any

@@ -32,10 +32,27 @@ def reliability_diagram(
     binning: Binning = "equal_width",
     level: float = 0.95,
 ) -> Axes:
-    """Each bin's accuracy against its mean confidence, with a Wilson interval at `level`.
+    """Each bin's accuracy against its mean confidence, with a Wilson interval.
 
-    An empty bin is left blank. Weights are counts to the intervals. Without `ax`, a new figure is
-    made. The other arguments are those of `tsmix.reliability_bins`.
+    An empty bin is left blank. To the intervals, weights are counts.
+
+    Args:
+      logits: Predictions, or the `ReliabilityBins` made of them, which need no labels.
+      labels, mask, weights, num_bins, mode, binning: As for `tsmix.reliability_bins`.
+      ax: Where to draw; by default, on a new figure.
+      level: The intervals' confidence level.
+
+    Returns:
+      The axes.
+
+    Raises:
+      ValueError: If a shape, an option or a value is bad, or `mode` is `"classwise"`.
+
+    Example:
+      >>> import matplotlib.figure, tsmix
+      >>> ax, forecasts = matplotlib.figure.Figure().subplots(), tsmix.Confidences([0.75, 0.75])
+      >>> tsmix.plot.reliability_diagram(forecasts, [1, 0], ax=ax).get_ylabel()
+      'Accuracy (95% interval)'
     """
     bins = _bins(logits, labels, mask, weights, num_bins, mode, binning)
     return draw_reliability(bins, ax, mode, level)
@@ -63,7 +80,23 @@ def confidence_histogram(
     num_bins: int = 15,
     mode: Mode = "top_label",
 ) -> Axes:
-    """The share of examples in each bin, with lines at the mean confidence and the accuracy."""
+    """The share of examples in each bin, with lines at the mean confidence and the accuracy.
+
+    Args:
+      logits, labels, ax, mask, weights, num_bins, mode: As for `reliability_diagram`.
+
+    Returns:
+      The axes.
+
+    Raises:
+      ValueError: If a shape, an option or a value is bad, or `mode` is `"classwise"`.
+
+    Example:
+      >>> import matplotlib.figure, tsmix
+      >>> ax, forecasts = matplotlib.figure.Figure().subplots(), tsmix.Confidences([0.75, 0.75])
+      >>> tsmix.plot.confidence_histogram(forecasts, [1, 0], ax=ax).get_xlabel()
+      'Confidence'
+    """
     bins = _bins(logits, labels, mask, weights, num_bins, mode, "equal_width")
     return draw_histogram(bins, ax, mode)
 
@@ -96,10 +129,26 @@ def smooth_reliability_diagram(
     bandwidth: float | None = None,
     level: float = 0.95,
 ) -> Axes:
-    """Kernel-smoothed accuracy against smoothed confidence, with a pointwise band at `level`.
+    """Kernel-smoothed accuracy against smoothed confidence, with a pointwise band.
 
-    The bandwidth is by default the smooth ECE's own. The curve is left blank where no confidence
-    lies near.
+    The curve is left blank where no confidence lies near.
+
+    Args:
+      logits, labels, mask, weights, mode: As for `tsmix.smooth_calibration_error`.
+      ax, level: As for `reliability_diagram`.
+      bandwidth: The kernel's; by default, the smooth ECE's own.
+
+    Returns:
+      The axes.
+
+    Raises:
+      ValueError: If a shape, an option or a value is bad, or `mode` is `"classwise"`.
+
+    Example:
+      >>> import matplotlib.figure, tsmix
+      >>> ax, forecasts = matplotlib.figure.Figure().subplots(), tsmix.Confidences([0.75, 0.75])
+      >>> tsmix.plot.smooth_reliability_diagram(forecasts, [1, 0], ax=ax).get_xlabel()
+      'Confidence'
     """
     z = normal_quantile(level)
     _require_one_curve(mode)
