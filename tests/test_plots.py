@@ -1,3 +1,4 @@
+import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
@@ -6,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from tests.support import reference
-from tsmix import Confidences, plot
+from tsmix import Confidences, plot, reliability_bins
 
 PLOTS = plot.reliability_diagram, plot.confidence_histogram, plot.smooth_reliability_diagram
 FORECASTS = Confidences([0.25] * 4 + [0.95] * 6), [0] * 4 + [1] * 3 + [0] * 3
@@ -39,6 +40,20 @@ def test_histogram_shows_shares_and_means(ax):
     plot.confidence_histogram(*FORECASTS, ax=ax, num_bins=4)
     assert_allclose([bar.get_height() for bar in ax.patches], [0.4, 0, 0, 0.6])
     assert_allclose([line.get_xdata()[0] for line in ax.lines], [0.67, 0.3], rtol=1e-6)
+
+
+@pytest.mark.parametrize("draw", PLOTS[:2])
+def test_bins_draw_as_their_rows_do(draw, ax):
+    bins = reliability_bins(*FORECASTS)
+    lines = (draw(*given, ax=Figure().subplots()).lines for given in (FORECASTS, [bins]))
+    for of_rows, of_bins in zip(*lines, strict=True):
+        assert_allclose(of_bins.get_xydata(), of_rows.get_xydata())
+    with pytest.raises(TypeError, match="give no labels"):
+        draw(bins, FORECASTS[1], ax=ax)
+    with pytest.raises(TypeError, match="labels are needed"):
+        draw(FORECASTS[0], ax=ax)
+    with pytest.raises(ValueError, match="a diagram per class"):
+        draw(jax.tree.map(lambda leaf: np.stack([leaf, leaf]), bins), ax=ax)
 
 
 def test_smooth_curve_follows_the_truth_and_stops_with_the_data(ax):

@@ -10,30 +10,21 @@ from tests.support import reference
 from tests.support.files import write
 from tests.support.models import simulate
 from tests.support.named import LABELS, LOGITS
+from tsmix._src.metrics.table import METRICS
 
 
 @pytest.mark.parametrize("soft", [False, True])
-def test_merging_rows_into_cells_changes_no_metric(run, soft):
+def test_going_in_blocks_changes_no_metric(run, soft):
     logits, labels = simulate(1, temperature=2, rows=300_000)
     logits = np.float64(logits).round(1)  # ties
     labels = np.random.default_rng(0).dirichlet(np.ones(4), len(logits)) if soft else labels
     found = run("evaluate", write(Path("x.npz"), {"logits": logits, "labels": labels}), "--json")
     with jax.enable_x64():
-        for key, metric in {
-            "accuracy": tsmix.accuracy,
-            "nll": tsmix.negative_log_likelihood,
-            "brier": tsmix.brier_score,
-            "kl": tsmix.kl_divergence,
-            "ece": tsmix.expected_calibration_error,
-            "adaptive_ce": tsmix.adaptive_calibration_error,
-            "average_ce": tsmix.average_calibration_error,
-            "maximum_ce": tsmix.maximum_calibration_error,
-            "smooth_ce": tsmix.smooth_calibration_error,
-        }.items():
-            assert found[key] == pytest.approx(float(metric(logits, labels)), abs=2e-6), key
+        expected = tsmix.evaluate(logits, labels)
+    assert {key: found[key] for key in expected} == pytest.approx(expected, abs=1e-10)
 
 
-def test_intervals_are_the_row_bootstraps(run):
+def test_intervals_against_the_bootstrap_and_the_baseline(run):
     found, key = run("evaluate", "named.csv", "--json", "--bins", 10), jax.random.key(0)
 
     def ece(logits, labels):
@@ -42,13 +33,19 @@ def test_intervals_are_the_row_bootstraps(run):
     assert found["ece"] == pytest.approx(
         reference.binned("expected", LOGITS, LABELS, "top_label", 10)
     )
-    for name, metric in (("ece", ece), ("nll", tsmix.negative_log_likelihood)):
-        rows = tsmix.bootstrap_interval(key, metric, LOGITS, LABELS)
-        assert_allclose(
-            found["intervals"][name], [rows.low, rows.high], atol=(rows.high - rows.low) / 6
-        )
+    assert found["intervals"].keys() == METRICS.keys()
+    rows = tsmix.bootstrap_interval(key, tsmix.negative_log_likelihood, LOGITS, LABELS)
+    assert_allclose(
+        found["intervals"]["nll"], [rows.low, rows.high], atol=(rows.high - rows.low) / 6
+    )
+    # The bootstrap's ends both carry the estimate's bias, and ours only the upper one.
+    rows, (low, high) = (
+        tsmix.bootstrap_interval(key, ece, LOGITS, LABELS),
+        found["intervals"]["ece"],
+    )
+    assert low < rows.low and high == pytest.approx(float(rows.high), abs=(high - low) / 6)
     chance = tsmix.calibrated_baseline(key, ece, LOGITS, level=0.9)
-    assert found["ece_if_calibrated"] == pytest.approx(float(chance.high), rel=0.15)
+    assert found["ece_if_calibrated"] == pytest.approx(float(chance.high), rel=0.05)
     text = run("evaluate", "named.csv", "--bins", 10)
     assert all(x in text for x in ("as logits", "NLL", "Brier", "top-label, 10 equal-width bins"))
 

@@ -1,4 +1,4 @@
-"""What must hold of every metric and of the temperature, against float64 formulas."""
+"""What must hold of each metric's own function and of the temperature, against float64 formulas."""
 
 import functools
 
@@ -13,33 +13,44 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tsmix
 from tests.support import reference
-
-
-def binned(kind):
-    return functools.partial(reference.binned, kind)
+from tsmix._src.metrics.table import ERRORS
 
 
 def temperature(logits, labels, **options):
     return tsmix.fit_temperature(logits, labels, **options).temperature
 
 
-CALIBRATION_ERRORS = {
-    "ece": (tsmix.expected_calibration_error, binned("expected")),
-    "adaptive": (tsmix.adaptive_calibration_error, binned("adaptive")),
-    "average": (tsmix.average_calibration_error, binned("average")),
-    "maximum": (tsmix.maximum_calibration_error, binned("maximum")),
-    "debiased": (tsmix.debiased_squared_calibration_error, binned("debiased")),
-    "smooth": (tsmix.smooth_calibration_error, reference.smooth),
+FUNCTIONS = {
+    "accuracy": tsmix.accuracy,
+    "nll": tsmix.negative_log_likelihood,
+    "brier": tsmix.brier_score,
+    "ece": tsmix.expected_calibration_error,
+    "adaptive_ce": tsmix.adaptive_calibration_error,
+    "average_ce": tsmix.average_calibration_error,
+    "maximum_ce": tsmix.maximum_calibration_error,
+    "smooth_ce": tsmix.smooth_calibration_error,
+    "kl": tsmix.kl_divergence,
 }
-METRICS = CALIBRATION_ERRORS | {
-    "accuracy": (tsmix.accuracy, reference.accuracy),
-    "nll": (tsmix.negative_log_likelihood, reference.nll),
-    "brier": (tsmix.brier_score, reference.brier),
-    "kl": (tsmix.kl_divergence, reference.kl),
+METRICS = {key: (function, reference.FORMULAS[key]) for key, function in FUNCTIONS.items()} | {
+    "debiased": (
+        tsmix.debiased_squared_calibration_error,
+        functools.partial(reference.binned, "debiased"),
+    ),
     "temperature": (temperature, reference.temperature),
 }
+CALIBRATION_ERRORS = [key for key in METRICS if key in ERRORS or key == "debiased"]
 every_metric = pytest.mark.parametrize("name", METRICS)
 close = functools.partial(assert_allclose, rtol=1e-5, atol=3e-6)
+
+
+def in_batches(logits, labels, mask=True, weights=1):
+    """200 rows as 4 x 50, always with a mask and weights, so that tests share one program."""
+    return {
+        "logits": np.float32(logits).reshape(4, 50, -1),
+        "labels": labels.reshape(4, 50),
+        "mask": np.full(200, mask).reshape(4, 50),
+        "weights": np.full(200, weights, np.float32).reshape(4, 50),
+    }
 
 
 class TestJittedAndNot(parameterized.TestCase):
@@ -53,10 +64,10 @@ class TestJittedAndNot(parameterized.TestCase):
             logits = np.round(logits * 256) / 256  # so that a shift is exact
             expected, order = formula(logits, labels), random.permutation(200)
             shifts = np.float32(random.integers(-5000, 5000, (200, 1)))
-            close(metric(logits, labels), expected)
-            close(metric(logits[order], labels[order]), expected)
-            close(metric(logits + shifts, labels), expected)
-            close(metric(logits / 4, labels), formula(logits / 4, labels))
+            close(metric(**in_batches(logits, labels)), expected)
+            close(metric(**in_batches(logits[order], labels[order])), expected)
+            close(metric(**in_batches(logits + shifts, labels)), expected)
+            close(metric(**in_batches(logits / 4, labels)), formula(logits / 4, labels))
 
     @chex.variants(with_jit=True, without_jit=True)
     @parameterized.parameters(*METRICS)
@@ -70,7 +81,7 @@ class TestJittedAndNot(parameterized.TestCase):
             expected = formula(logits[rows], labels[rows])
             logits[~mask], labels[~mask] = np.nan, -100
             weights = np.where(mask, counts, np.nan)
-            close(metric(logits, labels, mask=mask, weights=weights), expected)
+            close(metric(**in_batches(logits, labels, mask, weights)), expected)
 
 
 @every_metric
@@ -84,17 +95,6 @@ def test_narrow_floats_and_soft_labels(name):
         value = metric(narrow, target)
         assert value.dtype == jnp.float32
         close(value, formula(np.asarray(narrow, np.float64), target))
-
-
-@every_metric
-def test_x64(name):
-    metric, formula = METRICS[name]
-    logits, labels = reference.predictions(0)
-    with jax.enable_x64():
-        value = metric(np.float64(logits), labels)
-        assert metric(logits, labels).dtype == jnp.float32
-    assert value.dtype == jnp.float64
-    assert_allclose(value, formula(logits, labels), atol=2e-6 if name == "smooth" else 1e-12)
 
 
 @pytest.mark.parametrize("name", CALIBRATION_ERRORS)
@@ -123,19 +123,23 @@ def test_inside_vmap_pmap_and_shard_map(name):
 
 
 @every_metric
-def test_gradients_ignore_masked_rows_and_impossible_classes(name):
-    metric, _ = METRICS[name]
-    logits, labels = reference.predictions(0, rows=40, temperature=1.3)
-    logits = np.pad(np.float64(logits), ((0, 0), (0, 1)), constant_values=-np.inf)
-    mask = np.arange(40) < 35
+def test_x64_and_gradients_with_masked_rows_and_impossible_classes(name):
+    metric, formula = METRICS[name]
+    narrow, labels = reference.predictions(0, temperature=1.3)
+    logits = np.pad(np.float64(narrow), ((0, 0), (0, 1)), constant_values=-np.inf)
+    mask = np.arange(200) < 175
     logits[~mask] = np.nan
     direction = np.random.default_rng(0).standard_normal(logits.shape)
     with jax.enable_x64():
-        function = jax.jit(lambda z: metric(z, labels, mask=mask))
-        gradient = np.asarray(jax.grad(function)(logits))
-        up, down = (float(function(logits + step * direction)) for step in (1e-6, -1e-6))
+        assert jax.eval_shape(metric, narrow, labels).dtype == jnp.float32
+        function = jax.jit(jax.value_and_grad(lambda z: metric(z, labels, mask=mask)))
+        value, gradient = jax.device_get(function(logits))
+        up, down = (float(function(logits + step * direction)[0]) for step in (1e-7, -1e-7))
+    assert value.dtype == jnp.float64
+    tolerance = 2e-6 if name == "smooth_ce" else 1e-12
+    assert_allclose(value, formula(narrow[mask], labels[mask]), atol=tolerance)
     assert_array_equal(gradient[~mask], 0)
-    assert_allclose(np.sum(gradient * direction), (up - down) / 2e-6, rtol=1e-3, atol=1e-8)
+    assert_allclose(np.sum(gradient * direction), (up - down) / 2e-7, rtol=1e-3, atol=1e-8)
 
 
 FAULTS = [
@@ -153,9 +157,8 @@ FAULTS = [
 @every_metric
 def test_bad_values_raise_directly_and_give_nan_under_a_trace(name):
     metric, _ = METRICS[name]
-    logits, labels = reference.predictions(0, rows=40)
-    good = {"logits": logits, "labels": labels, "weights": np.ones(40, np.float32)}
-    good = {key: value.reshape(4, 10, *value.shape[1:]) for key, value in good.items()}
+    logits, labels = reference.predictions(0)
+    good = in_batches(logits, labels)
     for argument, value, message in FAULTS:
         bad = good | {argument: good[argument].copy()}
         bad[argument][1, 2] = bad[argument][3, 0] = value

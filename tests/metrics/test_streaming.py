@@ -10,22 +10,10 @@ import tsmix
 from tests.support import reference
 
 
-def expected_metrics(logits, labels):
-    kinds = {"ece": "expected", "average_ce": "average", "maximum_ce": "maximum"}
-    return {key: reference.binned(kind, logits, labels) for key, kind in kinds.items()} | {
-        "accuracy": reference.accuracy(logits, labels),
-        "nll": reference.nll(logits, labels),
-        "brier": reference.brier(logits, labels),
-        "kl": reference.kl(logits, labels),
-        "adaptive_ce": reference.binned("adaptive", logits, labels),
-        "smooth_ce": reference.smooth(logits, labels),
-    }
-
-
 def assert_metrics(state, logits, labels, repeats=1):
     metrics = tsmix.compute_metrics(state)
     assert metrics.pop("n") == len(labels) * repeats
-    expected = expected_metrics(logits, labels)
+    expected = {key: formula(logits, labels) for key, formula in reference.FORMULAS.items()}
     assert metrics.keys() == expected.keys()
     for key, value in expected.items():
         assert_allclose(metrics[key], value, atol=1e-6, rtol=0, err_msg=key)

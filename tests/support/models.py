@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from tsmix._src.io.predictions.contents import PredictionFile
+
 ROWS, CLASSES = 1500, 4
 
 
@@ -11,3 +13,9 @@ def simulate(seed, *, temperature=1.0, bias=0.0, signal=2.0, rows=ROWS):
     truth = random.normal(size=(rows, CLASSES))
     labels = np.argmax(signal * truth + random.gumbel(size=truth.shape), axis=1)
     return np.float32(temperature * (2 * truth - np.multiply(bias, [1, 0, 0, -1]))), labels
+
+
+def as_file(kind, scores, labels, weights=None):
+    """What the reader would make of these arrays."""
+    kept = np.ones(len(scores), bool)
+    return PredictionFile(kind, scores, labels, None, False, [], kept, {}, "", weights)

@@ -1,5 +1,7 @@
 """The definitions, written plainly in float64, and data to try them on."""
 
+import functools
+
 import numpy as np
 from scipy import optimize, special
 
@@ -107,3 +109,17 @@ def smooth(logits, labels, mode="top_label"):
         return optimize.brentq(lambda s: smooth_at(*pair, s) - s, 0.003, 0.7, xtol=1e-8)
 
     return np.mean([fixed_point(pair) for pair in forecasts(logits, labels, mode)])
+
+
+# By metric key. The calibration errors also take a `mode`.
+FORMULAS = {
+    "accuracy": accuracy,
+    "nll": nll,
+    "brier": brier,
+    "ece": functools.partial(binned, "expected"),
+    "adaptive_ce": functools.partial(binned, "adaptive"),
+    "average_ce": functools.partial(binned, "average"),
+    "maximum_ce": functools.partial(binned, "maximum"),
+    "smooth_ce": smooth,
+    "kl": kl,
+}

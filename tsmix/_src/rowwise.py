@@ -111,6 +111,8 @@ def bucket_sums(buckets: jax.Array, values: jax.Array, size: int, bound: jax.Arr
     a coarse grid, whose sums within a chunk of rows are exact, and a small remainder. No value
     may be larger than `bound`.
     """
+    if values.dtype.itemsize > 4:  # float64 drifts too little to matter
+        return jax.ops.segment_sum(values, buckets, size, mode="clip")
     count = len(values)
     chunk = min(max(_SUM_CHUNK, size), count)
     spare_bits = jnp.finfo(values.dtype).nmant + 1 - (chunk - 1).bit_length()

@@ -34,9 +34,18 @@ def expected_calibration_error(
       mode: Which probability is scored: `"top_label"` the largest; `"positive_class"` that of
         class 1 of 2; `"classwise"` each class's in turn, with the mean over classes.
 
-    >>> import tsmix
-    >>> float(tsmix.expected_calibration_error([[0.0, 0.0]] * 4, [0, 0, 0, 1]))
-    0.25
+    Returns:
+      A scalar from 0 to 1. Noise lifts it: see `calibrated_baseline`.
+
+    Raises:
+      ValueError: If a shape, an option or a value is bad, or no example is left.
+        Under a trace, a bad value gives NaN instead.
+      TypeError: If `labels`, `mask` or `num_bins` is of the wrong type.
+
+    Example:
+      >>> import tsmix
+      >>> float(tsmix.expected_calibration_error([[0.0, 0.0]] * 4, [0, 0, 0, 1]))
+      0.25
     """
     examples = prepare_forecasts(logits, labels, mask, weights, mode)
     return _error("ece", examples, num_bins, mode)
@@ -51,14 +60,24 @@ def adaptive_calibration_error(
     num_bins: int = 15,
     mode: Mode = "top_label",
 ) -> jax.Array:
-    """As `expected_calibration_error`, over bins of equal mass (Nixon et al., arXiv 1904.01685).
+    """The ECE over bins of equal mass (Nixon et al., arXiv 1904.01685).
 
     The edges are quantiles of the confidences, so tied values always share a bin.
 
-    >>> import tsmix
-    >>> forecasts = tsmix.Confidences([0.75] * 4)
-    >>> float(tsmix.adaptive_calibration_error(forecasts, [1, 1, 1, 0], num_bins=4))
-    0.0
+    Args:
+      logits, labels, mask, weights, num_bins, mode: As for `expected_calibration_error`.
+
+    Returns:
+      A scalar from 0 to 1.
+
+    Raises:
+      ValueError: If a shape, an option or a value is bad, or no example is left.
+
+    Example:
+      >>> import tsmix
+      >>> forecasts = tsmix.Confidences([0.75] * 4)
+      >>> float(tsmix.adaptive_calibration_error(forecasts, [1, 1, 1, 0], num_bins=4))
+      0.0
     """
     examples = prepare_forecasts(logits, labels, mask, weights, mode)
     return _error("adaptive_ce", examples, num_bins, mode)
@@ -73,11 +92,21 @@ def average_calibration_error(
     num_bins: int = 15,
     mode: Mode = "top_label",
 ) -> jax.Array:
-    """As `expected_calibration_error`, but every non-empty bin counts the same.
+    """The mean of `|confidence_b - accuracy_b|` over the equal-width bins that hold a row.
 
-    >>> import tsmix
-    >>> float(tsmix.average_calibration_error(tsmix.Confidences([0.5, 1.0, 1.0]), [0, 1, 1]))
-    0.25
+    Args:
+      logits, labels, mask, weights, num_bins, mode: As for `expected_calibration_error`.
+
+    Returns:
+      A scalar from 0 to 1.
+
+    Raises:
+      ValueError: If a shape, an option or a value is bad, or no example is left.
+
+    Example:
+      >>> import tsmix
+      >>> float(tsmix.average_calibration_error(tsmix.Confidences([0.5, 1.0, 1.0]), [0, 1, 1]))
+      0.25
     """
     examples = prepare_forecasts(logits, labels, mask, weights, mode)
     return _error("average_ce", examples, num_bins, mode)
@@ -92,11 +121,21 @@ def maximum_calibration_error(
     num_bins: int = 15,
     mode: Mode = "top_label",
 ) -> jax.Array:
-    """As `expected_calibration_error`, but the largest gap of any bin (classwise: of any class).
+    """The largest `|confidence_b - accuracy_b|` of any equal-width bin (classwise: of any class).
 
-    >>> import tsmix
-    >>> float(tsmix.maximum_calibration_error(tsmix.Confidences([0.5, 1.0, 1.0]), [0, 1, 1]))
-    0.5
+    Args:
+      logits, labels, mask, weights, num_bins, mode: As for `expected_calibration_error`.
+
+    Returns:
+      A scalar from 0 to 1.
+
+    Raises:
+      ValueError: If a shape, an option or a value is bad, or no example is left.
+
+    Example:
+      >>> import tsmix
+      >>> float(tsmix.maximum_calibration_error(tsmix.Confidences([0.5, 1.0, 1.0]), [0, 1, 1]))
+      0.5
     """
     examples = prepare_forecasts(logits, labels, mask, weights, mode)
     return _error("maximum_ce", examples, num_bins, mode)
@@ -115,13 +154,23 @@ def debiased_squared_calibration_error(
     """The squared calibration error less its sampling noise (Kumar et al., arXiv 1909.10155).
 
     It is `sum_b (n_b / n) ((confidence_b - accuracy_b)^2 - v_b / (n_b - 1))`, where `v_b` is the
-    variance of the bin's outcomes. It may be negative, so no root is taken. Weights are counts
-    here; a bin of fewer than two rows adds nothing.
+    variance of the bin's outcomes. Weights are counts here; a bin of under two rows adds nothing.
 
-    >>> import tsmix
-    >>> forecasts = tsmix.Confidences([0.5, 0.5])
-    >>> float(tsmix.debiased_squared_calibration_error(forecasts, [0, 1]))
-    -0.25
+    Args:
+      logits, labels, mask, weights, num_bins, mode: As for `expected_calibration_error`.
+      binning: `"equal_mass"` or `"equal_width"`.
+
+    Returns:
+      A scalar. It may be negative, so no root is taken.
+
+    Raises:
+      ValueError: If a shape, an option or a value is bad, or no bin holds two rows.
+
+    Example:
+      >>> import tsmix
+      >>> forecasts = tsmix.Confidences([0.5, 0.5])
+      >>> float(tsmix.debiased_squared_calibration_error(forecasts, [0, 1]))
+      -0.25
     """
     examples = prepare_forecasts(logits, labels, mask, weights, mode)
     check_binning(num_bins, binning)

@@ -50,14 +50,23 @@ def reliability_bins(
     mode: Mode = "top_label",
     binning: Binning = "equal_width",
 ) -> ReliabilityBins:
-    """The numbers of a reliability diagram. `binning="equal_mass"` gives the adaptive bins.
+    """The numbers of a reliability diagram.
 
-    The other arguments are those of `expected_calibration_error`.
+    Args:
+      logits, labels, mask, weights, num_bins, mode: As for `expected_calibration_error`.
+      binning: `"equal_width"`, or `"equal_mass"` for the adaptive error's bins.
 
-    >>> import tsmix
-    >>> bins = tsmix.reliability_bins(tsmix.Confidences([0.75, 0.75]), [1, 0], num_bins=2)
-    >>> bins.count.tolist(), bins.accuracy.tolist()
-    ([0.0, 2.0], [nan, 0.5])
+    Returns:
+      A `ReliabilityBins`, which `tsmix.plot.reliability_diagram` draws.
+
+    Raises:
+      ValueError: If a shape, an option or a value is bad, or no example is left.
+
+    Example:
+      >>> import tsmix
+      >>> bins = tsmix.reliability_bins(tsmix.Confidences([0.75, 0.75]), [1, 0], num_bins=2)
+      >>> bins.count.tolist(), bins.accuracy.tolist()
+      ([0.0, 2.0], [nan, 0.5])
     """
     examples = prepare_forecasts(logits, labels, mask, weights, mode)
     check_binning(num_bins, binning)

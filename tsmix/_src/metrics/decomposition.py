@@ -51,10 +51,21 @@ def decompose_loss(
     The temperature minimises the NLL of these same rows, so the Brier score's calibration part
     can be slightly negative. If every row is correct, the refinement is the limit at T = 0.
 
-    >>> import tsmix
-    >>> parts = tsmix.decompose_loss([[4.0, 0.0]] * 4, [0, 0, 0, 1])
-    >>> round(float(parts.calibration), 3), round(float(parts.refinement), 3)
-    (0.456, 0.562)
+    Args:
+      logits, labels, mask, weights: As for `accuracy`.
+      loss: `"nll"` or `"brier"`.
+
+    Returns:
+      A `LossDecomposition`.
+
+    Raises:
+      ValueError: For input that `fit_temperature` refuses, or an unknown `loss`.
+
+    Example:
+      >>> import tsmix
+      >>> parts = tsmix.decompose_loss([[4.0, 0.0]] * 4, [0, 0, 0, 1])
+      >>> round(float(parts.calibration), 3), round(float(parts.refinement), 3)
+      (0.456, 0.562)
     """
     arguments.require_choice("loss", loss, _LOSSES)
     examples = prepare(logits, labels, mask, weights)

@@ -18,7 +18,13 @@ Metric = Callable[..., jax.Array]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Interval:
-    """An `estimate`, and the `low` and `high` ends of the central interval of its resamples."""
+    """An estimate with an interval.
+
+    Attributes:
+      estimate: The value itself.
+      low: The interval's lower end.
+      high: Its upper end.
+    """
 
     estimate: jax.Array
     low: jax.Array
@@ -36,27 +42,36 @@ def bootstrap_interval(
     num_resamples: int = 1000,
     level: float = 0.95,
 ) -> Interval:
-    """A metric with its percentile bootstrap interval.
+    """A metric with its plain percentile bootstrap interval.
 
-    Noise adds to a calibration error, so for a nearly calibrated model the interval sits high and
-    can lie above the estimate; compare with `calibrated_baseline` there.
+    Warning:
+      For a calibration error this is not a confidence interval. Noise lifts the estimate, and each
+      resample again, so for a nearly calibrated model it lies wholly above the true error.
+      `calibrated_baseline` shows that noise; the intervals of `tsmix evaluate` allow for it.
 
     Args:
       key: A random key.
       metric: Any JAX function `metric(logits, labels)` that gives a scalar. It also gets `mask=`
         and `weights=` if they are given here. Each new function object is compiled anew.
-      logits: Whatever the metric takes.
-      labels: Likewise.
+      logits, labels: Whatever the metric takes.
       mask: Masked rows are never drawn.
       weights: Rows are drawn with equal chance, and keep their weights.
       num_resamples: How many resamples to score.
       level: The share of the resamples that the interval holds.
 
-    >>> import jax, tsmix
-    >>> logits, labels = [[1.0, 0.0]] * 100, [0] * 75 + [1] * 25
-    >>> result = tsmix.bootstrap_interval(jax.random.key(0), tsmix.accuracy, logits, labels)
-    >>> bool(0.6 < result.low < result.estimate < result.high < 0.9)
-    True
+    Returns:
+      An `Interval`: the metric, and the ends of the central interval of its resamples.
+
+    Raises:
+      ValueError: If an option is bad, or the metric refuses the rows.
+      TypeError: If `metric` is no function that gives a JAX scalar.
+
+    Example:
+      >>> import jax, tsmix
+      >>> logits, labels = [[1.0, 0.0]] * 100, [0] * 75 + [1] * 25
+      >>> result = tsmix.bootstrap_interval(jax.random.key(0), tsmix.accuracy, logits, labels)
+      >>> bool(0.6 < result.low < result.estimate < result.high < 0.9)
+      True
     """
     _check_options(metric, num_resamples, level)
     examples = prepare(logits, labels, mask, weights, logits_only=False)
@@ -78,13 +93,24 @@ def bootstrap_difference(
 ) -> Interval:
     """`metric(a) - metric(b)` with its paired interval: both models get the same resamples.
 
-    The arguments are those of `bootstrap_interval`.
+    Args:
+      key, metric, labels, mask, weights, num_resamples, level: As for `bootstrap_interval`, whose
+        warning holds here too.
+      logits_a, logits_b: Two models' predictions for the same rows.
 
-    >>> import jax, tsmix
-    >>> a, b, labels = [[9.0, 0.0]] * 100, [[1.0, 0.0]] * 100, [0] * 75 + [1] * 25
-    >>> key, nll = jax.random.key(0), tsmix.negative_log_likelihood
-    >>> bool(tsmix.bootstrap_difference(key, nll, a, b, labels).low > 0)
-    True
+    Returns:
+      An `Interval` of the difference.
+
+    Raises:
+      ValueError: If an option is bad, the shapes differ, or the metric refuses the rows.
+      TypeError: If `metric` is no function that gives a JAX scalar.
+
+    Example:
+      >>> import jax, tsmix
+      >>> a, b, labels = [[9.0, 0.0]] * 100, [[1.0, 0.0]] * 100, [0] * 75 + [1] * 25
+      >>> key, nll = jax.random.key(0), tsmix.negative_log_likelihood
+      >>> bool(tsmix.bootstrap_difference(key, nll, a, b, labels).low > 0)
+      True
     """
     _check_options(metric, num_resamples, level)
     a, b = (prepare(x, labels, mask, weights, logits_only=False) for x in (logits_a, logits_b))
@@ -109,15 +135,24 @@ def calibrated_baseline(
 ) -> Interval:
     """What a metric would show at this sample size if these predictions were exactly calibrated.
 
-    Labels are drawn from the predictions themselves; the estimate is the mean over the draws. An
-    observed ECE above `high` is more than sampling noise. The arguments are those of
-    `bootstrap_interval`.
+    Labels are drawn from the predictions. An observed ECE above `high` is more than sampling noise.
 
-    >>> import jax, tsmix
-    >>> ece = tsmix.expected_calibration_error
-    >>> baseline = tsmix.calibrated_baseline(jax.random.key(0), ece, [[0.0, 0.0]] * 100)
-    >>> round(float(baseline.estimate), 2)
-    0.04
+    Args:
+      key, metric, logits, mask, weights, num_resamples, level: As for `bootstrap_interval`.
+
+    Returns:
+      An `Interval`: the mean of the draws, and the ends of their central interval.
+
+    Raises:
+      ValueError: If an option is bad, or the metric refuses the rows.
+      TypeError: If `metric` is no function that gives a JAX scalar.
+
+    Example:
+      >>> import jax, tsmix
+      >>> ece = tsmix.expected_calibration_error
+      >>> baseline = tsmix.calibrated_baseline(jax.random.key(0), ece, [[0.0, 0.0]] * 100)
+      >>> round(float(baseline.estimate), 2)
+      0.04
     """
     _check_options(metric, num_resamples, level)
     examples = prepare(logits, None, mask, weights, logits_only=False, labelled=False)

@@ -29,9 +29,24 @@ def accuracy(
 
     With soft labels, it is the mean label mass on the predicted class.
 
-    >>> import tsmix
-    >>> float(tsmix.accuracy([[2.0, 0.0], [2.0, 0.0]], [0, 1]))
-    0.5
+    Args:
+      logits: `[..., K]`; `-inf` means probability zero.
+      labels: Integers `[...]` or soft labels `[..., K]`.
+      mask: Booleans `[...]`; false leaves a row out.
+      weights: Non-negative `[...]`; a weight of 2 counts as a repeated row.
+
+    Returns:
+      A scalar from 0 to 1.
+
+    Raises:
+      ValueError: If a shape or a value is bad, or no example is left. Under a trace, a bad value
+        gives NaN instead.
+      TypeError: If `labels` or `mask` is of the wrong type.
+
+    Example:
+      >>> import tsmix
+      >>> float(tsmix.accuracy([[2.0, 0.0], [2.0, 0.0]], [0, 1]))
+      0.5
     """
     return _score(row_accuracy, prepare(logits, labels, mask, weights))
 
@@ -43,11 +58,21 @@ def negative_log_likelihood(
     mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
 ) -> jax.Array:
-    """The mean of `-sum_k y_k log p_k`, in nats; infinite if a true class has probability zero.
+    """The mean of `-sum_k y_k log p_k`.
 
-    >>> import tsmix
-    >>> round(float(tsmix.negative_log_likelihood([[0.0, 0.0]], [1])), 4)
-    0.6931
+    Args:
+      logits, labels, mask, weights: As for `accuracy`.
+
+    Returns:
+      A scalar, in nats; infinite if a true class has probability zero.
+
+    Raises:
+      ValueError: If a shape or a value is bad, or no example is left.
+
+    Example:
+      >>> import tsmix
+      >>> round(float(tsmix.negative_log_likelihood([[0.0, 0.0]], [1])), 4)
+      0.6931
     """
     return _score(cross_entropy, prepare(logits, labels, mask, weights))
 
@@ -59,13 +84,23 @@ def brier_score(
     mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
 ) -> jax.Array:
-    """The mean of `sum_k (p_k - [k = label])^2`, from 0 to 2.
+    """The mean of `sum_k (p_k - [k = label])^2`.
 
     With soft labels, it is the expectation of that over a label drawn from them.
 
-    >>> import tsmix
-    >>> float(tsmix.brier_score([[0.0, 0.0]], [1]))
-    0.5
+    Args:
+      logits, labels, mask, weights: As for `accuracy`.
+
+    Returns:
+      A scalar from 0 to 2.
+
+    Raises:
+      ValueError: If a shape or a value is bad, or no example is left.
+
+    Example:
+      >>> import tsmix
+      >>> float(tsmix.brier_score([[0.0, 0.0]], [1]))
+      0.5
     """
     return _score(row_brier, prepare(logits, labels, mask, weights))
 
@@ -79,11 +114,19 @@ def kl_divergence(
 ) -> jax.Array:
     """The mean of `sum_k y_k log(y_k / p_k)`: the paper's expected KL, if `y` is the posterior.
 
-    With integer labels it equals the NLL.
+    Args:
+      logits, labels, mask, weights: As for `accuracy`.
 
-    >>> import tsmix
-    >>> round(abs(float(tsmix.kl_divergence([[0.0, 0.0]], [[0.5, 0.5]]))), 6)
-    0.0
+    Returns:
+      A scalar, in nats. With integer labels it equals the NLL.
+
+    Raises:
+      ValueError: If a shape or a value is bad, or no example is left.
+
+    Example:
+      >>> import tsmix
+      >>> round(abs(float(tsmix.kl_divergence([[0.0, 0.0]], [[0.5, 0.5]]))), 6)
+      0.0
     """
     return _score(row_kl, prepare(logits, labels, mask, weights))
 

@@ -18,6 +18,7 @@ from tsmix._src.metrics.forecasts import Forecasts, Mode, map_forecasts, prepare
 from tsmix._src.rowwise import bucket_sums
 
 GRID_CELLS = 4096
+MIN_BANDWIDTH = 1.5 / GRID_CELLS  # a kernel narrower than a cell would ring
 _BISECTIONS = 26
 
 
@@ -32,12 +33,21 @@ def smooth_calibration_error(
 ) -> jax.Array:
     """The integral over t of `|mean_i K(t, c_i) (c_i - outcome_i)|`, with no bins to choose.
 
-    K is the reflected Gaussian kernel. Its `bandwidth` is by default the one that equals the
-    error it gives. The other arguments are those of `expected_calibration_error`.
+    Args:
+      logits, labels, mask, weights, mode: As for `expected_calibration_error`.
+      bandwidth: That of K, the reflected Gaussian kernel. By default, the one that equals the error
+        it gives (Błasiok & Nakkiran, arXiv 2309.12236).
 
-    >>> import tsmix
-    >>> round(float(tsmix.smooth_calibration_error([[0.0, 0.0]] * 4, [0, 0, 0, 1])), 4)
-    0.25
+    Returns:
+      A scalar from 0 to 1.
+
+    Raises:
+      ValueError: If a shape, an option or a value is bad, or no example is left.
+
+    Example:
+      >>> import tsmix
+      >>> round(float(tsmix.smooth_calibration_error([[0.0, 0.0]] * 4, [0, 0, 0, 1])), 4)
+      0.25
     """
     examples = prepare_forecasts(logits, labels, mask, weights, mode)
     if bandwidth is not None:
@@ -95,6 +105,5 @@ def self_consistent_error(residuals: jax.Array) -> jax.Array:
 
 
 def _error_at(residuals: jax.Array, bandwidth: jax.Array) -> jax.Array:
-    # A kernel narrower than a cell would ring.
-    density = smoothed(residuals, jnp.maximum(bandwidth, 1.5 / GRID_CELLS))
+    density = smoothed(residuals, jnp.maximum(bandwidth, MIN_BANDWIDTH))
     return jnp.trapezoid(jnp.abs(density), dx=1 / GRID_CELLS)

@@ -36,13 +36,23 @@ class MetricState:
 def init_metrics(*, num_bins: int = 15) -> MetricState:
     """The state of an empty stream.
 
-    >>> import tsmix
-    >>> state = tsmix.init_metrics()
-    >>> for labels in ([0, 0, 0], [1]):
-    ...     state = tsmix.update_metrics(state, [[0.0, 0.0]] * len(labels), labels)
-    >>> metrics = tsmix.compute_metrics(state)
-    >>> int(metrics["n"]), float(metrics["ece"])
-    (4, 0.25)
+    Args:
+      num_bins: The number of bins of the calibration errors.
+
+    Returns:
+      A `MetricState`, for `update_metrics`.
+
+    Raises:
+      ValueError: If `num_bins` is below 1.
+
+    Example:
+      >>> import tsmix
+      >>> state = tsmix.init_metrics()
+      >>> for labels in ([0, 0, 0], [1]):
+      ...     state = tsmix.update_metrics(state, [[0.0, 0.0]] * len(labels), labels)
+      >>> metrics = tsmix.compute_metrics(state)
+      >>> int(metrics["n"]), float(metrics["ece"])
+      (4, 0.25)
     """
     sizes = {"bins": arguments.require_int("num_bins", num_bins, 1), "fine": _FINE_CELLS}
     shapes: dict[str, tuple[int, ...]] = {name: (size,) for name, size in sizes.items()}
@@ -54,13 +64,46 @@ def init_metrics(*, num_bins: int = 15) -> MetricState:
 def update_metrics(
     state: MetricState, logits: ArrayLike, labels: ArrayLike, *, mask: ArrayLike | None = None
 ) -> MetricState:
-    """Adds a batch, without waiting for the device. A bad value makes the state NaN for good."""
+    """Adds a batch, without waiting for the device. A bad value makes the state NaN for good.
+
+    Args:
+      state: From `init_metrics`, or from an earlier update.
+      logits, labels, mask: As for `accuracy`.
+
+    Returns:
+      The new `MetricState`.
+
+    Raises:
+      ValueError: If a shape is bad.
+
+    Example:
+      >>> import tsmix
+      >>> state = tsmix.update_metrics(tsmix.init_metrics(), [[0.0, 0.0]], [1])
+      >>> int(tsmix.compute_metrics(state)["n"])
+      1
+    """
     _require_state("state", state)
     return _update(state, prepare(logits, labels, mask))
 
 
 def merge_metrics(a: MetricState, b: MetricState) -> MetricState:
-    """The state of both streams together."""
+    """Joins two streams.
+
+    Args:
+      a, b: Their states.
+
+    Returns:
+      The `MetricState` of both together.
+
+    Raises:
+      ValueError: If their numbers of bins differ.
+
+    Example:
+      >>> import tsmix
+      >>> state = tsmix.update_metrics(tsmix.init_metrics(), [[0.0, 0.0]], [1])
+      >>> int(tsmix.compute_metrics(tsmix.merge_metrics(state, state))["n"])
+      2
+    """
     _require_state("a", a)
     _require_state("b", b)
     if _num_bins(a) != _num_bins(b):
@@ -71,12 +114,21 @@ def merge_metrics(a: MetricState, b: MetricState) -> MetricState:
 def compute_metrics(state: MetricState) -> dict[str, Any]:
     """The top-label metrics of the stream.
 
-    The keys are `n`, `accuracy`, `nll`, `brier`, `ece`, `adaptive_ce`, `average_ce`, `maximum_ce`,
-    `smooth_ce` and `kl`. All equal their one-call functions, except that `adaptive_ce` takes
-    confidences within about 0.0002 of each other as tied. Under a trace, `n` stops at 2**31 - 1.
+    Args:
+      state: From `update_metrics` or `merge_metrics`.
+
+    Returns:
+      A scalar for each key of `evaluate`, and equal to it, except that `adaptive_ce` takes
+      confidences within about 0.0002 of each other as tied. Under a trace, `n` stops at 2**31 - 1.
 
     Raises:
       ValueError: If the stream is empty or held a bad value. Under a trace the metrics are NaN.
+
+    Example:
+      >>> import tsmix
+      >>> state = tsmix.update_metrics(tsmix.init_metrics(), [[0.0, 0.0]], [1])
+      >>> float(tsmix.compute_metrics(state)["brier"])
+      0.5
     """
     _require_state("state", state)
     metrics, valid = _compute(state)

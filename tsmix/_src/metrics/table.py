@@ -9,6 +9,14 @@ import jax.numpy as jnp
 from tsmix._src.losses import cross_entropy
 from tsmix._src.metrics import scores, smooth
 from tsmix._src.metrics.bins import Partition, bin_means
+from tsmix._src.metrics.error_bars import Ends, normal_interval, share_interval
+from tsmix._src.metrics.gap_intervals import (
+    average_gap_interval,
+    expected_gap_interval,
+    maximum_gap_interval,
+    smoothed_gap_interval,
+)
+from tsmix._src.metrics.moments import GapMoments, Moments
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +26,7 @@ class Score:
     label: str
     definition: str
     per_row: scores.RowScore
+    interval: Callable[[Moments, float], Ends] = normal_interval
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +37,7 @@ class CalibrationError:
     definition: str  # {bins} stands for their number
     partition: Partition
     summary: Callable[[jax.Array, jax.Array], jax.Array]
+    interval: Callable[[float, GapMoments, float], Ends]
     over_classes: Callable[[jax.Array], jax.Array] = jnp.mean
 
 
@@ -48,20 +58,33 @@ def _smoothed_gap(weight: jax.Array, residual: jax.Array) -> jax.Array:
 
 
 METRICS: dict[str, Score | CalibrationError] = {
-    "accuracy": Score("Accuracy", "first class wins a tie", scores.row_accuracy),
+    "accuracy": Score("Accuracy", "first class wins a tie", scores.row_accuracy, share_interval),
     "nll": Score("NLL", "nats", cross_entropy),
     "brier": Score("Brier", "summed over classes", scores.row_brier),
-    "ece": CalibrationError("ECE", "{bins} equal-width bins", "equal_width", _expected_gap),
+    "ece": CalibrationError(
+        "ECE", "{bins} equal-width bins", "equal_width", _expected_gap, expected_gap_interval
+    ),
     "adaptive_ce": CalibrationError(
-        "Adaptive CE", "{bins} equal-mass bins", "equal_mass", _expected_gap
+        "Adaptive CE", "{bins} equal-mass bins", "equal_mass", _expected_gap, expected_gap_interval
     ),
     "average_ce": CalibrationError(
-        "Average CE", "mean of {bins} bins, less empty ones", "equal_width", _average_gap
+        "Average CE",
+        "mean of {bins} bins, less empty ones",
+        "equal_width",
+        _average_gap,
+        average_gap_interval,
     ),
     "maximum_ce": CalibrationError(
-        "Maximum CE", "worst of {bins} bins", "equal_width", _maximum_gap, jnp.max
+        "Maximum CE",
+        "worst of {bins} bins",
+        "equal_width",
+        _maximum_gap,
+        maximum_gap_interval,
+        jnp.max,
     ),
-    "smooth_ce": CalibrationError("Smooth ECE", "kernel-smoothed", "grid", _smoothed_gap),
+    "smooth_ce": CalibrationError(
+        "Smooth ECE", "kernel-smoothed", "grid", _smoothed_gap, smoothed_gap_interval
+    ),
     "kl": Score("KL", "from the soft labels, nats", scores.row_kl),
 }
 
