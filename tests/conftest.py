@@ -11,8 +11,8 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 8)
 matplotlib.use("Agg")
 
-# Most of the time here goes to tracing and compiling. Commands get the environment as it was.
-QUICK_CODE = "--xla_backend_optimization_level=0"
+# Most of the time here goes to tracing and compiling, in the commands' processes too.
+QUICK_CODE = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 if jax.__version_info__ < (0, 11):
     QUICK_CODE += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", QUICK_CODE)
@@ -20,6 +20,12 @@ jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(100_000)
 
 ROOT = Path(__file__).parent.parent
+
+
+def pytest_configure(config):
+    # xdist would leave the files with the fewest tests to the end, and those are the longest.
+    # In their own order the doctests come last, which keeps every worker busy.
+    config.option.loadscopereorder = False
 
 
 @pytest.fixture(scope="session")
@@ -42,8 +48,7 @@ def command_environment(tmp_path_factory):
     """Commands share one compilation cache, which is most of their time."""
     base = tmp_path_factory.getbasetemp()
     cache = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled"
-    environment = {key: value for key, value in os.environ.items() if value != QUICK_CODE}
-    return environment | {
+    return os.environ | {
         "PYTHONPATH": str(ROOT),
         "PYTHONUTF8": "1",
         "JAX_COMPILATION_CACHE_DIR": str(cache),

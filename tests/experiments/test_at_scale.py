@@ -88,13 +88,14 @@ def undisturbed(start, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def stopped(start, tmp_path_factory):
+def stopped(start, call, tmp_path_factory):
     """A run with two checkpoints. While it was alive, a second process tried the same run."""
     folder = tmp_path_factory.mktemp("stopped")
     process = start(folder, *EVERY_STEP)
     wait_for(process, folder, "checkpoints/step-[3-9]")
     process.send_signal(signal.SIGSTOP)
-    assert "is in use by another process" in finish(start(folder), 2)
+    second = call(gaussian, *TRIAL, "--out", folder)
+    assert second.returncode == 2 and "is in use by another process" in second.stderr
     process.send_signal(signal.SIGTERM)
     process.send_signal(signal.SIGCONT)
     assert "The same command goes on" in finish(process, 143)

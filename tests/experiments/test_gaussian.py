@@ -8,14 +8,16 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
+import tsmix
 from experiments import gaussian
+from experiments._study import protocols
 from experiments._study.gaussian_study import gaussian_problem
 from experiments._study.paper_fit import paper_temperature
 from tests.support import reference
 from tsmix import data
 
 TRIAL = ["--mu", "0.05", "--model", "mlp", "--epochs", "5"]
-COMMAND = ["-m", "experiments.gaussian", *TRIAL]
+COMMAND = [gaussian, *TRIAL]
 KEYS = "n accuracy nll brier ece adaptive_ce average_ce maximum_ce smooth_ce kl"
 
 
@@ -28,9 +30,9 @@ def snapshot(folder):
 
 
 @pytest.fixture(scope="module")
-def finished(python, tmp_path_factory):
+def finished(call, tmp_path_factory):
     folder = tmp_path_factory.mktemp("gaussian") / "out"
-    run = python(*COMMAND, "--out", folder)
+    run = call(*COMMAND, "--out", folder)
     assert run.returncode == 0, run.stderr
     return folder, run
 
@@ -83,6 +85,12 @@ def test_rows_follow_from_the_saved_predictions(finished):
         assert {key: row[key] for key in expected} == pytest.approx(expected, rel=1e-4, abs=1e-5)
 
 
+def test_a_new_metric_reaches_the_rows(monkeypatch):
+    monkeypatch.setattr(tsmix, "evaluate", lambda *_, **__: {"new": 0.5, "kl": 0.7})
+    row = protocols.score("standard", np.zeros((4, 2)), np.zeros(4, int), None)
+    assert row["new"] == 0.5 and row["kl"] is None
+
+
 def test_diagrams_hold_the_bins_of_their_rows(finished):
     saved = results(finished[0])
     assert len(saved["diagrams"]) == 4 * 2
@@ -110,10 +118,10 @@ def test_the_report(finished):
     assert not list(folder.glob("runs/*/checkpoints"))
 
 
-def test_a_rerun_skips_finished_runs_and_may_add_seeds_and_methods(finished, python, tmp_path):
+def test_a_rerun_skips_finished_runs_and_may_add_seeds_and_methods(finished, call, tmp_path):
     folder = shutil.copytree(finished[0], tmp_path / "out")
     before = snapshot(folder / "runs")
-    run = python(*COMMAND, "--methods", "erm", "regmixup", "--seeds", 2, "--out", folder)
+    run = call(*COMMAND, "--methods", "erm", "regmixup", "--seeds", 2, "--out", folder)
     assert "of which 1 are finished" in run.stderr and "Mixup (n=1)" in run.stdout
     assert before.items() <= snapshot(folder / "runs").items()
     rows = results(folder)["rows"]
@@ -122,23 +130,23 @@ def test_a_rerun_skips_finished_runs_and_may_add_seeds_and_methods(finished, pyt
     assert f"{np.mean(losses):.3f}±{np.std(losses):.3f}" in run.stdout and losses[0] != losses[1]
 
 
-def test_bfloat16_trains_to_nearly_the_same_loss(finished, python, tmp_path):
-    run = python(*COMMAND, "--methods", "erm", "--precision", "bfloat16", "--out", tmp_path)
+def test_bfloat16_trains_to_nearly_the_same_loss(finished, call, tmp_path):
+    run = call(*COMMAND, "--methods", "erm", "--precision", "bfloat16", "--out", tmp_path)
     assert "bfloat16 (paper: float32)" in " ".join(run.stdout.split())
     narrow, wide = (results(folder)["rows"][0]["nll"] for folder in (tmp_path, finished[0]))
     assert narrow != wide and narrow == pytest.approx(wide, rel=0.05)
 
 
-def test_format_1_results_make_the_same_table(python, tmp_path):
+def test_format_1_results_make_the_same_table(call, tmp_path):
     fixture = Path(__file__).parent.parent / "fixtures" / "gaussian-format-1"
     folder = shutil.copytree(fixture, tmp_path / "out")
-    run = python(*COMMAND, "--methods", "erm", "--out", folder)
+    run = call(*COMMAND, "--methods", "erm", "--out", folder)
     assert "of which 1 are finished" in run.stderr and run.returncode == 0
     assert results(folder)["rows"] == results(fixture)["rows"]
 
 
-def test_divergence_is_one_clear_line(python, tmp_path):
-    run = python(*COMMAND, "--methods", "erm", "--learning-rate", "1e30", "--out", tmp_path)
+def test_divergence_is_one_clear_line(call, tmp_path):
+    run = call(*COMMAND, "--methods", "erm", "--learning-rate", "1e30", "--out", tmp_path)
     assert run.returncode == 1 and "Traceback" not in run.stderr
     assert "ERM, seed 0: the loss became" in run.stderr.splitlines()[-1]
 

@@ -121,22 +121,11 @@ def test_the_gap_comes_from_the_saved_weights(finished, source, python, tmp_path
     assert (tmp_path / "figures" / "logit-gap.png").exists()
 
 
-def test_a_format_1_study_goes_on(python, tmp_path):
+def test_a_format_1_study_goes_on(call, tmp_path):
     """It holds a finished run, and the plan of one that was stopped while ERM trained on."""
     folder = shutil.copytree(FIXTURE / "out", tmp_path / "out")
     flags = ["--source", FIXTURE, "--data-dir", tmp_path, "--noise", 0, "--methods", "erm"]
-    run = python(
-        "-m",
-        "experiments.benchmarks",
-        *TRIAL,
-        *flags,
-        "--dataset",
-        "tiny",
-        "--seeds",
-        2,
-        "--out",
-        folder,
-    )
+    run = call(benchmarks, *TRIAL, *flags, "--dataset", "tiny", "--seeds", 2, "--out", folder)
     assert "of which 1 are finished" in run.stderr and run.returncode == 0
     rows = results(folder)["rows"]
     assert rows[:6] == results(FIXTURE / "out")["rows"] and rows[6]["epochs"] == 28

@@ -1,0 +1,18 @@
+import contextlib
+import io
+import subprocess
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def call():
+    """As the fixture `python`, but in this process, where imports and programs are shared."""
+
+    def run(command, *flags):
+        out, err = io.StringIO(), io.StringIO()
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            code = command.main(list(map(str, flags)))
+        return subprocess.CompletedProcess(flags, code, out.getvalue(), err.getvalue())
+
+    return run
