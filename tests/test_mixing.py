@@ -22,7 +22,7 @@ def mixing_matrix(key, rows, **options):
     return tsmix.mixup(key, jnp.eye(rows), jnp.arange(rows), num_classes=max(rows, 2), **options)
 
 
-@pytest.mark.parametrize(("d", "alpha"), [(1, 1.0), (4, 1.0), (2, 0.3), (3, 8.0)])
+@pytest.mark.parametrize(("d", "alpha"), [(1, 1.0), (4, 1.0), (2, 0.3), (2, 8.0)])
 def test_each_weight_follows_its_beta_law(key, d, alpha):
     weights = np.asarray(tsmix.sample_simplex(key, d, (20_000,), alpha=alpha))
     for column in weights.T:
@@ -36,16 +36,21 @@ def test_extreme_alpha_stays_on_the_simplex(key, alpha):
     assert_allclose(weights.mean(0), 1 / 3, atol=0.015)
 
 
+@jax.jit
+def with_traced_alpha(key, alpha):
+    return mixing_matrix(key, 3, alpha=alpha)
+
+
 @pytest.mark.parametrize("alpha", [0.0, -0.5, np.nan, np.inf])
 def test_bad_alpha_raises_or_gives_nan(key, alpha):
     with pytest.raises(ValueError, match="alpha"):
         tsmix.sample_simplex(key, 1, alpha=alpha)
-    x, y = jax.jit(lambda a: mixing_matrix(key, 3, alpha=a))(alpha)
+    x, y = with_traced_alpha(key, alpha)
     assert np.isnan(x).all() and np.isnan(y).all()
 
 
 def test_traced_alpha_draws_the_same(key):
-    draw = functools.partial(tsmix.sample_simplex, key, 2, (5,))
+    draw = functools.partial(tsmix.sample_simplex, key, 2, (20_000,))
     for alpha in (1.0, 0.4):
         assert_allclose(jax.jit(draw)(alpha=alpha), draw(alpha=alpha), rtol=1e-5)
 
@@ -143,7 +148,11 @@ def test_masked_rows_get_no_gradient_and_spoil_none(key, differentiate):
 
     x, y = reference.predictions(0, rows=6)
     x[4:], y[4:] = np.nan, -100
-    d_w, d_x = differentiate(loss, (0, 1))(jnp.eye(4), x, y, np.arange(6) < 4)
-    assert_allclose(d_w, differentiate(loss)(jnp.eye(4), x[:4], y[:4], None), 1e-5, 1e-6)
+    d_w, d_x = jax.jit(differentiate(loss, (0, 1)))(jnp.eye(4), x, y, np.arange(6) < 4)
+    assert_allclose(d_w, jax.jit(differentiate(loss))(jnp.eye(4), x[:4], y[:4], None), 1e-5, 1e-6)
     assert_array_equal(d_x[4:], 0)
     assert loss(jnp.eye(4), x, y, np.zeros(6, bool)) == 0
+
+
+def test_an_empty_batch_has_no_loss(key):
+    assert tsmix.mixup_loss(key, lambda x: x, np.zeros((0, 2)), [], num_classes=2, d=0) == 0

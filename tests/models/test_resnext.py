@@ -10,6 +10,7 @@ from tsmix._src.models import convolution
 from tsmix._src.models.batch_norm import ExamplesLastBatchNorm
 from tsmix.models import MLP, ResNeXt
 
+WIDE = {"depths": (2, 2, 2, 2)}  # every shape of layer that ResNeXt-50 has
 SMALL = {"depths": (2, 1, 1, 1), "groups": 4, "group_width": 2, "stem_width": 4}
 
 
@@ -49,7 +50,7 @@ def test_resnext50_has_the_standard_parameters_in_both_formulations():
 
 @pytest.mark.parametrize(
     ("size", "options"),
-    [((10, 10), {}), ((32, 32), SMALL), ((7, 13), SMALL), ((45, 37), SMALL), ((1, 5), SMALL)],
+    [((10, 10), WIDE), ((32, 32), SMALL), ((7, 13), SMALL), ((45, 37), SMALL), ((1, 5), SMALL)],
 )
 def test_tuned_model_equals_the_feature_group_count_model(size, options):
     """In float64, where no ReLU flips by rounding and the agreement can be held tight."""
@@ -95,7 +96,7 @@ def test_weights_start_as_pytorchs_do_in_both_formulations():
 def test_mlp_is_relu_layers_on_the_flattened_input():
     images = np.random.default_rng(0).standard_normal((5, 2, 3), np.float32)
     model = MLP(3, widths=(4,))
-    variables = model.init(jax.random.key(0), images)
+    variables = jax.tree.map(np.float32, random_variables(model, images))
     first, head = variables["params"]["hidden1"], variables["params"]["head"]
     hidden = np.maximum(images.reshape(5, 6) @ first["kernel"] + first["bias"], 0)
     assert_allclose(model.apply(variables, images), hidden @ head["kernel"] + head["bias"], 1e-5)

@@ -1,6 +1,5 @@
 import dataclasses
-import json
-import shutil
+import functools
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,36 +9,11 @@ import numpy as np
 import pytest
 from filelock import FileLock
 
-from tests.support.own_model import ADAM, OwnModel, blobs, fit
+from tests.support.own_model import ADAM, OWN_OBJECTIVE, OwnModel, blobs, fit, fit_until, resume
 from tsmix import training
 from tsmix._src.training import loop
 from tsmix._src.training.feed import make_feed
 from tsmix.data import NormalizedImages
-
-FIXTURES = Path(__file__).parent.parent / "fixtures"
-
-
-class StopError(Exception):
-    pass
-
-
-def stop_after(last):
-    def on_progress(progress):
-        if progress.step > last:
-            raise StopError
-
-    return on_progress
-
-
-def fit_until(step, folder, **options):
-    with pytest.raises(StopError):
-        fit(checkpoint_dir=folder, checkpoint_seconds=0, on_progress=stop_after(step), **options)
-
-
-def resume(folder, **options):
-    seen = []
-    state = fit(checkpoint_dir=folder, on_progress=seen.append, **options)
-    return jax.device_get(state), [progress.step for progress in seen]
 
 
 def test_each_epoch_sees_every_row_once_in_a_new_order():
@@ -75,34 +49,21 @@ def test_a_run_resumed_within_an_epoch_ends_as_an_undisturbed_one(tmp_path, monk
 
 
 def test_resume_on_another_number_of_devices(tmp_path):
-    fit_until(4, tmp_path, model=OwnModel(), devices=2)
-    state, _ = resume(tmp_path, model=OwnModel(), devices=1)
-    chex.assert_trees_all_close(state, jax.device_get(fit(model=OwnModel())), atol=1e-5)
+    fit_until(3, tmp_path, devices=8, **OWN_OBJECTIVE)
+    state, steps = resume(tmp_path, devices=1, **OWN_OBJECTIVE)
+    assert steps == list(range(4, 9))
+    chex.assert_trees_all_close(state, jax.device_get(fit(**OWN_OBJECTIVE)), atol=1e-5)
 
 
-def test_a_damaged_checkpoint_falls_back_on_the_one_before(tmp_path):
-    fit_until(5, tmp_path)
-    shutil.rmtree(tmp_path / "step-5" / "state")
-    with pytest.warns(UserWarning, match="step-5 cannot be read.*step-4"):
-        assert resume(tmp_path)[1][0] == 5
+def test_a_wrapped_step_trains_and_resumes_as_the_step_does(tmp_path):
+    def wrap(step):
+        return lambda *arguments: step(*arguments)
 
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"d": 1}, "another d"),
-        ({"seed": 1}, "another key"),
-        ({"batch_size": 10}, "another batch_size"),
-        ({"data": blobs(50, seed=1)}, "another data checksum"),
-        ({"model": OwnModel(width=9)}, "another model"),
-        ({"epochs": 1}, "past its 1 epochs"),
-    ],
-)
-def test_a_checkpoint_of_another_run_is_refused(tmp_path, change, message):
-    fit(checkpoint_dir=tmp_path)
-    with pytest.raises(ValueError, match=message):
-        fit(checkpoint_dir=tmp_path, **change)
-    assert resume(tmp_path)[1] == []
+    fit_until(2, tmp_path, wrap=wrap)
+    chex.assert_trees_all_equal(resume(tmp_path)[0], jax.device_get(fit()))
+    assert resume(tmp_path, wrap=wrap)[1] == []
+    with pytest.raises(ValueError, match="another d"):
+        fit(checkpoint_dir=tmp_path, d=1, wrap=lambda step: functools.wraps(step)(wrap(step)))
 
 
 def test_a_folder_in_use_is_refused(tmp_path):
@@ -128,24 +89,10 @@ def test_bad_data_is_refused_before_training():
         fit(data=(inputs, labels))
 
 
-def test_variables_come_back_exactly_and_are_never_overwritten(tmp_path):
-    variables = jax.device_get(fit().variables)
-    training.save_variables(tmp_path / "weights", variables)
-    chex.assert_trees_all_equal(training.load_variables(tmp_path / "weights"), variables)
-    with pytest.raises(FileExistsError):
-        training.save_variables(tmp_path / "weights", variables)
-
-
-def test_format_1_opens_and_resumes(tmp_path):
-    folder = shutil.copytree(FIXTURES / "checkpoint-format-1", tmp_path / "copy")
-    recorded = json.loads((folder / "expected.json").read_text())
-    variables = training.load_variables(folder / "step-3")
-    assert jax.tree.map(np.ndarray.tolist, variables) == recorded
-    assert resume(folder, epochs=2)[1] == [4, 5, 6]
-
-
 def test_data_on_the_device_gives_the_same_run():
-    on_host, resident = (fit(devices=2, data_on_device=flag) for flag in (False, True))
+    on_host, resident = (
+        fit(devices=8, data_on_device=flag, **OWN_OBJECTIVE) for flag in (False, True)
+    )
     chex.assert_trees_all_equal(jax.device_get(on_host), jax.device_get(resident))
     images = np.random.default_rng(0).integers(256, size=(9, 2, 2, 3), dtype=np.uint8)
     view, rows = NormalizedImages(images, rows=[8, 1, 5, 3]), np.array([2, 0])

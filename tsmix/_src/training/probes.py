@@ -5,7 +5,7 @@ Checkpoints store these numbers: a change to how they are made refuses every sto
 
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -40,12 +40,12 @@ def probe_optimizer(optimizer: optax.GradientTransformation, params: Any, steps:
     """The sizes of its updates to made-up parameters, in a run of so many steps."""
     try:
         return _probe_optimizer(optimizer, params, steps, lambda size: min(size, 2))
-    except (TypeError, ValueError):  # it needs the parameters' real shapes
+    except Exception:  # it needs the real shapes, and says so in its own way
         return _probe_optimizer(optimizer, params, steps, int)
 
 
 def _probe_optimizer(
-    optimizer: optax.GradientTransformation, params: Any, steps: int, shrink: Any
+    optimizer: optax.GradientTransformation, params: Any, steps: int, shrink: Callable[[int], int]
 ) -> Probe:
     random = np.random.RandomState(0)  # a frozen stream
     start, common, changing = (
