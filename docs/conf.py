@@ -1,5 +1,6 @@
 """Sphinx's settings. The source folder is the whole clone, so that links work as on a forge."""
 
+import enum
 import importlib
 import pkgutil
 import re
@@ -40,8 +41,11 @@ def api_page(module: Any) -> str:
     parts = [f"{name}\n{'=' * len(name)}", f".. automodule:: {name}"]
     parts.append(".. autosummary::\n   :signatures: none\n" + "".join(f"\n   {x}" for x in names))
     for x in names:
-        is_class = isinstance(getattr(module, x), type)
-        parts.append(f".. autoclass:: {x}\n   :members:" if is_class else f".. autofunction:: {x}")
+        if isinstance(value := getattr(module, x), type):
+            constants = "\n   :undoc-members:" * issubclass(value, enum.Enum)
+            parts.append(f".. autoclass:: {x}\n   :members:{constants}")
+        else:
+            parts.append(f".. autofunction:: {x}")
     return "\n\n".join(parts) + "\n"
 
 
@@ -63,6 +67,13 @@ def add_contents(app: Any, page: str, source: list[str]) -> None:
     source[0] = source[0].replace("<!-- api -->", "```{toctree}\n:glob:\n:titlesonly:\napi/*\n```")
 
 
+def drop_field_types(app: Any, *arguments: Any) -> None:
+    """As for arguments; they would read `jax.jaxlib._jax.Array`."""
+    lines = arguments[-1]
+    lines[:] = [line for line in lines if not line.startswith(":vartype ")]
+
+
 def setup(app: Any) -> None:
     app.connect("builder-inited", write_api_pages)
     app.connect("source-read", add_contents)
+    app.connect("autodoc-process-docstring", drop_field_types, priority=600)  # after Napoleon

@@ -41,6 +41,3 @@ def locked(folder: str | os.PathLike[str], *, wait: bool = False) -> Iterator[No
         yield
     finally:
         lock.release()
-
-
-exclusive = locked
