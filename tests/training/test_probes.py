@@ -64,6 +64,15 @@ def test_rounding_at_the_end_of_a_cosine_is_no_change():
     assert probes.agree(probe(optax.sgd(ours), 200), probe(optax.sgd(theirs), 200))
 
 
+def test_an_optimiser_whose_update_is_a_difference_is_known_again():
+    """Fused and unfused arithmetic round differently, as two backends do."""
+    optimizer = optax.contrib.schedule_free_adamw(1e-4)
+    with jax.disable_jit():
+        unfused = probe(optimizer, 10)
+    assert probes.agree(unfused, probe(optimizer, 10))
+    assert not probes.agree(unfused, probe(optax.contrib.schedule_free_adamw(2e-4), 10))
+
+
 def test_an_optimiser_that_needs_the_real_shapes():
     def pruned(rate):
         keep = optax.stateless(lambda g, _: g | {"kernel": g["kernel"] * np.eye(5, 7)})

@@ -48,7 +48,7 @@ def _probe_optimizer(
     optimizer: optax.GradientTransformation, params: Any, steps: int, shrink: Callable[[int], int]
 ) -> Probe:
     random = np.random.RandomState(0)  # a frozen stream
-    start, common, changing = (
+    point, common, changing = (
         jax.tree.map(
             lambda x: jnp.asarray(random.normal(size=[*map(shrink, x.shape)]), "f4"), params
         )
@@ -56,10 +56,11 @@ def _probe_optimizer(
     )
 
     def sizes(trials: Iterable[tuple[int, float, float, float]]) -> np.ndarray:
-        state, done, rows = optimizer.init(start), 0, []
+        # Some optimisers subtract the point that they began at: were it near, rounding would rule.
+        state, done, rows = optimizer.init(jax.tree.map(jnp.zeros_like, point)), 0, []
         for count, *scales in trials:
             numbers = np.int32([done, count]), np.float32(scales)
-            state, row = _update(optimizer, state, (start, common, changing), *numbers)
+            state, row = _update(optimizer, state, (point, common, changing), *numbers)
             done = count + 1
             rows.append(row)
         return np.array(rows, np.float64)
@@ -67,8 +68,9 @@ def _probe_optimizer(
     # No gradient shows weight decay, tiny ones an epsilon, huge ones clipping, and turns momentum.
     scales = [0.0] * 4 + list(np.geomspace(1e-9, 1e4, _TRIALS - 4))
     rule = sizes((i, 10 ** (i % 4), x, x * np.cos(2 * i)) for i, x in enumerate(scales))
+    # Each of the first 100 steps, then steps 1% apart.
     counts = itertools.accumulate(itertools.repeat(0), lambda count, _: count + 1 + count // 100)
-    schedule = sizes((i, 1, 1, 0) for i in itertools.takewhile(lambda i: i < steps, counts))
+    schedule = sizes((i, 0.01, 1, 0) for i in itertools.takewhile(lambda i: i < steps, counts))
     return {
         "rule": _as_list([*rule.sum(1), *rule[:4].sum(0), *rule.sum(0)]),
         "schedule": _as_list(schedule.sum(1)),
