@@ -16,7 +16,7 @@ from tsmix._src.cli.measure import measure
 from tsmix._src.metrics.table import ERRORS, KEYS, METRICS
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
-every_member = pytest.mark.parametrize("key", METRICS)
+every_interval = pytest.mark.parametrize("key", [key for key, x in METRICS.items() if x.interval])
 
 LOGITS, LABELS = reference.predictions(0, temperature=1.3)
 PROBS = reference.softmax(LOGITS)
@@ -83,7 +83,7 @@ def result(road):
     return ROADS[road][0]()
 
 
-@every_member
+@pytest.mark.parametrize("key", METRICS)
 @pytest.mark.parametrize("road", ROADS)
 def test_every_road_gives_the_formula(road, key):
     _, logits, labels, rows, mode = ROADS[road]
@@ -126,7 +126,7 @@ def test_evaluate_refuses_bad_input_and_tracers():
         jax.eval_shape(evaluate, LOGITS, LABELS)
 
 
-@every_member
+@every_interval
 def test_an_interval_holds_its_estimate_whatever_the_weights_scale(key):
     found = measured("logits", LOGITS, LABELS, COUNTS)
     low, high = found.intervals[key]
@@ -136,7 +136,7 @@ def test_an_interval_holds_its_estimate_whatever_the_weights_scale(key):
         assert scaled.intervals[key] == approx([low, high], abs=1e-9)
 
 
-@every_member
+@every_interval
 def test_equal_weights_are_no_weights(key):
     plain, weighted = (measured("logits", LOGITS, LABELS, x) for x in (None, np.full(200, 0.1)))
     assert weighted.intervals[key] == approx(plain.intervals[key], abs=1e-12)

@@ -98,17 +98,21 @@ def binned(kind, logits, labels, mode="top_label", num_bins=15):
 def smooth_at(confidence, outcome, bandwidth):
     """By the method of images, with no grid under the data and no Fourier transform."""
     points = (np.arange(1000)[:, None] + 0.5) / 1000
-    images = [shift + sign * confidence for shift in (-2, 0, 2) for sign in (-1, 1)]
-    kernel = sum(np.exp(-0.5 * ((points - image) / bandwidth) ** 2) for image in images)
-    kernel /= bandwidth * np.sqrt(2 * np.pi)
-    return np.abs(kernel @ (confidence - outcome)).mean() / len(confidence)
+    images = np.concatenate([shift + sign * confidence for shift in (-2, 0, 2) for sign in (-1, 1)])
+    near = np.abs(images - 0.5) < 0.5 + 6 * bandwidth
+    kernel = np.exp(-0.5 * ((points - images[near]) / bandwidth) ** 2)
+    density = kernel @ np.tile(confidence - outcome, 6)[near] / (bandwidth * np.sqrt(2 * np.pi))
+    return np.abs(density).mean() / len(confidence)
+
+
+@functools.cache
+def _fixed_point(confidence, outcome):
+    pair = np.array(confidence), np.array(outcome)
+    return optimize.newton(lambda s: smooth_at(*pair, s) - s, 0.05, tol=1e-8)
 
 
 def smooth(logits, labels, mode="top_label"):
-    def fixed_point(pair):
-        return optimize.brentq(lambda s: smooth_at(*pair, s) - s, 0.003, 0.7, xtol=1e-8)
-
-    return np.mean([fixed_point(pair) for pair in forecasts(logits, labels, mode)])
+    return np.mean([_fixed_point(*map(tuple, pair)) for pair in forecasts(logits, labels, mode)])
 
 
 # By metric key. The calibration errors also take a `mode`.

@@ -35,8 +35,9 @@ def measure(
 
         intervals = {key: table.SCORES[key].interval(x, LEVEL) for key, x in scores.items()}
         for key, error in table.ERRORS.items():
-            low, high = error.interval(metrics[key], gaps[error.partition], LEVEL)
-            intervals[key] = low, min(high, 1)
+            if error.interval:
+                low, high = error.interval(metrics[key], gaps[error.partition], LEVEL)
+                intervals[key] = low, min(high, 1)
     # Each holds its estimate already, but for rounding.
     ends = {
         key: [max(min(float(low), metrics[key]), 0.0), max(float(high), metrics[key])]

@@ -119,13 +119,17 @@ def _assign_bins(
         return edges, equal_width_index(confidence, num_bins)
     confidence = arguments.widen(confidence)
     if quantiles is None:
-        ordered, ordered_weights = jax.lax.sort((confidence, weights), num_keys=1)
-        reached = jnp.cumsum(ordered_weights)
-        levels = quantile_levels(num_bins, 4 * float(jnp.finfo(reached.dtype).eps))
-        targets = jnp.asarray(levels, reached.dtype) * reached[-1]
-        quantiles = ordered[jnp.searchsorted(reached, targets, method="scan_unrolled")]
+        quantiles = sorted_quantiles(*jax.lax.sort((confidence, weights), num_keys=1), num_bins)
     index = jnp.searchsorted(quantiles, confidence, method="scan_unrolled")
     return jnp.pad(quantiles, 1, constant_values=(0, 1)), index.astype(jnp.int32)
+
+
+def sorted_quantiles(ordered: jax.Array, weights: jax.Array, num_bins: int) -> jax.Array:
+    """For j from 1 to B - 1, the first value at which j / B of the weight is reached."""
+    reached = jnp.cumsum(weights)
+    levels = quantile_levels(num_bins, 4 * float(jnp.finfo(reached.dtype).eps))
+    targets = jnp.asarray(levels, reached.dtype) * reached[-1]
+    return ordered[jnp.searchsorted(reached, targets)]
 
 
 def quantile_levels(num_bins: int, slack: float) -> np.ndarray:

@@ -5,6 +5,7 @@ Each row is one independent observation, whatever its weight, so their scale doe
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,8 @@ import numpy as np
 from tsmix._src.metrics.bins import PARTITIONS, Partition, quantile_levels, tally
 from tsmix._src.metrics.forecasts import Forecasts
 
-_BLOCK_ROWS = 2**15
+# Blocks are padded to one of two sizes, so that samples share their compiled program.
+_SMALL_BLOCK, _LARGE_BLOCK = 2**11, 2**15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,15 +68,14 @@ def gap_moments(
     # NumPy finds the quantiles several times as fast as XLA sorts.
     levels = quantile_levels(num_bins, 1e-12)
     quantiles = np.quantile(confidence, levels, method="inverted_cdf", weights=weights)
-    count, size = len(confidence), min(len(confidence), _BLOCK_ROWS)
-    sums = np.zeros(len(PARTITIONS), object)
-    for first in range(0, count, size):
-        start = min(first, count - size)  # the last block overlaps, with weight 0
+    size = _SMALL_BLOCK if len(confidence) < _LARGE_BLOCK else _LARGE_BLOCK
+    sums: list[Any] = [0] * len(PARTITIONS)
+    for start in range(0, len(confidence), size):
         rows = slice(start, start + size)
-        shares = (np.arange(size) >= first - start) * (1.0 if weights is None else weights[rows])
-        block = _block_moments(Forecasts(confidence[rows], outcome[rows], shares), quantiles)
-        for index, part in enumerate(block):
-            sums[index] += np.asarray(part)
+        shares = np.ones(len(outcome[rows])) if weights is None else weights[rows]
+        columns = confidence[rows], outcome[rows].astype(float), shares
+        block = Forecasts(*(np.pad(column, (0, size - len(column))) for column in columns))
+        sums = list(map(np.add, sums, jax.device_get(_block_moments(block, quantiles))))
     return {name: GapMoments(*part) for name, part in zip(PARTITIONS, sums, strict=True)}
 
 

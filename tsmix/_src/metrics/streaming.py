@@ -184,13 +184,14 @@ def _compute(state: MetricState) -> tuple[dict[str, Any], jax.Array]:
     size = counts["bins"].sum()
 
     # To equal-mass bins only the order matters, so a cell's rank stands for its confidence.
-    ranks = jnp.arange(_FINE_CELLS, dtype=size.dtype)
+    ranks, num_bins = jnp.arange(_FINE_CELLS, dtype=size.dtype), _num_bins(state)
     cells = Forecasts(ranks, ranks, counts["fine"])
-    gaps = bins.bin_means(totals["fine"], counts["fine"])
+    gaps = bins.bin_means(totals["fine"], cells.weights)
+    quantiles = bins.sorted_quantiles(ranks, cells.weights, num_bins)
     metrics = {key: totals[key] / size for key in table.SCORES} | table.calibration_errors(
         {
             "equal_width": [counts["bins"], totals["bins"]],
-            "equal_mass": bins.tally(cells, "equal_mass", _num_bins(state), gaps),
+            "equal_mass": bins.tally(cells, "equal_mass", num_bins, gaps, quantiles=quantiles),
             "grid": [size, totals["smooth"]],
         }
     )

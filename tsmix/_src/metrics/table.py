@@ -37,7 +37,7 @@ class CalibrationError:
     definition: str  # {bins} stands for their number
     partition: Partition
     summary: Callable[[jax.Array, jax.Array], jax.Array]
-    interval: Callable[[float, GapMoments, float], Ends]
+    interval: Callable[[float, GapMoments, float], Ends] | None = None
     over_classes: Callable[[jax.Array], jax.Array] = jnp.mean
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from tsmix._src.atomic import strict_json
 from tsmix._src.console.tables import Report, Table, print_report
+from tsmix._src.metrics.table import METRICS
 
 _JSON_FORMAT = 1
 
@@ -29,4 +30,5 @@ def before_and_after(
         [name, *(figure(metrics[key]) for key in keys)]
         for name, metrics in (("Before", before), ("After", after))
     ]
-    return Table(title, ("", "Accuracy", "NLL", "Brier", f"ECE, top-label, {num_bins} bins"), rows)
+    *labels, ece = (METRICS[key].label for key in keys)
+    return Table(title, ("", *labels, f"{ece}, top-label, {num_bins} bins"), rows)
