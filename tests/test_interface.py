@@ -11,7 +11,7 @@ ROOT = Path(__file__).parent.parent
 FACES = ["tsmix", *sorted(f"tsmix.{p.stem}" for p in (ROOT / "tsmix").glob("[a-z]*.py"))]
 LAYERS = [
     {"atomic", "blocks", "checks", "console", "rowwise", "status"},
-    {"losses", "simplex", "logits"},
+    {"losses", "simplex", "logits", "rows"},
     {"temperature", "temperature_solver", "mixing"},
     {"calibrators", "metrics"},
     {"models", "data"},

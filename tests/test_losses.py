@@ -105,7 +105,7 @@ def test_any_batch_shape():
         (np.zeros((3, 2)), [0], None, ValueError, r"\(1,\).*\(3, 2\)"),
         (np.zeros((3, 2)), [0.0, 1.0, 1.0], None, TypeError, "must be integers"),
         ([1.0, -2.0, 3.0], [0, 1, 0], None, ValueError, "logits_from_binary"),
-        (np.zeros((3, 2)), [0, 1, 1], [1, 1, 0], TypeError, "mask must be boolean"),
+        (np.zeros((3, 2)), [0, 1, 1], [1, 2, 0], ValueError, "mask must be boolean"),
         (np.zeros((3, 2)), [0, 1, 1], [True], ValueError, "mask must have shape"),
         (np.zeros((1, 2)), ["cat"], None, TypeError, "labels must hold real numbers"),
         (np.zeros((1, 2), complex), [0], None, TypeError, "logits must hold real numbers"),

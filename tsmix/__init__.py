@@ -27,6 +27,7 @@ __all__ = [
     "adaptive_calibration_error",
     "apply_calibrator",
     "apply_temperature",
+    "as_rows",
     "average_calibration_error",
     "bootstrap_difference",
     "bootstrap_interval",

@@ -35,6 +35,7 @@ from tsmix._src.metrics.streaming import (
     update_metrics,
 )
 from tsmix._src.mixing import mix_examples, mixup, mixup_loss
+from tsmix._src.rows import as_rows
 from tsmix._src.simplex import sample_simplex
 from tsmix._src.status import FitStatus
 from tsmix._src.temperature import TemperatureFit, apply_temperature, fit_temperature

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tsmix._src.checks import tensors
+
 ArrayLike: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
 INT32 = np.iinfo(np.int32)
 
@@ -16,6 +18,7 @@ INT32 = np.iinfo(np.int32)
 def as_array(name: str, value: Any) -> Any:
     """A JAX or NumPy array of real numbers or booleans. Host data stays on the host."""
     if not isinstance(value, jax.Array):
+        value = tensors.to_numpy(name, value)
         try:
             value = np.asarray(value)
         except jax.errors.TracerArrayConversionError:
@@ -46,10 +49,19 @@ def as_mask(mask: Any, shape: tuple[int, ...]) -> Any:
     if mask is None:
         return None
     mask = as_array("mask", mask)
-    if mask.dtype != np.bool_:
-        raise TypeError(f"mask must be boolean (True keeps an example), not {mask.dtype}")
+    if mask.dtype != np.bool_ and isinstance(mask, jax.Array):  # its values may be unknown
+        raise TypeError(
+            f"mask must be boolean (True keeps an example), not {mask.dtype}, "
+            "when it is a JAX array; for 0s and 1s, pass mask == 1"
+        )
     require_shape("mask", mask, shape)
-    return mask
+    if mask.dtype == np.bool_:
+        return mask
+    if (others := mask[(mask != 0) & (mask != 1)]).size:
+        raise ValueError(
+            f"mask must be boolean, or hold only 0 and 1 (1 keeps an example), but has {others[0]}"
+        )
+    return np.asarray(mask == 1)
 
 
 def is_floating(array: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from tsmix._src.checks import arguments
+from tsmix._src.checks import arguments, lookalikes
 from tsmix._src.checks.arguments import ArrayLike
 
 
@@ -19,7 +19,7 @@ class Probabilities:
     They are binned as they stand, with no round trip through logits.
 
     Attributes:
-      values: `[..., K]`; each row sums to 1 within 0.001.
+      values: `[..., K]`; each row sums to 1 within 0.001 (0.004 in float16, 0.035 in bfloat16).
 
     Example:
       >>> import tsmix
@@ -117,7 +117,7 @@ def prepare(
     labelled: bool = True,
 ) -> Examples:
     """Converts the arguments, and checks their shapes and dtypes."""
-    kind, scores = as_scores(logits, logits_only=logits_only)
+    kind, scores = _as_scores(logits, logits_only)
     shape = scores.shape if kind == "confidences" else scores.shape[:-1]
     if labelled and kind == "confidences":
         labels = arguments.as_floats("outcomes", labels)
@@ -127,10 +127,19 @@ def prepare(
     if weights is not None:
         weights = arguments.as_floats("weights", weights)
         arguments.require_shape("weights", weights, shape)
-    return Examples(scores, labels, arguments.as_mask(mask, shape), weights, kind)
+    mask = arguments.as_mask(mask, shape)
+    if kind == "logits" and lookalikes.on_host(scores, mask):  # else `checked` does, once it waits
+        lookalikes.warn_if_probabilities(scores, mask)
+    return Examples(scores, labels, mask, weights, kind)
 
 
-def as_scores(predictions: Predictions, *, logits_only: bool = True) -> tuple[Kind, Any]:
+def as_scores(predictions: Predictions) -> tuple[Kind, Any]:
+    """Logits that come without labels."""
+    examples = prepare(predictions, None, labelled=False)
+    return examples.kind, examples.scores
+
+
+def _as_scores(predictions: Predictions, logits_only: bool) -> tuple[Kind, Any]:
     if not isinstance(predictions, Probabilities | Confidences):
         return "logits", as_class_scores("logits", predictions)
     if logits_only:

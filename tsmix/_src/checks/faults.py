@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from tsmix._src.checks import lookalikes
 from tsmix._src.checks.arguments import INT32, is_concrete, is_floating
 from tsmix._src.checks.examples import Examples
 from tsmix._src.checks.validity import simplex_tolerance
@@ -29,8 +31,12 @@ def checked(
     `needs_support` makes it a fault that a label's class has probability zero.
     """
     result, valid = outcome
-    if is_concrete(valid) and not valid:
+    if not is_concrete(valid):
+        return result
+    if not valid:
         raise ValueError(_explain(examples, needs_support) or otherwise)
+    if examples.kind == "logits" and not lookalikes.on_host(examples.scores, examples.mask):
+        lookalikes.warn_if_probabilities(examples.scores, examples.mask)
     return result
 
 
@@ -115,10 +121,15 @@ def _simplex_faults(name: str, probs: np.ndarray, remedy: str) -> Iterator[Fault
         ((values < 0) | (values > 1 + tolerance)).any(-1),
         lambda _, row: f"{name} has probabilities outside [0, 1] in {row}; {remedy}",
     )
-    yield (
-        np.abs(sums - 1) > tolerance,
-        lambda i, row: f"{name} must sum to 1, but {row} sums to {sums[i]:.6g}; {remedy}",
-    )
+
+    def describe(index: Index, row: str) -> str:
+        was_narrow = abs(sums[index] - 1) <= simplex_tolerance(jnp.bfloat16) and np.array_equal(
+            values[index], values[index].astype(jnp.bfloat16)
+        )
+        advice = "if they were bfloat16, pass them in that dtype" if was_narrow else remedy
+        return f"{name} must sum to 1, but {row} sums to {sums[index]:.6g}; {advice}"
+
+    yield np.abs(sums - 1) > tolerance, describe
 
 
 def _interval_fault(name: str, array: np.ndarray) -> Fault:

@@ -10,7 +10,8 @@ from tsmix._src.checks.arguments import is_floating, widen
 
 def simplex_tolerance(dtype: Any) -> float:
     """How far from 1 a row of probabilities may sum: files round them, and so do narrow dtypes."""
-    return max(1.001e-3, 2 * float(jnp.finfo(dtype).eps))
+    # In exp(log_softmax(z)), a logarithm down to -16 is rounded by up to 4 eps.
+    return max(1.001e-3, 4.5 * float(jnp.finfo(dtype).eps))
 
 
 def on_simplex(probs: jax.Array) -> jax.Array:
