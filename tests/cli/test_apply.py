@@ -51,7 +51,7 @@ def test_apply_keeps_a_spreadsheets_dialect_and_one_score(run):
     )
     assert (
         Path("out.csv").read_bytes().decode("utf-16")
-        == 'Name;Logit;y\r\n"é;\r";-1,5;?\r\n\'@a;0,75;\r\n'
+        == 'Name;Logit;y\r\n"é;\r";-1,5;?\r\n@a;0,75;\r\n'
     )
     assert "4 classes, where 2" in run("apply", "c.json", "named.csv", "--out", "x.csv", code=2)
 

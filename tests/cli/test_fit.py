@@ -24,7 +24,7 @@ def test_apply_finds_the_classes_by_name_and_agrees_with_fit(run, method):
     assert reference.nll(out.scores, out.labels) == pytest.approx(fit["nll"], rel=1e-5)
     assert tsmix.load_calibrator("c.json").method == method
     with Path("out.csv").open() as file:
-        assert {row["label"] for row in csv.DictReader(file)} == {*NAMES[:3], "'=1+1"}
+        assert {row["label"] for row in csv.DictReader(file)} == set(NAMES)
 
 
 @pytest.mark.parametrize(

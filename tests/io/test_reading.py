@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.support import reference
-from tests.support.files import encode, per_class, read, write
+from tests.support.files import encode, load, per_class, read, write
 from tsmix._src.io.predictions import limits
 
 RANDOM = np.random.default_rng(0)
@@ -21,12 +21,7 @@ PROBS = reference.softmax(LOGITS)
 NAMES = ["cat", "red fox", "None", "<b>", "$x$", "[red]", "=1+1", "é", "a,b", 'q"', "#1", "yak"]
 COLUMNS = per_class("logit_", LOGITS) | {"label": LABELS}
 CLEAN = encode("csv", COLUMNS).decode()
-FORMATS = ["npz", "csv", "tsv", "jsonl", "parquet"]
-
-
-def load(tmp_path, content, **options):
-    (tmp_path / "file").write_bytes(content.encode() if isinstance(content, str) else content)
-    return read(tmp_path / "file", **options)
+FORMATS = ["npz", "csv", "tsv", "jsonl", "json", "parquet"]
 
 
 def assert_clean(found):
@@ -41,7 +36,7 @@ def assert_clean(found):
     "columns",
     [
         COLUMNS,
-        {"id": np.arange(250), "y_true": LABELS * 1.0, "logits": LOGITS, "pred": LABELS[::-1]},
+        {"id": np.arange(250), "y_true": LABELS * 1.0, "logits": LOGITS, "pred": LOGITS.argmax(1)},
         per_class("Logit ", LOGITS, NAMES) | {"Target": np.take(NAMES, LABELS)},
         per_class("logit", LOGITS) | per_class("label_", np.eye(12, dtype=int)[LABELS]),
         {"logits": LOGITS, "labels": np.eye(12)[LABELS], "probs": PROBS},
@@ -94,7 +89,7 @@ def test_odd_text_reads_as_the_clean_file(name, tmp_path):
 def test_columns_and_labels_by_flag(tmp_path):
     headless = CLEAN.partition("\n")[2]
     assert_clean(load(tmp_path, headless, label_columns=["column_13"]))
-    odd = encode("csv", per_class("m", LOGITS) | {"weight": LOGITS[:, 0], "answer": LABELS + 1})
+    odd = encode("csv", per_class("m", LOGITS) | {"height": LOGITS[:, 0], "answer": LABELS + 1})
     assert_clean(load(tmp_path, odd, score_columns=["m*"], label_columns=["Answer"], first_label=1))
     named = encode("csv", COLUMNS | {"label": np.take(NAMES, LABELS)})
     assert_clean(load(tmp_path, named, classes=NAMES))
@@ -126,7 +121,18 @@ def test_votes_follow_their_columns_names(tmp_path):
         ("logit,label\n-1.0986123,False\n1.0986123,True", {}),
         ("score,label\n-1.0986123,no\n1.0986123,Yes", {}),
         ("prob_spam,label\n25%,ham\n75%,spam", {}),
-        ("prob_0,label\n0.25,1\n0.75,0", {}),
+        ("prob_0,label\n0.75,0\n0.25,1", {}),
+        ("prob_no,label\n0.75,0\n0.25,1", {}),
+        ("p_ham,label\n0.75,0\n0.25,1", {"classes": ["ham", "spam"]}),
+        ("xgb_spam,label\n0.25,ham\n0.75,spam", {"kind": "probs"}),
+        ("logit_false,label\n1.0986123,false\n-1.0986123,true", {}),
+        ("logprob,label\n-1.3862944,0\n-0.2876821,1", {}),
+        ("ll,label\n-1.3862944,0\n-0.2876821,1", {"kind": "log_probs"}),
+        ("Probability (%),label\n25,0\n75,1", {}),
+        ("score,label\n25,0\n75,1", {"kind": "percent"}),
+        ("score,label\n25,0\n75,1", {"kind": "probs"}),
+        ("prediction,probability,label\n0,0.25,0\n1,0.75,1", {}),
+        ("prob_b,prob_a,label\n0.25,0.75,0\n0.75,0.25,1", {"classes": ["a", "b"]}),
         ("risk;label\n0,25;-1\n0,75;1", {"kind": "probs", "classes": ["-1", "1"]}),
         (
             '{"probs": {"a": 0.75, "b": 0.25}, "label": "a"}\n'
@@ -147,18 +153,18 @@ HEAD = "prob_0,prob_1,prob_2,label\n0.5,0.25,0.25,1\n\n"
 @pytest.mark.parametrize(
     ("row", "message", "remedy", "counted"),
     [
-        ("0.5,,0.5,2", "missing.*--drop-missing", {"drop_missing": True}, "dropped_missing"),
-        ("0.5,0.2,0.3,NA", "no label; --drop-missing", {"drop_missing": True}, "dropped_missing"),
-        ("0.5,0.2", "no label; --drop-missing", {"drop_missing": True}, "dropped_missing"),
-        ("0.5,0.2,0.3,3", "count from 1: give --first-label 1", {"first_label": 1}, None),
-        (",,,-100", "--ignore-label=-100", {"ignore_label": ["-100"]}, "dropped_ignored"),
-        ("0.5,0.2,0.3,4294967297", "--ignore-label", None, None),
+        ("0.5,,0.5,2", "missing.*`drop_missing`", {"drop_missing": True}, "dropped_missing"),
+        ("0.5,0.2,0.3,NA", "no label; `drop_missing`", {"drop_missing": True}, "dropped_missing"),
+        ("0.5,0.2", "no label; `drop_missing`", {"drop_missing": True}, "dropped_missing"),
+        ("0.5,0.2,0.3,3", "count from 1: give `first_label=1`", {"first_label": 1}, None),
+        (",,,-100", "`ignore_label=-100`", {"ignore_label": ["-100"]}, "dropped_ignored"),
+        ("0.5,0.2,0.3,4294967297", "`ignore_label=", None, None),
         ("0.5,0.2,0.3,1.5", "label '1.5'", None, None),
-        ("0.5,0.2,0.3,cat", "--classes", None, None),
-        ("1,0,0,2", "probability 0.*--clip", {"clip": 1e-6}, "clipped"),
+        ("0.5,0.2,0.3,cat", "`classes`", None, None),
+        ("1,0,0,2", "probability 0.*`clip`", {"clip": 1e-6}, "clipped"),
         (
             "-1,-1,-1,2",
-            "--missing-value=-1",
+            "`missing_value=-1`",
             {"missing_value": [-1], "drop_missing": True},
             "dropped_missing",
         ),
@@ -195,15 +201,15 @@ def zipped(name, content):
 
 
 REFUSED = {
-    "--kind probs or --kind logits": encode("npz", {"scores": PROBS, "label": LABELS}),
+    "`kind=probs` or `kind=logits`": encode("npz", {"scores": PROBS, "label": LABELS}),
     "could be either": "score,label\n" + "0.5,1\n" * 9 + "-0.01,0\n",
     "is a pickle": pickle.dumps(LOGITS),
     "holds a pickle": zipped("archive/data.pkl", b"."),
     "object array": encode("npz", {"logits": LOGITS, "label": LABELS.astype(object)}),
-    "different numbers of rows": encode("npz", {"logits": LOGITS, "label": LABELS[1:]}),
+    "249 labels for 250 rows": encode("npz", {"logits": LOGITS, "label": LABELS[1:]}),
     "too short for an array": npy(LOGITS).replace(b"(250, 12)", b"(9999,12)"),
     "gzip stream is truncated": gzip.compress(CLEAN.encode())[:-9],
-    "damaged Parquet": encode("parquet", COLUMNS)[:-9],
+    "Parquet is truncated or damaged": encode("parquet", COLUMNS)[:-9],
     "line 2 is not a whole JSON": '{"logits": [1, 2], "label": 0}\n{"logits": ' + "[" * 10**5,
     "not a list of 2": '{"logits": [1, 2], "label": 0}\n{"logits": [1], "label": 0}',
     "two columns are for class '1'": "logit_0,logit_1,logit_1,label\n1,2,3,0",

@@ -8,15 +8,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tsmix._src.io.predictions.load import hints, load_predictions
-from tsmix._src.io.predictions.options import ReadOptions
-from tsmix._src.io.predictions.source import open_sheet
+from tsmix._src.io.predictions import load as reader
+from tsmix._src.io.predictions.contents import ReadOptions
 
 
 def read(path, **options):
-    chosen = ReadOptions(**options)
-    with open_sheet(str(path), hints(chosen)) as sheet:
-        return load_predictions(str(path), sheet, chosen, lambda _: None)
+    return reader.load(str(path), ReadOptions(**options))
+
+
+def load(folder, content, **options):
+    (folder / "file").write_bytes(content.encode() if isinstance(content, str) else content)
+    return read(folder / "file", **options)
 
 
 def per_class(prefix, scores, names=None):
@@ -25,7 +27,10 @@ def per_class(prefix, scores, names=None):
 
 def encode(suffix, columns, **dialect):
     """`columns` maps names to arrays."""
-    plain = {name: np.asarray(values).tolist() for name, values in columns.items()}
+    plain = {
+        name: [x.tolist() if isinstance(x, np.ndarray | np.generic) else x for x in values]
+        for name, values in columns.items()
+    }
     rows, binary, text = list(zip(*plain.values(), strict=False)), io.BytesIO(), io.StringIO()
     if suffix == "npz":
         np.savez(binary, **columns)
@@ -33,6 +38,8 @@ def encode(suffix, columns, **dialect):
         pq.write_table(pa.table(plain), binary, row_group_size=100)
     elif suffix == "jsonl":
         text.writelines(json.dumps(dict(zip(plain, row, strict=True))) + "\n" for row in rows)
+    elif suffix == "json":
+        json.dump([dict(zip(plain, row, strict=True)) for row in rows], text, indent=1)
     else:
         options = {"delimiter": "\t" if suffix == "tsv" else ",", "lineterminator": "\n"} | dialect
         csv.writer(text, **options).writerows([plain, *rows])

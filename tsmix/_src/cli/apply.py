@@ -9,21 +9,24 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+import numpy as np
+from scipy import special
+
 from tsmix._src.atomic import replacing
+from tsmix._src.blocks import row_blocks
 from tsmix._src.cli import files
-from tsmix._src.cli.calibrate import as_written, calibrated, class_order
+from tsmix._src.cli.calibrate import calibrated, class_order
 from tsmix._src.cli.fit import calibrator_facts
-from tsmix._src.cli.measure import KEYS, measure
+from tsmix._src.cli.measure import measure
 from tsmix._src.console.progress import stage
 from tsmix._src.console.tables import Table
 from tsmix._src.diagnosis.verdict import LABELS
 from tsmix._src.io.calibrator_files import load_with_classes
-from tsmix._src.io.predictions.columns import listing
-from tsmix._src.io.predictions.contents import PredictionFile
-from tsmix._src.io.predictions.load import hints, load_predictions
-from tsmix._src.io.predictions.options import ReadOptions
+from tsmix._src.io.predictions.contents import PredictionFile, ReadOptions
+from tsmix._src.io.predictions.load import read
 from tsmix._src.io.predictions.sheet import Sheet
 from tsmix._src.io.predictions.source import STANDARD_STREAM, naming, open_sheet
+from tsmix._src.metrics.table import KEYS
 from tsmix._src.report.output import before_and_after, show
 
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".pq", ".npz", ".npy")
@@ -36,47 +39,70 @@ def run(flags: argparse.Namespace) -> None:
         raise ValueError("--json and --out - would share standard output; write to a file")
     options = files.read_options(flags)
     calibrator, classes = load_with_classes(flags.calibrator)
-    with open_sheet(flags.file, hints(options)) as sheet:
+    with contextlib.ExitStack() as stack:
+        with stage("Reading") as progress:
+            sheet = stack.enter_context(open_sheet(flags.file, options, progress))
         suffix = Path(flags.out.lower().removesuffix(".gz")).suffix
         if suffix in _SUFFIXES and suffix not in sheet.suffixes:
             raise ValueError(f"--out {flags.out}: the output is {sheet.format}, as the input is")
-        data = _read(flags.file, sheet, options, classes or [])
+        data = _read(sheet, options, classes or [])
         files.require_all_classes(flags.file, data)
         with naming(flags.file):
-            order = class_order(classes, calibrator.num_classes, data)
+            order = _class_order(classes, calibrator.num_classes, data)
         before = None if data.labels is None else measure(data, flags.bins).metrics
         result = calibrated(calibrator, order, data)
         after = dict.fromkeys(KEYS) | {"n": len(data.scores)}
         if before is not None:
             after = measure(result, flags.bins).metrics
+        new = _as_written(result.scores, data)
         with _writing(flags.out) as file, naming(flags.file):
-            sheet.rewrite(file, data.columns, as_written(result.scores, data), data.kept)
+            is_list = sheet.length(data.columns[0])
+            sheet.rewrite(file, data.columns, new[:, None] if is_list else new, data.kept)
 
     report: list[Table | str] = [files.reading_note(flags.file, data)]
     if before is not None:
         report.append(before_and_after("On these rows", before, after, flags.bins))
     report.append(
-        f"Applied {LABELS[calibrator.method]} to {listing(sheet, data.columns, 2)}, and wrote "
+        f"Applied {LABELS[calibrator.method]} to {sheet.listing(data.columns, 2)}, and wrote "
         f"{flags.out}. Everything else is as it was."
     )
     facts = calibrator_facts(calibrator) | {"before": before} | files.reading_facts(data)
     show(flags, after | facts, report)
 
 
-def _read(path: str, sheet: Sheet, options: ReadOptions, classes: list[str]) -> PredictionFile:
-    """Labels are a bonus: they are used only if every row has a good one."""
-    with stage("Reading") as progress:
-        strict = dataclasses.replace(options, drop_missing=False, ignore_label=())
-        try:
-            return load_predictions(
-                path, sheet, strict, progress, known_classes=classes, allow_impossible=True
-            )
-        except ValueError:
-            if options.labels is not None and not (options.drop_missing or options.ignore_label):
-                raise
-        return load_predictions(
-            path, sheet, options, progress, labelled=False, known_classes=classes
-        )
+def _read(sheet: Sheet, options: ReadOptions, classes: list[str]) -> PredictionFile:
+    """Labels and weights are a bonus: they are used only if every row has good ones."""
+    strict = dataclasses.replace(options, drop_missing=False, ignore_label=())
+    try:
+        if (data := read(sheet, strict, known=classes)).kept.all():
+            return data
+    except ValueError:
+        if options.labels is not None and not (options.drop_missing or options.ignore_label):
+            raise
+    return read(sheet, options, known=classes, labelled=False)
+
+
+def _class_order(classes: list[str] | None, size: int, data: PredictionFile) -> np.ndarray:
+    """A calibrator fitted on a lone `prob_0` may list its classes as 1 and 0."""
+    if classes == ["1", "0"] and data.classes is None:
+        data = dataclasses.replace(data, classes=["0", "1"])
+    return class_order(classes, size, data)
+
+
+def _as_written(logits: np.ndarray, like: PredictionFile) -> np.ndarray:
+    """In place, the kind of value that the file had, in its order and as many columns."""
+    for rows in row_blocks(logits):
+        block = logits[rows].astype(np.float64)
+        if like.order is not None:
+            block = np.take_along_axis(block, np.broadcast_to(like.order, logits.shape)[rows], 1)
+        if like.written == "log_probs":
+            block = special.log_softmax(block, axis=1)
+        elif like.written != "logits":
+            block = special.softmax(block, axis=1) * (100 if like.written == "percent" else 1)
+        elif like.binary:
+            block[:, 1] -= block[:, 0]
+        logits[rows] = block
+    return logits[:, 1:] if like.binary else logits
 
 
 @contextlib.contextmanager

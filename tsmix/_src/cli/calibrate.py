@@ -4,7 +4,6 @@ import dataclasses
 
 import jax
 import numpy as np
-from scipy import special
 
 from tsmix._src.blocks import row_blocks
 from tsmix._src.calibrators.calibrator import Calibrator, apply_calibrator
@@ -37,13 +36,3 @@ def calibrated(calibrator: Calibrator, order: np.ndarray, data: PredictionFile) 
             block = data.logits(rows) if wide else data.float32_logits(rows)
             logits[rows, order] = apply_calibrator(calibrator, block[:, order])
     return dataclasses.replace(data, kind="logits", scores=logits)
-
-
-def as_written(logits: np.ndarray, like: PredictionFile) -> np.ndarray:
-    """In place, the kind of value that the file had, in as many columns."""
-    for rows in row_blocks(logits):
-        if like.kind == "probs":
-            logits[rows] = special.softmax(logits[rows].astype(np.float64), axis=1)
-        elif like.binary:
-            logits[rows, 1] -= logits[rows, 0]
-    return logits[:, 1:] if like.binary else logits

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from tsmix._src.console.progress import stage
-from tsmix._src.io.predictions.contents import PredictionFile
-from tsmix._src.io.predictions.load import hints, load_predictions
-from tsmix._src.io.predictions.options import ReadOptions
-from tsmix._src.io.predictions.source import STANDARD_STREAM, display_name, open_sheet
+from tsmix._src.io.predictions.contents import PredictionFile, ReadOptions
+from tsmix._src.io.predictions.load import load
+from tsmix._src.io.predictions.source import STANDARD_STREAM, display_name
 
 _INPUT_FLAGS = ("calibrator", "file", "labels", "test", "test_labels")
 
@@ -20,6 +19,8 @@ _INPUT_FLAGS = ("calibrator", "file", "labels", "test", "test_labels")
 def read_options(flags: argparse.Namespace) -> ReadOptions:
     if _inputs(flags).count(STANDARD_STREAM) > 1:
         raise ValueError("only one file can be standard input")
+    if flags.no_weights and flags.weight_column:
+        raise ValueError("give --weight-column or --no-weights, not both")
     return ReadOptions(**{x.name: getattr(flags, x.name) for x in dataclasses.fields(ReadOptions)})
 
 
@@ -27,8 +28,8 @@ def read_labelled(
     path: str, options: ReadOptions, *, allow_impossible: bool = False
 ) -> PredictionFile:
     """`allow_impossible` lets a row give its true class probability 0."""
-    with open_sheet(path, hints(options)) as sheet, stage("Reading") as progress:
-        return load_predictions(path, sheet, options, progress, allow_impossible=allow_impossible)
+    with stage("Reading") as progress:
+        return load(path, options, progress, allow_impossible)
 
 
 def require_all_classes(path: str, data: PredictionFile) -> None:
@@ -70,7 +71,7 @@ def reading_note(path: str, data: PredictionFile) -> str:
     note = f"Read {len(data.scores):,} rows of {display_name(path)} as {data.reading}."
     for key, words in (
         ("dropped_missing", "Dropped for a missing cell"),
-        ("dropped_ignored", "Dropped for an ignored label"),
+        ("dropped_ignored", "Dropped for an ignored label or a weight of 0"),
         ("clipped", "Clipped"),
     ):
         if count := data.counts[key]:

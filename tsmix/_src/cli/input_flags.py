@@ -5,7 +5,7 @@ import math
 
 from tsmix._src.console.command import integer, number
 
-_FILE = ".npz, .npy, CSV, TSV, JSON Lines or Parquet, gzipped or not; - is standard input"
+_FILE = ".npz, .npy, CSV, TSV, JSON or Parquet, gzipped or not; - is standard input"
 
 
 def add_input(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +16,7 @@ def add_input(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=integer(0), default=0, metavar="N", help="of resamples and folds")
 
     add = parser.add_argument_group("how to read FILE, where its names do not say").add_argument
-    add("--kind", choices=("logits", "probs"), help="what the values are")
+    add("--kind", choices=("logits", "probs", "log_probs", "percent"), help="what the values are")
     add("--score-columns", nargs="+", default=(), metavar="NAME", help="one per class; * matches")
     add(
         "--label-column",
@@ -26,9 +26,14 @@ def add_input(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="the labels; several for one-hot rows or vote counts",
     )
-    add("--labels", metavar="FILE", help="a file of its own that holds the labels")
+    add("--labels", metavar="FILE", help="a file of labels, matched by id if there is one")
+    add("--votes", action="store_true", help="read a row with several labels as votes")
+    add("--predicted-column", metavar="NAME", help="the predicted classes; none ignores them")
     add("--classes", nargs="+", default=(), metavar="NAME", help="the classes' names, in order")
     add("--first-label", type=int, choices=(0, 1), default=0, help="what labels count from")
+    add("--weight-column", metavar="NAME", help="the rows' weights")
+    add("--no-weights", action="store_true", help="count each row once, despite a weight column")
+    add("--encoding", metavar="NAME", help="of a text file, such as cp1251 or shift_jis")
 
     add = parser.add_argument_group("rows that cannot be used as they are").add_argument
     add("--drop-missing", action="store_true", help="leave out rows with an empty, NA or NaN cell")

@@ -1,185 +1,206 @@
-"""Finds the columns of the scores and of the labels."""
+"""Finds the columns of the scores, the labels, the predicted classes and the weights."""
 
-import dataclasses
+import collections
 import fnmatch
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
-from tsmix._src.io.predictions import cells, names
-from tsmix._src.io.predictions.sheet import Sheet
+import numpy as np
 
-
-@dataclasses.dataclass(frozen=True)
-class Selection:
-    """Columns, with the class that each one's name gives and the kind that the names state."""
-
-    columns: list[int]
-    classes: list[str] | None = None
-    kind: str | None = None
+from . import cells, names
+from .contents import ReadOptions
+from .sheet import Columns, Sheet
 
 
-def find_labels(sheet: Sheet, chosen: Sequence[str], *, alone: bool = False) -> Selection | None:
-    """`alone` says that the file holds nothing but labels."""
-    if chosen:
-        return _with_classes(sheet, _chosen(sheet, chosen, "--label-column"), names.LABEL_PREFIXES)
+def find_labels(sheet: Sheet, options: ReadOptions, *, alone: bool) -> list[int]:
+    if options.label_columns:
+        return chosen(sheet, options.label_columns, "label_columns")
     for pattern in names.LABELS:
-        found = matching(sheet, pattern)
-        if len(found) > 1:
-            raise ValueError(
-                f"{listing(sheet, found)} could each be the labels; choose with --label-column"
-            )
-        if found:
-            return Selection(found)
-    others = [c for c, name in enumerate(sheet.columns) if not names.is_known(name)]
-    family = _family(sheet, others, names.LABEL_PREFIXES)
-    if len(family) > 1:
-        return _with_classes(sheet, family, names.LABEL_PREFIXES)
-    rest = [c for c, name in enumerate(sheet.columns) if not names.matches(names.ROW_NAME, name)]
-    if alone and 1 in (len(rest), len(sheet.columns)):
-        return Selection(rest or [0])
-    return None
+        if found := sheet.matching(pattern):
+            return only(sheet, found, "labels", "label_columns")
+    unknown = [column for column in sheet.free if not names.is_known(sheet.names[column])]
+    if len(family := _family(sheet, names.LABEL_PREFIXES, unknown)) > 1:
+        return family
+    rest = sorted({*sheet.free} - {*sheet.matching(f"{names.ID}|{names.COUNTER}")}) or sheet.free
+    if alone and len(rest) == 1:
+        return rest
+    raise ValueError(f"found no labels among {sheet.listing()}; give `label_columns` or `labels`")
+
+
+def find_predicted(sheet: Sheet, options: ReadOptions, labels: Collection[str]) -> list[int]:
+    if (name := options.predicted_column) is not None:
+        return [] if name == "none" else chosen(sheet, [name], "predicted_column")[:1]
+    found = sorted(sheet.matching(names.PREDICTED), key=lambda c: bool(names.kind(sheet.names[c])))
+    found += [c for c in sheet.matching(names.MAYBE_PREDICTED) if holds(sheet, c, labels)]
+    return [c for c in found if is_classes(sheet, c) and not sheet.length(c)][:1]
+
+
+def find_weights(sheet: Sheet, options: ReadOptions, *, is_last: bool) -> list[int]:
+    """Unless this sheet `is_last`, another may hold the column that was asked for."""
+    found = sheet.matching(names.WEIGHT + "|(attention_|loss_)?mask" * bool(sheet.axes))
+    found = [c for c in found if _is_numeric(sheet, c) and not sheet.length(c)]
+    if name := options.weight_column:
+        found = chosen(sheet, [name], "weight_column") if is_last or name in sheet.names else []
+    return [] if options.no_weights else only(sheet, found, "weights", "weight_column")
 
 
 def find_scores(
-    sheet: Sheet, chosen: Sequence[str], kind: str | None, taken: Sequence[int], classes: set[str]
-) -> Selection:
-    """`classes` are folded names that a class's column may bear. Top-label rows get that kind."""
-    confidence = matching(sheet, names.CONFIDENCE)
-    top_label = len(confidence) == 1 and find_outcome(sheet) is not None
-    if chosen:
-        columns = _chosen(sheet, chosen, "--score-columns")
-        if set(columns) & set(taken):
-            raise ValueError("--score-columns includes the labels; name other columns")
-        if top_label and columns == confidence:
-            return Selection(columns, kind="top_label")
-        return _scores(sheet, columns)
+    sheet: Sheet, options: ReadOptions, labels: Collection[str], predicted: Columns
+) -> list[int]:
+    if options.score_columns:
+        found = chosen(sheet, options.score_columns, "score_columns")
+        if not set(found) <= set(sheet.free):
+            raise ValueError("`score_columns` includes the labels; name other columns")
+        return found
+    kinds = sorted(names.SCORES, key=lambda kind: kind != options.kind)
+    free = [column for column in sheet.free if sheet.names[column] != options.weight_column]
+    numeric = [c for c in free if _is_numeric(sheet, c)]
+    numeric = [c for c in numeric if c not in predicted] or numeric
+    for kind in kinds:
+        if lists := list(filter(sheet.length, sheet.matching(names.SCORES[kind], numeric))):
+            return only(sheet, lists, "predictions", "score_columns")
+        family = _family(sheet, names.SCORES[kind], [c for c in free if c not in predicted])
+        if len(family) > 1 and any(column in numeric for column in family):
+            return family
+    if predicted and len(found := sheet.matching(names.SCORES["top_label"], numeric)) == 1:
+        return found
 
-    free = [column for column in range(len(sheet.columns)) if column not in taken]
-    patterns = [
-        names.SCORES[name] for name in sorted(names.SCORES, key=lambda x: not kind or x != kind)
-    ]
-    for pattern in patterns:
-        lists = [c for c in free if names.matches(pattern, sheet.columns[c]) and _is_list(sheet, c)]
-        family = _family(sheet, free, pattern)
-        if lists or len(family) > 1:
-            return _scores(sheet, lists or family)
-    if top_label:
-        return Selection(confidence, kind="top_label")
-
-    rest = [column for column in free if _may_be_scores(sheet, column)]
-    folded = [cells.folded(sheet.columns[column]) for column in rest]
-    stems = {re.sub(r"\d+$", "#", name) for name in folded}
-    if len(rest) > 1 and (len(stems) == 1 or (classes and classes <= set(folded))):
-        return _scores(sheet, rest)
-    for pattern in patterns:
-        single = [c for c in free if _states(pattern, sheet.columns[c]) and _is_numeric(sheet, c)]
-        if fractional := [column for column in single if not _is_whole(sheet, column)]:
-            single = fractional  # beside a score, y_pred is the predicted class
-        if single:
-            if len(single) > 1:
-                break
-            return _scores(sheet, single)
-    if len(rest) == 1 and (kind or _is_list(sheet, rest[0]) or len(sheet.columns) == 1):
-        return _scores(sheet, rest)
+    rest = sorted({*numeric} - {*sheet.matching(names.NOT_SCORES, numeric)})
+    rest = [column for column in rest if not _counts_rows(sheet, column)]
+    if found := _unnamed_family(sheet, rest, labels):
+        return found
+    for kind in kinds:
+        if found := [c for c in numeric if names.kind(sheet.names[c]) == kind]:
+            found = [c for c in found if not is_classes(sheet, c)] or found
+            return only(sheet, found, "predictions", "score_columns")
+    rest = [column for column in rest if not is_classes(sheet, column)] or rest
+    if len(rest) == 1 and (options.kind or sheet.length(rest[0]) or len(sheet.names) == 1):
+        return rest
     raise ValueError(
-        f"cannot tell which of {listing(sheet)} hold the predictions; "
-        "name them with --score-columns, and give --kind"
+        f"cannot tell which of {sheet.listing()} hold the predictions; give `score_columns`"
     )
 
 
-def find_outcome(sheet: Sheet) -> int | None:
-    """For top-label rows: the predicted label's column."""
-    return next(iter(matching(sheet, names.PREDICTED_LABEL)), None)
-
-
-def matching(sheet: Sheet, pattern: str) -> list[int]:
-    return [column for column, name in enumerate(sheet.columns) if names.matches(pattern, name)]
-
-
-def listing(sheet: Sheet, columns: Sequence[int] | None = None, most: int = 24) -> str:
-    chosen = sheet.columns if columns is None else [sheet.columns[column] for column in columns]
-    if len(chosen) > most:
-        return f"{cells.shown(chosen[0])} to {cells.shown(chosen[-1])} ({len(chosen)} columns)"
-    return ", ".join(map(cells.shown, chosen))
-
-
-def _scores(sheet: Sheet, columns: list[int]) -> Selection:
-    if len(columns) > 1 and any(_is_list(sheet, column) for column in columns):
-        raise ValueError(
-            f"{listing(sheet, columns)} could each be the predictions; "
-            "choose one with --score-columns"
-        )
-    for kind, pattern in names.SCORES.items():
-        if all(_states(pattern, sheet.columns[column]) for column in columns):
-            return dataclasses.replace(_with_classes(sheet, columns, pattern), kind=kind)
-    return _with_classes(sheet, columns, None)
-
-
-def _with_classes(sheet: Sheet, columns: list[int], pattern: str | None) -> Selection:
-    """Numbered classes go in the order of their numbers, and named ones stay in theirs."""
-    titles = [sheet.columns[column] for column in columns]
+def classes_of(
+    sheet: Sheet, columns: Columns, pattern: str | None, labels: Collection[str]
+) -> dict[str, int]:
+    """Each column, by the class in its name. Numbered classes go in the order of their numbers."""
+    titles = [sheet.names[column] for column in columns]
+    if any(map(sheet.length, columns)):
+        only(sheet, list(columns), "predictions", "score_columns")
+    if sheet.length(columns[0]) or not sheet.has_header:
+        return {}
     found = [name for title in titles if pattern and (name := names.class_of(pattern, title))]
-    if _is_list(sheet, columns[0]) or not sheet.has_header or (len(columns) == 1 and not found):
-        return Selection(columns)
-    if len(found) < len(titles):
-        numbered = [re.fullmatch(r"(\D*)(\d+)", title[:1000]) for title in titles]
-        found = titles
-        if all(numbered) and len({match[1] for match in numbered if match}) == 1:
-            found = [match[2] for match in numbered if match]
-    classes = [cells.label_text(name) for name in found]
-    if len(set(classes)) < len(classes):
-        twice = next(name for name in classes if classes.count(name) > 1)
-        raise ValueError(f"two columns are for class {cells.shown(twice)}; rename or remove one")
-    if all(re.fullmatch(r"-?\d{1,15}", name) for name in classes):
-        order = sorted(range(len(columns)), key=lambda index: int(classes[index]))
-        columns, classes = [columns[i] for i in order], [classes[i] for i in order]
-    return Selection(columns, classes)
+    if len(found) < len(titles) > 1:
+        is_numbered = len(set(map(_stem, titles))) == 1
+        found = [re.sub(r".*\D(?=\d+$)", "", title) if is_numbered else title for title in titles]
+    # The words around a class are the ones that leave most labels.
+    told = [x for x in _by_labels(sheet, columns, labels).values() if titles[1:] or x.isalpha()]
+    ends = [title.removeprefix(os.path.commonprefix(titles)) for title in titles]  # noqa: RUF071
+    choices = [found, ends, told] if len(told) == len(titles) else [found, ends]
+    found = max(choices, key=lambda x: sum(cells.folded(name) in labels for name in x))
+    classes = list(map(cells.label_text, found))
+    for name, count in collections.Counter(classes).items():
+        if count > 1:
+            raise ValueError(f"two columns are for class {cells.shown(name)}; rename or remove one")
+    named = dict(zip(classes, columns, strict=False))
+    order = sorted(classes, key=int) if all(map(cells.is_integer, classes)) else classes
+    return {name: named[name] for name in order}
 
 
-def _chosen(sheet: Sheet, wanted: Sequence[str], flag: str) -> list[int]:
+def only(sheet: Sheet, found: list[int], what: str, argument: str) -> list[int]:
+    if len(found) > 1:
+        raise ValueError(
+            f"{sheet.listing(found)} could each be the {what}; choose with `{argument}`"
+        )
+    return found
+
+
+def chosen(sheet: Sheet, wanted: Sequence[str], argument: str) -> list[int]:
     columns: list[int] = []
-    for name in wanted:
-        found = [c for c, title in enumerate(sheet.columns) if title == name] or [
-            column
-            for part in name.split(",")
-            for column, title in enumerate(sheet.columns)
-            if fnmatch.fnmatchcase(cells.folded(title), cells.folded(part))
+    for name in (part for x in wanted for part in ([x] if x in sheet.names else x.split(","))):
+        found = [c for c, title in enumerate(sheet.names) if title == name] or [
+            c
+            for c, x in enumerate(sheet.names)
+            if fnmatch.fnmatchcase(cells.folded(x), cells.folded(name))
         ]
-        if not found or (
-            "," in name and len(found) <= name.count(",") and name not in sheet.columns
-        ):
-            raise ValueError(f"{flag} names {name!r}, but the columns are {listing(sheet)}")
+        if not found:
+            raise ValueError(f"`{argument}` names {name!r}, but the columns are {sheet.listing()}")
         columns += found
     return list(dict.fromkeys(columns))
 
 
-def _family(sheet: Sheet, among: Sequence[int], pattern: str) -> list[int]:
+def head(sheet: Sheet, columns: Columns, convert: Callable = cells.number) -> np.ndarray:
+    """The first rows of some columns, or of one of lists, less those of another length."""
+    rows: Iterable = zip(*(sheet.head[column] for column in columns), strict=False)
+    if length := sheet.length(columns[0]):
+        rows = (x for x in sheet.head[columns[0]] if isinstance(x, list) and len(x) == length)
+    return np.array([list(map(convert, row)) for row in rows])
+
+
+def is_classes(sheet: Sheet, column: int) -> bool:
+    """Whether it holds names or whole numbers."""
+    return not any(x % 1 > 0 for x in head(sheet, [column]).ravel().tolist())
+
+
+def holds(sheet: Sheet, column: int, labels: Collection[str]) -> bool:
+    """Whether most of its first cells are among the `labels`."""
+    found = [cells.folded(cells.label_text(cell)) in labels for cell in sheet.head[column]]
+    return sum(found) > len(found) / 2
+
+
+def _is_numeric(sheet: Sheet, column: int) -> bool:
+    return any(map(cells.is_numeric, sheet.head[column]))
+
+
+def _counts_rows(sheet: Sheet, column: int) -> bool:
+    return list(map(cells.number, sheet.head[column][:8])) in ([*range(8)], [*range(1, 9)])
+
+
+def _stem(title: str) -> str:
+    return re.sub(r"\d+$", "#", cells.folded(title))
+
+
+def _family(sheet: Sheet, pattern: str, among: Columns) -> list[int]:
     """The columns that are each named for a class. Beside numbered ones, others are not."""
-    found = {c: name for c in among if (name := names.class_of(pattern, sheet.columns[c]))}
+    found = {c: name for c in among if (name := names.class_of(pattern, sheet.names[c]))}
+    if {name.lower() for name in found.values()} != {"true", "false"}:  # as in p_true
+        found = {column: name for column, name in found.items() if name.lower() != "true"}
     numbered = [column for column, name in found.items() if name.isdigit()]
     return numbered if len(numbered) > max(1, len(found) / 2) else list(found)
 
 
-def _states(pattern: str, name: str) -> bool:
-    return names.matches(pattern, name) or names.class_of(pattern, name) is not None
+def _unnamed_family(sheet: Sheet, among: Columns, labels: Collection[str]) -> list[int]:
+    """One column a class, told by the labels in their names, by their sum or by their numbering."""
+    among = [column for column in among if not sheet.length(column)]
+    real = [column for column in among if not is_classes(sheet, column)] or among
+    named = _by_labels(sheet, among, labels) if sheet.has_header else {}
+    sure = [column for column, name in named.items() if name in labels]
+    likely = sorted({*sure, *(named.keys() & real)})
+    for group in (sure, likely, list(named)):
+        if sure and len(group) > 1 and np.mean(abs(head(sheet, group).sum(1) - 1) < 1e-3) > 0.99:
+            return group
+    if len(stems := {_stem(sheet.names[column]) for column in real}) == 1:
+        found = [column for column in among if _stem(sheet.names[column]) in stems]
+        return found if len(found) > 1 else []
+    if len(sure) < max(2, len(labels)):
+        return []
+    # A class that no row has is told from any other number by standing among the classes.
+    is_bare = cells.folded(sheet.names[sure[0]]) in labels
+    return likely if not is_bare or (likely[0], likely[-1]) == (sure[0], sure[-1]) else []
 
 
-def _is_list(sheet: Sheet, column: int) -> bool:
-    return cells.list_length(sheet.preview(column)) is not None
-
-
-def _is_numeric(sheet: Sheet, column: int) -> bool:
-    return _is_list(sheet, column) or any(map(cells.is_number, sheet.preview(column)))
-
-
-def _is_whole(sheet: Sheet, column: int) -> bool:
-    return all(cells.label_text(x).isdigit() for x in sheet.preview(column) if cells.is_number(x))
-
-
-def _may_be_scores(sheet: Sheet, column: int) -> bool:
-    others = names.ROW_NAME, names.PREDICTED_LABEL, names.CONFIDENCE, *names.LABELS, names.CLASSES
-    if any(names.matches(pattern, sheet.columns[column]) for pattern in others):
-        return False
-    first = [cells.label_text(cell) for cell in sheet.preview(column)[:8]]
-    counts_rows = any(first == [str(row + start) for row in range(8)] for start in (0, 1))
-    return _is_numeric(sheet, column) and not counts_rows
+def _by_labels(sheet: Sheet, among: Columns, labels: Collection[str]) -> dict[int, str]:
+    """The class in each name, once the words that most often stand around a label are off."""
+    titles = {column: cells.folded(sheet.names[column]) for column in among}
+    patterns = [
+        re.compile(rf"(.*(?<![a-z\d])){re.escape(x)}((?![a-z\d]).*)") for x in list(labels)[:50]
+    ]
+    found = [match.groups() for x in titles.values() for p in patterns if (match := p.fullmatch(x))]
+    start, end = collections.Counter(found or [("", "")]).most_common(1)[0][0]
+    return {
+        c: x[len(start) : len(x) - len(end)]
+        for c, x in titles.items()
+        if x.startswith(start) and x.endswith(end)
+    }

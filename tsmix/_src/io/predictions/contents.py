@@ -1,10 +1,32 @@
-"""What a file of predictions holds, once it is read."""
+"""What a user may say about how to read a file, and what it holds once it is read."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
 from tsmix._src.blocks import row_blocks
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadOptions:
+    """Each field is a flag of the commands."""
+
+    kind: str | None = None
+    score_columns: Sequence[str] = ()
+    label_columns: Sequence[str] = ()
+    predicted_column: str | None = None
+    weight_column: str | None = None
+    no_weights: bool = False
+    votes: bool = False
+    labels: str | None = None
+    encoding: str | None = None
+    classes: Sequence[str] = ()
+    first_label: int = 0
+    ignore_label: Sequence[str] = ()
+    missing_value: Sequence[float] = ()
+    drop_missing: bool = False
+    clip: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,9 +43,11 @@ class PredictionFile:
     counts: dict[str, int]
     reading: str
     weights: np.ndarray | None = None
+    written: str = "logits"  # the file's own kind, which may be "log_probs" or "percent" too
+    order: np.ndarray | None = None  # the class of each of the file's scores, if not in order
 
     def logits(self, rows: slice) -> np.ndarray:
-        values = self.scores[rows].astype(np.float64)
+        values = self.scores[rows].astype(np.float64, order="C")
         with np.errstate(divide="ignore"):
             return values if self.kind == "logits" else np.log(values)
 

@@ -1,152 +1,132 @@
 """Turns labels as written into class indices, or into soft labels."""
 
-import dataclasses
+import itertools
 import re
 from collections.abc import Sequence
 
 import numpy as np
 
-from tsmix._src.io.predictions import cells
-from tsmix._src.io.predictions.gather import Categories
-from tsmix._src.io.predictions.options import ReadOptions
-from tsmix._src.io.predictions.scores import Place
+from . import cells, columns, names, values
+from .contents import ReadOptions
+from .sheet import Columns, Sheet
+from .values import Categories
 
-MISSING, IGNORED, _UNKNOWN = -1, -2, -3
-_BINARY_NAMES = (("no", "yes"), ("n", "y"), ("negative", "positive"), ("neg", "pos"), ("f", "t"))
+MISSING, IGNORED, UNKNOWN = -1, -2, -3
+_SEVERAL = "has several labels; if they are votes for one true class, give `votes`. "
+_APART = "Labels that are true at once are not supported: score each as two classes"
+Read = tuple[np.ndarray, np.ndarray, str]  # the labels; negative where there is none; their form
 
 
-@dataclasses.dataclass(frozen=True)
-class Labels:
-    values: np.ndarray
-    missing: np.ndarray
-    ignored: np.ndarray
-    classes: list[str] | None  # where the labels themselves told them
-    form: str
+def match(texts: Sequence[str], classes: Sequence[str]) -> list[int]:
+    """Each text's class, or a negative number. Letter case counts only where it tells two apart."""
+    exact, loose = {name: index for index, name in enumerate(classes)}, {}
+    for index, name in enumerate(map(cells.folded, classes)):
+        loose[name] = UNKNOWN if name in loose else index
+    return [exact.get(text, loose.get(cells.folded(text), UNKNOWN)) for text in texts]
+
+
+def indices(column: Categories, classes: Sequence[str], options: ReadOptions) -> np.ndarray:
+    """Each text's class, or why it has none. A class may be called "none" or "NA"."""
+    table = np.array(match(column.texts, classes), np.int32)
+    gaps = list(map(cells.label_text, options.missing_value))
+    for code, text in enumerate(column.texts):
+        if not text or text in gaps or (table[code] < 0 and cells.is_missing(text)):
+            table[code] = MISSING
+    ignored = [cells.folded(cells.label_text(text)) for text in options.ignore_label]
+    return np.where([cells.folded(text) in ignored for text in column.texts], IGNORED, table)
+
+
+def usable(column: Categories, options: ReadOptions) -> list[str]:
+    return list(itertools.compress(column.texts, indices(column, (), options) == UNKNOWN))
+
+
+def binary_classes(seen: Sequence[str], named: Sequence[str]) -> list[str]:
+    """The two classes of a lone score. Its name may give one of them."""
+    words = {cells.folded(text): text for text in seen or named}
+    for pair in names.BINARY.items():
+        if words and words.keys() <= {*pair}:
+            return list(pair)
+    others = [text for key, text in words.items() if named and key != cells.folded(named[0])]
+    return [*(others or [f"not {named[0]}"]), named[0]] if named and len(others) < 2 else []
+
+
+def is_first(name: str, classes: Sequence[str]) -> bool:
+    (index,) = match([name], classes)
+    return index == 0 or (index < 0 and cells.folded(name) in names.BINARY)
 
 
 def from_categories(
-    column: Categories,
-    classes: Sequence[str] | None,
-    num_classes: int,
-    options: ReadOptions,
-    place: Place,
-) -> Labels:
-    """By the classes' names if they fit the labels, and otherwise by position.
-
-    `classes` may hold one name, that of a binary score's positive class.
-    """
-    special = _special(column, options, classes or ())
-    seen = [text for text, code in zip(column.texts, special, strict=True) if text and not code]
-    if classes is None or len(classes) == 1:
-        classes = _binary_classes(seen, classes) if num_classes == 2 else None
-    first = options.first_label
-    positions = [str(first + index) for index in range(num_classes)]
-    # Columns numbered from 1 are positions too, if some label is 0.
-    from_one = list(classes or ()) == [str(index + 1) for index in range(num_classes)]
-    named = classes is not None and not (from_one and "0" in seen and classes[-1] not in seen)
-    if named and classes is not None:
-        whole = sum(map(_is_integer, seen)) > len(seen) / 2
-        named = not (whole and not all(map(_is_integer, classes))) or set(seen) <= set(classes)
-        named &= not (first and list(classes) == [str(index) for index in range(num_classes)])
-    wanted = list(classes or ()) if named else positions
-
-    table = np.array(
-        [code or found for code, found in zip(special, match(column.texts, wanted), strict=True)],
-        np.int32,
-    )
-    values = table[column.array()]
-    if (table == _UNKNOWN).any():
-        row = int(np.argmax(values == _UNKNOWN))
-        label = column.texts[column.array()[row]] or ""
-        raise ValueError(f"{place(row)} has {_unknown_label(label, seen, wanted)}")
-    form = "by name" if named and not all(map(_is_integer, wanted)) else f"counted from {wanted[0]}"
-    told = list(classes) if classes is not None else None
-    return Labels(values, values == MISSING, values == IGNORED, told, form)
+    sheet: Sheet, column: Categories, classes: list[str], size: int, options: ReadOptions
+) -> Read:
+    """By the classes' names if they fit the labels best, and otherwise by position."""
+    positions, seen = [str(options.first_label + x) for x in range(size)], usable(column, options)
+    choices = [classes or positions, positions][:: -1 if options.first_label else 1]
+    wanted = max(choices, key=lambda names: sum(x >= 0 for x in match(seen, names)))
+    found = indices(column, wanted, options)[column.codes]
+    row, entry = divmod(int(found.argmin()), found.shape[1])
+    if found[row, entry] == UNKNOWN:
+        label = column.texts[column.codes[row, entry]]
+        raise ValueError(f"{sheet.place(row)} {_unknown(label, seen, wanted, wanted == positions)}")
+    if not (several := (found[:, 1:] >= 0).any(axis=1)).any():
+        form = f"counted from {wanted[0]}" if wanted == positions else "by name"
+        return found[:, 0], found[:, 0], form
+    if not options.votes:
+        raise ValueError(f"in {column.name}, {sheet.place(several.argmax())} {_SEVERAL}{_APART}")
+    votes = np.stack([(found == index).sum(axis=1) for index in range(size)], axis=1)
+    return votes / votes.sum(axis=1, keepdims=True).clip(1), found.max(axis=1), "as shares of votes"
 
 
-def from_matrix(matrix: np.ndarray, num_classes: int, place: Place) -> Labels:
+def _unknown(label: str, seen: list[str], wanted: list[str], by_position: bool) -> str:
+    if min(match(re.split(r"\s*[|;,+ ]\s*", label), wanted)) >= 0:
+        return f"has several labels, {cells.shown(label)}. {_APART}"
+    size = len(wanted)
+    remedy = f"leave such rows out with `ignore_label={label[:40]}`"
+    if wanted[0] == "0" and {*seen} <= set(map(str, range(1, size + 1))):
+        remedy = "the labels seem to count from 1: give `first_label=1`"
+    elif by_position and (size == 2 or not cells.is_integer(label)):
+        remedy = f"name the classes in order with `classes`, or {remedy}"
+    if size == 2 < len(seen):
+        remedy += "; if the score is the predicted class's, give `predicted_column`"
+    listed = ", ".join(wanted)[:200] if size <= 6 else f"{wanted[0]} to {wanted[-1]}"
+    cause = f"has the label {cells.shown(label)}, which is none of the {size} classes"
+    return f"{cause} ({listed}); {remedy}"
+
+
+def from_matrix(
+    sheet: Sheet, found: Columns, classes: list[str], size: int, options: ReadOptions
+) -> Read:
     """One-hot rows, vote counts or soft labels. Each row counts once, whatever its sum."""
-    if matrix.shape[1] != num_classes:
-        raise ValueError(f"there are labels for {matrix.shape[1]} classes, not for {num_classes}")
-    bad = np.flatnonzero(((matrix < 0) | np.isinf(matrix)).any(axis=1))
-    if bad.size:
-        raise ValueError(f"{place(bad[0])} has a vote count that is negative or infinite")
-    with np.errstate(over="ignore"):
-        sums = matrix.sum(axis=1, dtype=np.float64)
-    missing, none = ~((sums > 0) & np.isfinite(sums)), np.zeros(len(matrix), bool)
-    if (missing | (np.count_nonzero(matrix, axis=1) == 1)).all():
-        return Labels(matrix.argmax(axis=1).astype(np.int32), missing, none, None, "one-hot")
-    shares = matrix / np.where(missing, 1, sums)[:, None]
-    return Labels(shares, missing, none, None, "as shares of votes")
+    named = columns.classes_of(sheet, found, names.LABEL_PREFIXES, ())
+    found, own = list(named.values()) or found, list(named)
+    if own and sorted(order := match(classes, own)) == list(range(len(own))):
+        found = [found[index] for index in order]
+    elif own and classes and not (classes[0].isdigit() or own[0].isdigit()):
+        raise ValueError(f"its labels are for {own}, but its scores for {classes}")
+    votes, name = values.numbers(sheet, found), sheet.listing(found, 2)
+    if votes.shape[1] != size:
+        raise ValueError(f"{name} has {votes.shape[1]} labels a row, but there are {size} classes")
+    if (bad := ((votes < 0) | (votes > 1e30)).any(axis=1)).any():
+        raise ValueError(f"{sheet.place(bad.argmax())} has a negative or infinite vote count")
+    sums = votes.sum(axis=1, dtype=np.float64)
+    status = np.where(sums > 0, votes.argmax(axis=1), MISSING).astype(np.int32)
+    if ((status < 0) | (np.count_nonzero(votes, axis=1) == 1)).all():
+        return status, status, "one-hot"
+    is_said = options.votes or sheet.matching(r".*(votes?|counts?)(_.*|\d*)", found)
+    if (several := sums > 1.1).any() and not (is_said or (votes > 1).any()):
+        raise ValueError(f"in {name}, {sheet.place(several.argmax())} {_SEVERAL}{_APART}")
+    return votes / np.where(status < 0, 1, sums)[:, None], status, "as shares of votes"
 
 
-def from_top_label(truth: Categories, predicted: Categories, options: ReadOptions) -> Labels:
+def from_top_label(
+    truth: Categories | None, predicted: Categories | None, options: ReadOptions
+) -> Read:
     """1 where the prediction is right."""
-    index: dict[str, int] = {}
-
-    def codes(column: Categories) -> np.ndarray:
-        table = [
-            code or index.setdefault(cells.folded(text or ""), len(index))
-            for text, code in zip(column.texts, _special(column, options, ()), strict=True)
-        ]
-        return np.array(table, np.int32)[column.array()]
-
-    true, guessed = codes(truth), codes(predicted)
-    numbered = {all(map(_is_integer, filter(None, x.texts[:2]))) for x in (truth, predicted)}
-    if len(numbered) > 1 and not (true == guessed).any():
-        raise ValueError("its true and predicted labels are names and numbers; use one of the two")
-    missing = (true == MISSING) | (guessed == MISSING)
-    right = (true == guessed).astype(np.int32)
-    return Labels(right, missing, true == IGNORED, None, "compared with the predicted ones")
-
-
-def match(texts: Sequence[str | None], classes: Sequence[str]) -> list[int]:
-    """Each text's class, or a negative number. Letter case counts only where it tells two apart."""
-    exact = {name: index for index, name in enumerate(classes)}
-    loose: dict[str, int] = {}
-    for index, name in enumerate(map(cells.folded, classes)):
-        loose[name] = _UNKNOWN if name in loose else index
-    return [exact.get(text or "", loose.get(cells.folded(text or ""), _UNKNOWN)) for text in texts]
-
-
-def _special(column: Categories, options: ReadOptions, classes: Sequence[str]) -> list[int]:
-    ignored = {cells.folded(cells.label_text(text)) for text in options.ignore_label}
-    gaps = {cells.label_text(value) for value in options.missing_value}
-
-    def code(text: str | None, known: int) -> int:
-        if text is not None and cells.folded(text) in ignored:
-            return IGNORED
-        return (
-            MISSING if text is None or text in gaps or (cells.is_missing(text) and known < 0) else 0
-        )
-
-    return list(map(code, column.texts, match(column.texts, classes)))
-
-
-def _binary_classes(seen: Sequence[str], positive: Sequence[str] | None) -> list[str] | None:
-    distinct = {cells.folded(text): text for text in seen}
-    if positive and (cells.folded(positive[0]) in distinct or positive[0] == "0"):
-        others = [text for key, text in distinct.items() if key != cells.folded(positive[0])]
-        if len(others) == 1 and positive[0] != "1":
-            return [others[0], positive[0]]
-        if not others and positive[0] != "1":
-            return ["1" if positive[0] == "0" else f"not {positive[0]}", positive[0]]
-    return next(
-        (list(pair) for pair in _BINARY_NAMES if seen and distinct.keys() <= set(pair)), None
-    )
-
-
-def _unknown_label(label: str, seen: Sequence[str], classes: Sequence[str]) -> str:
-    size = len(classes)
-    listed = ", ".join(classes) if size <= 6 else f"{classes[0]} to {classes[-1]}"
-    cause = f"the label {cells.shown(label)}, which is none of the {size} classes ({listed[:200]})"
-    if classes[0] == "0" and label == str(size) and set(seen) <= set(map(str, range(1, size + 1))):
-        return f"{cause}; the labels seem to count from 1: give --first-label 1"
-    ignore = f"leave such rows out with --ignore-label={label[:40]}"
-    if all(map(_is_integer, classes)) and (not _is_integer(label) or size == 2):
-        return f"{cause}; name the classes in order with --classes, or {ignore}"
-    return f"{cause}; {ignore}"
-
-
-def _is_integer(text: str) -> bool:
-    return re.fullmatch(r"-?\d+", text) is not None
+    if not (truth and predicted) or (truth.codes[:, 1:] >= 0).any():
+        raise ValueError("top-label rows need one true label each, not several")
+    true, guessed = usable(truth, options), usable(predicted, options)
+    classes = list({cells.folded(text): text for text in true + guessed}.values())
+    if len(classes) == len(true + guessed) and len(true) > 1:
+        raise ValueError(f"{truth.name} and {predicted.name} share no class; spell them alike")
+    label, guess = (indices(x, classes, options)[x.codes[:, 0]] for x in (truth, predicted))
+    right = np.select([label < 0, guess == MISSING], [label, MISSING], label == guess)
+    return right, right, f"compared with {predicted.name}"

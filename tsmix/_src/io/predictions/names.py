@@ -2,15 +2,15 @@
 
 import re
 
-from tsmix._src.io.predictions.cells import folded
-
 _PROB = "prob(?:ability|abilities|as?|s)?"
-_PREDICTED = "(?:y|class|pred|predict|predicted)"
-# In order of preference. None does not say what its values are.
+_PRED = "(?:y|class|pred|predict(?:ed|ions?)?|scored)"
+# In order of preference, by what they say of their values.
 SCORES = {
-    "logits": f"(?:{_PREDICTED}_?)?logits?|log_?{_PROB}|log_?odds|log_?softmax",
-    "probs": f"(?:{_PREDICTED}_?)?{_PROB}|softmax|p",
-    None: f"(?:{_PREDICTED}_?)?scores?|outputs?|predictions?|(?:y_?)?preds?",
+    "logits": f"(?:{_PRED}_?)?logits?|log_?odds",
+    "log_probs": f"(?:{_PRED}_?)?log_?(?:{_PROB}|p|softmax)",
+    "probs": f"(?:{_PRED}_?)?{_PROB}|softmax|p",
+    "top_label": f"(?:{_PRED}_?)?conf(?:idences?)?|(?:max|top_?1?)_?(?:{_PROB}|score|conf)",
+    "unsaid": f"(?:{_PRED}_?)?scores?|outputs?|predictions?|(?:y_?)?preds?",
 }
 _TRUE = "(?:true|gold|actual|gt)"
 # In order of preference: beside true_label, a label is usually the model's.
@@ -21,38 +21,49 @@ LABELS = (
     "(?:label|class|target)_?name|(?:label_|vote_)?counts|votes",
 )
 LABEL_PREFIXES = "y_?true|labels?|targets?|true|votes?|counts?|y"
-PREDICTED_LABEL = f"{_PREDICTED}_?(?:label|class)|(?:y_?)?pred|predicted|prediction"
-CONFIDENCE = f"conf(?:idence)?|(?:max|top)_?{_PROB}"
+_GUESS = "pred(?:s|ict|icted|ictions?)?"
+PREDICTED = (
+    f"(?:{_PRED}|top_?1?)_?(?:labels?|class(?:es)?|idx|index)|top_?1|y_?hat|(?:y_?)?{_GUESS}"
+)
+# These are predicted classes only if they hold the labels' values.
+MAYBE_PREDICTED = rf"response|.+_{_GUESS}|pred(?:icted|iction)_(?!.*(correct|right|wrong|error))\D+"
+_WHOSE = "sample|sampling|case|instance|example|row|obs|survey|importance"
+WEIGHT = f"(?:(?:{_WHOSE})_?)?(?:weights?|wts?|wgt)"
+RANKED = ".*(label|class|categor|ind(ex|ices)|idx|top|rank|pred|name).*"
+BINARY = {"0": "1", "no": "yes", "n": "y", "negative": "positive", "neg": "pos", "f": "t"}
 CLASSES = "class_?names|classes|label_?names"
-ROW_NAME = r"|unnamed:? ?_?\d+|index|idx|(?:row|sample|example|image)?_?id|row|__index_level_\d+__"
-# What follows a prefix in the name of a column that is not a class's.
-_NOT_CLASSES = "label|class|max|true|value|id|name|idx|index"
+ID = "(?:.+_)?(?:ids?|u?uid|guid|key|idx|index)|row|(?:file|image)_?(?:name|path)?|path"
+COUNTER = r"|unnamed_\d+|_*index_level_\d+_*"
+NOT_SCORES = "|".join([ID, COUNTER, WEIGHT, CLASSES, *LABELS, SCORES["top_label"]])
 
 
 def matches(pattern: str, name: str) -> bool:
-    return re.fullmatch(pattern, folded(name)) is not None
+    words = re.sub(r"[\s_.:(-]+|(?<=[a-z])(?=[A-Z])", "_", name[:1000].strip(" .()%"))
+    return re.fullmatch(pattern, words, re.IGNORECASE) is not None
 
 
 def class_of(pattern: str, name: str) -> str | None:
-    """The class in a name such as `prob_cat`, `logit0`, `P(cat)` or `cat_prob`."""
-    if len(name) > 1000 or matches(pattern, name):
+    """The class in a name such as `prob_cat`, `logit0`, `P(y=cat)`, `.pred_cat` or `cat_prob`."""
+    prefix = r"\.?(?:{})".format(pattern.replace("_?", r"[\s_.-]?"))
+    forms = (
+        rf"{prefix}[\s_.:-]?(?:class[\s_]?)?(\d+)|{prefix}(?:\s?\(|\[)(?:\w+\s?=)?(.+)[)\]]"
+        rf"|{prefix}[\s_.:-](?:class=)?(.+)|(.+?)[\s_.:-]{prefix}"
+    )
+    match = re.fullmatch(forms, name[:1000].strip(), re.IGNORECASE | re.DOTALL)
+    if not match or matches(pattern, name):
         return None
-    prefix = "(?:{})".format(pattern.replace("_?", r"[\s_.-]?"))
-    for form in (
-        rf"{prefix}[\s_.:-]?(?:class[\s_]?)?(\d+)",
-        rf"{prefix}\s?\((?:y\s?=\s?)?(.+)\)",
-        rf"{prefix}\[(.+)\]",
-        rf"{prefix}[\s_.:-](.+)",
-        rf"(.+?)[\s_.:-]{prefix}",
-    ):
-        match = re.fullmatch(form, name.strip(), re.IGNORECASE | re.DOTALL)
-        if match:
-            return None if matches(_NOT_CLASSES, match[1]) else match[1].strip()
+    found = match[match.lastindex or 0].strip()
+    return None if matches("label|class|max|top_?1?|value|id|name|idx|index", found) else found
+
+
+def kind(*titles: str) -> str | None:
+    """Which of `SCORES` these are all named as."""
+    for key, pattern in SCORES.items():
+        found = [matches(pattern, title) or class_of(pattern, title) for title in titles]
+        if all(found) and [str(x).lower() for x in found if x is not True] != ["true"]:
+            return key
     return None
 
 
 def is_known(name: str) -> bool:
-    patterns = *SCORES.values(), *LABELS, PREDICTED_LABEL, CONFIDENCE
-    return any(matches(pattern, name) for pattern in patterns) or any(
-        class_of(pattern, name) for pattern in SCORES.values()
-    )
+    return bool(kind(name)) or matches("|".join([*LABELS, PREDICTED]), name)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tsmix._src.io.predictions.options import ReadOptions
+from .contents import ReadOptions
 
 
 def load_predictions(path: str | os.PathLike[str], **options: Any) -> dict[str, np.ndarray]:
@@ -22,11 +22,9 @@ def load_predictions(path: str | os.PathLike[str], **options: Any) -> dict[str, 
     Raises:
         ValueError: If the file is bad, ambiguous, or has only each row's top label.
     """
-    from tsmix._src.io.predictions import load, source  # pyarrow is slow to import
+    from .load import load  # pyarrow is slow to import
 
-    name, chosen = os.fspath(path), ReadOptions(**options)
-    with source.open_sheet(name, load.hints(chosen)) as sheet:
-        data = load.load_predictions(name, sheet, chosen, lambda _: None, allow_impossible=True)
+    data = load(name := os.fspath(path), ReadOptions(**options), allow_impossible=True)
     if data.kind == "top_label":
         raise ValueError(f"{name}: it has top-label rows, not every class's logit or probability")
     logits, labels = data.for_fitting()

@@ -1,115 +1,107 @@
-"""Decides whether scores are logits or probabilities, and checks them as such."""
+"""Decides what kind of value the scores are, and checks them as such."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from tsmix._src.blocks import row_blocks
 
-Place = Callable[[int], str]
-
+Place = Callable[[Any], str]
 _SUM_TOLERANCE = 2.5e-3
-_CLIPPABLE = 0.05  # further outside [0, 1] than this, a value is no probability gone astray
 
 
-def infer_kind(scores: np.ndarray) -> str:
-    """Logits, if the values cannot be probabilities. One stray value does not settle that."""
-    sample = scores[:: max(1, scores.size // 2**20)].astype(np.float64)
-    plausible = ((sample >= 0) & (sample <= 1 + _SUM_TOLERANCE)).all(axis=1)
-    if scores.shape[1] > 1:
-        with np.errstate(invalid="ignore"):
-            plausible |= (sample >= 0).all(axis=1) & (np.abs(sample.sum(axis=1) - 100) < 1)
-    if plausible.mean() >= 0.75:
-        raise ValueError(
-            "its names do not say whether the values are logits or probabilities, and they could "
-            "be either; give --kind probs or --kind logits"
+def sample(rows: np.ndarray, like: np.ndarray) -> np.ndarray:
+    return rows[:: max(1, like.size // 2**20)]
+
+
+def find_kind(scores: np.ndarray, kind: str | None, has_classes: bool, name: str) -> str:
+    """`kind` is what the names or the user say. One stray value settles nothing."""
+    rows = sample(scores, scores).astype(np.float64)
+    if not len(rows := rows[~np.isnan(rows).any(axis=1)]):
+        return kind or "probs"
+    positive, is_lone = (rows >= 0).all(axis=1), rows.shape[1] == 1
+    in_range = np.mean(positive & (rows <= 1 + _SUM_TOLERANCE).all(axis=1)) >= 0.75
+    with np.errstate(invalid="ignore", over="ignore"):
+        whole, in_percent = (
+            np.mean(positive & (abs(rows.sum(1) / x - 1) < 0.03)) for x in (1, 100)
         )
-    return "logits"
+    is_large = is_lone and positive.mean() > 0.98 and np.mean(rows > 1) > 0.25
+    may_scale = kind == "probs" or (kind is None and has_classes and not is_lone)
+    if may_scale and (is_large and 10 < rows.max() <= 100 if is_lone else in_percent >= 0.75):
+        return "percent"
+    if kind is not None:
+        return kind
+    if has_classes and in_range and (is_lone or whole >= 0.75):
+        return "probs"
+    if is_large or (in_percent >= 0.75 and not is_lone):
+        doubt = "percentages; give `kind=percent`"
+    elif is_lone and -0.1 < rows.max() <= 0:
+        doubt = "logarithms; give `kind=log_probs`"
+    elif in_range:
+        doubt = "probabilities; give `kind=probs`"
+    else:
+        return "logits"
+    raise ValueError(f"{name} could be either logits or {doubt} or `kind=logits`")
 
 
-def check_logits(logits: np.ndarray, place: Place) -> np.ndarray:
-    """`[N, K]`; one score z becomes (0, z)."""
+def converted(scores: np.ndarray, kind: str) -> np.ndarray:
+    """To logits or probabilities. Logarithms of several probabilities are logits as they are."""
+    if kind == "log_probs" and scores.shape[1] == 1:
+        return np.exp(scores.clip(max=99), dtype=np.float64)
+    return scores / 100 if kind == "percent" else scores
+
+
+def check_logits(logits: np.ndarray, clip: float | None, place: Place) -> tuple[np.ndarray, int]:
+    """`[N, K]`, and how many rows were clipped. One score z becomes (0, z)."""
     if logits.shape[1] == 1:
         certain = np.isposinf(logits)
-        return np.hstack([np.where(certain, -logits, 0), np.where(certain, 0, logits)])
-    bad = np.flatnonzero(~np.isfinite(logits.max(axis=1)))
-    if bad.size:
-        raise ValueError(
-            f"{place(bad[0])} has a logit of +inf, or only -inf; for certainty, give the one class "
-            "0 and the others -inf"
-        )
-    return logits
+        logits = np.hstack([np.where(certain, -logits, 0), np.where(certain, 0, logits)])
+    if (bad := ~np.isfinite(logits.max(axis=1))).any():
+        raise ValueError(f"{place(bad.argmax())} has a logit of +inf, or only -inf; use 0 and -inf")
+    clipped = 0
+    for rows in row_blocks(logits) if clip else ():
+        floor = np.logaddexp.reduce(logits[rows], axis=1, keepdims=True) + np.log(clip or 1)
+        clipped += int((logits[rows] < floor).any(axis=1).sum())
+        np.maximum(logits[rows], floor, out=logits[rows])
+    return logits, clipped
 
 
 def check_probs(probs: np.ndarray, clip: float | None, place: Place) -> tuple[np.ndarray, int]:
     """`[N, K]` that sum to 1, and how many rows were clipped. One value p becomes (1 - p, p)."""
-    if probs.dtype.itemsize < 4:
-        probs = probs.astype(np.float32)
-    changed, binary = 0, probs.shape[1] == 1
+    low, high = (-0.05, 1.05) if clip else (0, 1 + _SUM_TOLERANCE)
+    if probs.min() < low or probs.max() > high:
+        row, column = divmod(int(((probs < low) | (probs > high)).argmax()), probs.shape[1])
+        raise ValueError(
+            f"{place(row)} has the probability {(value := f'{probs[row, column]:.6g}')}, outside "
+            f"[0, 1]; if it marks a gap, give `missing_value={value}` `drop_missing`; if it is "
+            "rounding, `clip`; if these are other values, `kind=logits` or `kind=percent`"
+        )
+    floor = clip or 0
+    if probs.shape[1] == 1:
+        probs = np.hstack([1 - probs, probs])
+        return probs.clip(floor, 1 - floor), int((probs < floor).any(axis=1).sum()) * bool(clip)
+    clipped = 0
     for rows in row_blocks(probs):
-        block = probs[rows]
-        slack = _SUM_TOLERANCE if clip is None else _CLIPPABLE
-        outside = (block < (0 if clip is None else -slack)) | (block > 1 + slack)
-        if outside.any():
-            row, column = np.argwhere(outside)[0]
-            value = f"{block[row, column]:.6g}"
-            raise ValueError(
-                f"{place(rows.start + row)} has the probability {value}, outside [0, 1]; if it "
-                f"marks a gap, give --missing-value={value} --drop-missing; if it is rounding, "
-                "--clip; if the values are logits, --kind logits"
-            )
-        if not binary:
-            _require_unit_sums(block, rows.start, place)
-        low, high = clip or 0, 1 - (clip or 0) * binary
-        changed += int(((block < low) | ((block > high) & binary)).any(axis=1).sum()) * bool(clip)
-        np.clip(block, low, high if binary else np.inf, out=block)
-        if not binary:
-            # A row that sums to 1 stays as typed, so that 0.7 is binned as 0.7.
-            sums = block.sum(axis=1, keepdims=True, dtype=np.float64)
-            off = np.abs(sums - 1) > 4 * np.finfo(block.dtype).eps
-            np.minimum(block / np.where(off, sums, 1), 1, out=block)
-    if binary:  # in float32, 1 - clip may be 1
-        probs = np.hstack([np.maximum(1 - probs, clip or 0), probs])
-    return probs, changed
-
-
-def require_support(scores: np.ndarray, kind: str, labels: np.ndarray, place: Place) -> None:
-    zero = 0 if kind == "probs" else -np.inf
-    for rows in row_blocks(scores):
-        block, truth = scores[rows], labels[rows]
-        if truth.ndim == 1:
-            bad = block[np.arange(len(block)), truth] == zero
-        else:
-            bad = ((block == zero) & (truth > 0)).any(axis=1)
-        if bad.any():
-            raise ValueError(
-                f"{place(rows.start + bad.argmax())} gives its true class probability 0, which "
-                "makes the NLL infinite; --clip raises every probability to at least 1e-6"
-            )
-
-
-def clip_logits(logits: np.ndarray, clip: float) -> tuple[np.ndarray, int]:
-    """Raises each logit to where its probability was `clip`."""
-    logits, changed = logits.astype(np.promote_types(logits.dtype, np.float32), copy=False), 0
-    for rows in row_blocks(logits):
-        floor = np.logaddexp.reduce(logits[rows], axis=1, keepdims=True) + np.log(clip)
-        changed += int((logits[rows] < floor).any(axis=1).sum())
-        np.maximum(logits[rows], floor, out=logits[rows])
-    return logits, changed
+        _require_unit_sums(block := probs[rows], rows.start, place)
+        clipped += int((block < floor).any(axis=1).sum())
+        sums = np.maximum(block, floor, out=block).sum(axis=1, keepdims=True, dtype=np.float64)
+        # A row that sums to 1 stays as typed, so that 0.7 is binned as 0.7.
+        off = np.abs(sums - 1) > 4 * np.finfo(block.dtype).eps
+        np.minimum(block / np.where(off, sums, 1), 1, out=block)
+    return probs, clipped
 
 
 def _require_unit_sums(block: np.ndarray, start: int, place: Place) -> None:
     """Rounded to two to four places, each of a row's values may be off by half a unit."""
     sums = block.sum(axis=1, dtype=np.float64)
-    suspects = np.flatnonzero(np.abs(sums - 1) > _SUM_TOLERANCE)
-    tolerance = np.zeros(len(suspects))
-    for places in (4, 3, 2):
-        units = block[suspects].astype(np.float64) * 10**places
+    bad = np.flatnonzero(np.abs(sums - 1) > _SUM_TOLERANCE)
+    for scale in (100, 1000, 10_000):
+        units = block[bad].astype(np.float64) * scale
         rounded = (np.abs(units - units.round()) < 2e-3).all(axis=1)
-        tolerance[rounded] = min(0.1, 0.501 * block.shape[1] / 10**places)
-    bad = suspects[np.abs(sums[suspects] - 1) > tolerance]
+        bad = bad[~rounded | (np.abs(sums[bad] - 1) > min(0.1, 0.501 * block.shape[1] / scale))]
     if bad.size:
         raise ValueError(
             f"the probabilities in {place(start + bad[0])} sum to {sums[bad[0]]:.6g}, not 1; give "
-            "one column per class with --score-columns, or if they are logits, --kind logits"
+            "one column per class with `score_columns`, or if they are logits, `kind=logits`"
         )

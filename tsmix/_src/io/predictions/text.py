@@ -1,71 +1,50 @@
 """A text file's encoding, and its lines."""
 
-import codecs
-import contextlib
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO
 
-from tsmix._src.io.predictions import limits
+import charset_normalizer
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+from . import limits
+
+# Free to choose, the library takes some UTF-8 tables for Korean: they hold too little prose.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 class Text:
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-        self._size = file.seek(0, 2)
-        self.encoding = self._find_encoding()
+    def __init__(self, file: IO[bytes], encoding: str | None, progress: Callable) -> None:
+        self.file, self.encoding, self._progress = file, encoding or _encoding(file), progress
 
-    @property
-    def share_read(self) -> float:
-        return self._file.tell() / self._size
-
-    def lines(self) -> Iterator[str]:
-        """From the start. One pass must be left before the next begins."""
-        self._file.seek(0)
-        reader = _Borrowed(self._file, self.encoding, newline="")
+    def lines(self, most: int = limits.MAX_LINE, *, cut: bool = False) -> Iterator[str]:
+        """From the start, one pass at a time. A longer line is `cut`, or else refused."""
+        size, _ = self.file.seek(0, 2), self.file.seek(0)
         try:
-            for number, line in enumerate(iter(lambda: reader.readline(limits.MAX_LINE), ""), 1):
-                if len(line) == limits.MAX_LINE:
-                    raise ValueError(
-                        f"line {number} reaches {limits.MAX_LINE:,} characters, the limit"
-                    )
+            reader = _Borrowed(self.file, self.encoding, newline="")
+            for number, line in enumerate(iter(lambda: reader.readline(most), ""), 1):
+                if len(line) == most and not cut:
+                    raise ValueError(f"line {number} reaches {most:,} characters, the limit")
+                if number % 4096 == 0:
+                    self._progress(self.file.tell() / size)
                 yield line
-        except UnicodeError as error:
-            raise ValueError(f"it is not valid {self.encoding} text; save it as UTF-8") from error
+        except (UnicodeError, LookupError) as error:
+            raise ValueError(f"it is not {self.encoding} text; give `encoding`") from error
 
-    @contextlib.contextmanager
-    def writer(self, file: IO[bytes]) -> Iterator[IO[str]]:
-        """Writes text in this file's encoding."""
-        writer = _Borrowed(file, self.encoding, errors="backslashreplace", newline="")
-        yield writer
-        writer.flush()
+    def writer(self, file: IO[bytes]) -> IO[str]:
+        return _Borrowed(file, self.encoding, "backslashreplace", "", write_through=True)
 
-    def _find_encoding(self) -> str:
-        self._file.seek(0)
-        start = self._file.read(4096)
-        for mark, encoding in _MARKS.items():
-            if start.startswith(mark):
-                return encoding
-        if b"\0" in start:
-            for encoding, high, low in (("utf-16-le", 1, 0), ("utf-16-be", 0, 1)):
-                if start[high::2].count(0) > len(start) / 4 and 0 not in start[low::2]:
-                    return encoding
-            raise ValueError("it is none of .npz, .npy, CSV, TSV, JSON Lines and Parquet")
-        self._file.seek(0)
-        try:
-            for _ in codecs.iterdecode(iter(lambda: self._file.read(2**22), b""), "utf-8"):
-                pass
-        except UnicodeError:
-            return "cp1252"  # what Excel writes in western Europe and the Americas
-        return "utf-8"
+
+def _encoding(file: IO[bytes]) -> str:
+    """Judged on the first block that is more than ASCII, cut between two characters."""
+    file.seek(0)
+    sample, later = file.read(2**20), iter(lambda: file.read(2**20), b"")
+    sample = next((x for x in later if not x.isascii()), sample) if sample.isascii() else sample
+    if len(sample) == 2**20:
+        sample = sample[: next((i for i in range(2**20, 0, -4) if sample[i - 1] <= ord("9")), 0)]
+    found = charset_normalizer.from_bytes(sample, 1, 32, 9, cp_isolation=_ENCODINGS).best()
+    if found is None:
+        raise ValueError("it is not .npz, .npy, Parquet or text; for text, give `encoding`")
+    return found.encoding + "_sig" * (found.bom and found.encoding == "utf_8")
 
 
 class _Borrowed(io.TextIOWrapper):

@@ -1,0 +1,78 @@
+"""Reads the scores, and settles their classes and their kind."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from . import cells, columns, labels, names, ranks, scores, values
+from .contents import ReadOptions
+from .sheet import Sheet
+
+
+class Scored(NamedTuple):
+    """`matrix` has logits or probabilities, or if `is_top_label`, that of the `predicted` class."""
+
+    matrix: np.ndarray
+    columns: list[int]
+    classes: list[str]
+    order: np.ndarray | None
+    written: str
+    note: str
+    predicted: values.Categories | None
+    is_top_label: bool
+
+
+def read_scores(
+    sheet: Sheet, options: ReadOptions, ranked: ranks.Ranked | None, seen: Sequence[str]
+) -> Scored:
+    """`seen` are names that the classes are known to have."""
+    given = options.classes[0].split(",") if len(options.classes) == 1 else options.classes
+    given = list(map(cells.label_text, given))
+    words = dict.fromkeys(map(cells.folded, given or seen))
+    of_predicted = columns.find_predicted(sheet, options, words)
+    found = ranked.scores if ranked else columns.find_scores(sheet, options, words, of_predicted)
+    said = names.kind(*(sheet.names[column] for column in sheet.claim(found)))
+    kind = options.kind or {"unsaid": None, "top_label": "probs"}.get(said or "", said)
+    named = {} if ranked else columns.classes_of(sheet, found, names.SCORES.get(said or ""), words)
+    classes = given if set(given) == set(named) else list(named)
+    found = [named[name] for name in classes] or found
+    matrix, name = values.numbers(sheet, found, ragged=bool(ranked)), sheet.listing(found, 2)
+    with np.errstate(over="ignore"):
+        for gap in np.array(options.missing_value, matrix.dtype):
+            matrix[matrix == gap] = np.nan
+
+    order, is_top = None, False
+    predicted = values.categories(sheet, of_predicted) if {*of_predicted} - {*found} else None
+    if ranked:
+        listed = values.categories(sheet, ranked.classes)
+        matrix, classes, order, top = ranks.unrank(matrix, listed, given, seen)
+        predicted, is_top = top or predicted, top is not None
+    is_named = any(cells.folded(x) in words or x.isdigit() for x in classes)
+    if matrix.shape[1] == 1 and not (ranked or is_named or kind == "logits"):
+        likely = predicted or ranks.second_labels(sheet, options, words)
+        if likely and (is_top := ranks.is_top_label(matrix, kind, said, likely, words)):
+            predicted = likely
+        elif not likely and said == "top_label" and not options.kind:
+            raise ValueError(
+                f"{name} may be the predicted class's; give `predicted_column`, or `kind=probs` if "
+                "it is the second class's"
+            )
+    written = scores.find_kind(matrix, kind, is_top or is_named or len(classes) > 1, name)
+    if is_top and written == "logits":
+        raise ValueError(f"{name}: a top class's logit alone gives no probability; save them all")
+    why = {kind: "by name", options.kind: "as asked"}.get(written, "by their values")
+
+    size = max(2, matrix.shape[1])
+    if given and not is_top and not len(given) == len(set(given)) == size:
+        raise ValueError(f"`classes` must give {size} different names, one per class")
+    stored = list(sheet.class_names) if len(set(sheet.class_names)) == size else []
+    if is_top:
+        classes = []
+    elif matrix.shape[1] == 1:
+        own, classes = classes, given or stored or labels.binary_classes(seen, classes)
+        order = np.array([[1, 0]]) if own and labels.is_first(own[0], classes) else None
+    else:
+        classes = given or classes or stored
+    matrix = scores.converted(matrix, written)
+    return Scored(matrix, found, classes, order, written, f"{name} ({why})", predicted, is_top)
