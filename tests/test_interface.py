@@ -10,9 +10,9 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 FACES = ["tsmix", *sorted(f"tsmix.{p.stem}" for p in (ROOT / "tsmix").glob("[a-z]*.py"))]
 LAYERS = [
-    {"atomic", "blocks", "checks", "console", "rowwise", "status"},
+    {"atomic", "blocks", "checks", "console", "rowwise", "sharding", "status"},
     {"losses", "simplex", "logits", "rows"},
-    {"temperature", "temperature_solver", "mixing"},
+    {"temperature", "temperature_solver", "mixing", "objective"},
     {"calibrators", "metrics"},
     {"models", "data"},
     {"training", "plots", "io", "theory", "diagnosis"},

@@ -8,6 +8,7 @@ from tsmix._src.checks import arguments, validity
 from tsmix._src.checks.arguments import ArrayLike
 from tsmix._src.checks.examples import Examples, as_class_scores, blank_masked
 from tsmix._src.checks.faults import checked
+from tsmix._src.sharding import kernel
 
 
 def logits_from_probs(probs: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
@@ -58,7 +59,7 @@ def logits_from_binary(scores: ArrayLike) -> jax.Array:
     return _logits_from_binary(arguments.as_floats("scores", scores))
 
 
-@jax.jit
+@kernel(like=lambda examples, _: examples.scores)
 def _logits_from_probs(
     examples: Examples, host_logits: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
@@ -72,7 +73,7 @@ def _logits_from_probs(
     return validity.poison(logits, valid), valid.all()
 
 
-@jax.jit
+@kernel(like=lambda scores: scores)
 def _logits_from_binary(scores: jax.Array) -> jax.Array:
     scores = arguments.widen(scores)
     certain = jnp.isposinf(scores)

@@ -7,6 +7,7 @@ from tsmix._src.checks import arguments, validity
 from tsmix._src.checks.arguments import ArrayLike
 from tsmix._src.checks.examples import Examples, blank_masked, prepare
 from tsmix._src.rowwise import row_sums
+from tsmix._src.sharding import kernel
 
 
 def softmax_cross_entropy(
@@ -42,7 +43,7 @@ def softmax_cross_entropy(
     return _softmax_cross_entropy(prepare(logits, labels, mask), None if unsmoothed else smoothing)
 
 
-@jax.jit
+@kernel(like=lambda examples, _: examples.scores)
 def _softmax_cross_entropy(examples: Examples, smoothing: jax.Array | None) -> jax.Array:
     logits = blank_masked(examples.scores, examples.mask)
     labels = blank_masked(examples.labels, examples.mask)

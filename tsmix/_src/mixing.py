@@ -12,6 +12,7 @@ from tsmix._src.checks.arguments import ArrayLike
 from tsmix._src.checks.examples import as_labels, blank_masked
 from tsmix._src.losses import soft_labels, softmax_cross_entropy
 from tsmix._src.objective import Objective, row_losses, transformed
+from tsmix._src.sharding import kernel
 from tsmix._src.simplex import as_concentration, draw_weights
 
 
@@ -34,18 +35,22 @@ def mixup(
 
     Args:
       key: A random key.
-      inputs: An array `[N, ...]`, or a pytree of them; all are mixed alike.
-      labels: Integers `[N]` or soft labels `[N, K]`.
+      inputs: An array `[N, ...]`, or a pytree of them; all are mixed alike. Integers are taken as
+        quantities, such as pixels. For token ids, pass their embeddings.
+      labels: Integers `[N, ...]` or soft labels `[N, ..., K]`. Those of a row's tokens or pixels
+        are mixed as the row is. Integers `[N, K]` are read as one-hot rows, so give sequences of
+        exactly K tokens as soft labels.
       num_classes: K.
       d: Partners per example: 1 is ordinary Mixup, 0 is no mixing.
       alpha: The Dirichlet concentration of the weights; 1 is uniform.
       per_example: Draw weights for each example, not once for the batch.
       mask: Booleans `[N]`. A masked row is nobody's partner, and comes back as zeros with the
-        label 0; pass the same mask to the loss.
+        label 0; pass the same mask to the loss. Or booleans `[N, ...]`, one for each label, if the
+        inputs begin with those axes too: where a partner is masked, a token keeps that share.
 
     Returns:
-      The mixed inputs and soft labels `[N, K]`. Integer inputs become float32. A bad label makes
-      NaN of the soft labels that it goes into.
+      The mixed inputs and soft labels `[N, ..., K]`, each sharded as it came. Integer inputs become
+      float32. A bad label makes NaN of the soft labels that it goes into.
 
     Raises:
       ValueError: If the shapes do not fit, or `d` or `alpha` is out of range.
@@ -63,7 +68,7 @@ def mixup(
         inputs,
         labels,
         as_concentration(alpha),
-        arguments.as_mask(mask, jnp.shape(labels)[:1]),
+        _as_mask(mask, inputs, labels),
         num_classes=num_classes,
         d=arguments.require_int("d", d, 0),
         per_example=bool(per_example),
@@ -84,7 +89,7 @@ def mix_examples(
 
     Returns:
       Inputs, whose row `i` is the sum over `j` of `weights[i, j] * inputs[indices[i, j]]`, and
-      soft labels `[M, K]`. An index outside the batch, or weights off the simplex, make a row NaN.
+      soft labels `[M, ..., K]`. A bad index, or weights off the simplex, make a row NaN.
 
     Raises:
       ValueError: If the shapes do not fit.
@@ -143,10 +148,11 @@ def mixup_loss(
       has_aux: Whether `apply_fn` returns `(logits, aux)`.
 
     Returns:
-      The loss, or `(loss, aux)`. It is NaN if a label or a logit is bad.
+      The mean loss of the labels that are kept, or `(loss, aux)`. It is NaN if a label or a logit
+      is bad.
 
     Raises:
-      ValueError: As `mixup` does, or if the logits are not `[N, K]`.
+      ValueError: As `mixup` does, or if the logits are not `[N, ..., K]`, as the labels are.
       TypeError: As `mixup` does.
 
     Example:
@@ -156,14 +162,14 @@ def mixup_loss(
       1.0986
     """
     inputs, labels = _as_batch(inputs, labels, num_classes)
-    kept = arguments.as_mask(mask, labels.shape[:1])
+    kept = _as_mask(mask, inputs, labels)
     objective = mixup_objective(d, alpha, per_example, regmixup, label_smoothing, kept)
     inputs, targets = transformed(objective, key, inputs, as_targets(labels, num_classes, kept))
     outputs = apply_fn(inputs)
     logits, aux = outputs if has_aux else (outputs, None)
     losses = row_losses(objective, arguments.as_floats("logits", logits), targets)
-    rows = len(losses) if kept is None else (1 + bool(regmixup)) * kept.sum()
-    loss = losses.sum() / jnp.maximum(rows, 1).astype(losses.dtype)
+    count = losses.size if kept is None else (1 + bool(regmixup)) * _spread(kept, labels).sum()
+    loss = losses.sum() / jnp.maximum(count, 1).astype(losses.dtype)
     return (loss, aux) if has_aux else loss
 
 
@@ -183,18 +189,18 @@ def mixup_objective(
     def transform(key: jax.Array, inputs: Any, targets: jax.Array) -> tuple[Any, jax.Array]:
         clean = jax.tree.map(lambda leaf: _zero_masked(leaf, mask), inputs), targets
         mix = functools.partial(mixup, d=d, alpha=alpha, per_example=per_example, mask=mask)
-        mixed = mix(key, inputs, targets, num_classes=targets.shape[1]) if d else clean
+        mixed = mix(key, inputs, targets, num_classes=targets.shape[-1]) if d else clean
         return jax.tree.map(lambda *x: jnp.concatenate(x), clean, mixed) if regmixup else mixed
 
     def loss(logits: jax.Array, targets: jax.Array) -> jax.Array:
-        kept = None if mask is None else jnp.tile(mask, copies)
+        kept = None if mask is None else _spread(jnp.concatenate([mask] * copies), targets)
         losses = softmax_cross_entropy(logits, targets, mask=kept, label_smoothing=label_smoothing)
         return copies * losses  # RegMixup adds the means of its two halves
 
     return Objective(transform, loss)
 
 
-@functools.partial(jax.jit, static_argnames=("num_classes", "d", "per_example"))
+@kernel(static_argnames=("num_classes", "d", "per_example"), like=lambda _, x, y, *__: (x, y))
 def _mixup(
     key: jax.Array,
     inputs: Any,
@@ -206,27 +212,40 @@ def _mixup(
     d: int,
     per_example: bool,
 ) -> tuple[Any, jax.Array]:
-    count = len(labels)
+    count = labels.shape[0]
     weight_key, partner_key = jax.random.split(key)
     weights = draw_weights(weight_key, alpha, (count if per_example else 1, d + 1))
-    partners = _draw_partners(partner_key, count, d, mask)
+    kept_rows = None if mask is None else mask.any(tuple(range(1, mask.ndim)))
+    partners = _draw_partners(partner_key, count, d, kept_rows)
     inputs = jax.tree.map(lambda leaf: _zero_masked(leaf, mask), inputs)
-    targets = as_targets(labels, num_classes, mask)
-    return jax.tree.map(lambda leaf: _combine(leaf, partners, weights), (inputs, targets))
+
+    def mix(leaf: jax.Array) -> jax.Array:
+        def take(rows: jax.Array) -> jax.Array:
+            if mask is None or mask.ndim == 1:
+                return leaf[rows]
+            return jnp.where(_leading(mask & mask[rows], leaf), leaf[rows], leaf)
+
+        # The first term is the batch as it lies, so on an Auto mesh the sum keeps its sharding.
+        return _combine(leaf, take, partners, weights)
+
+    return jax.tree.map(mix, (inputs, as_targets(labels, num_classes, mask)))
 
 
-@functools.partial(jax.jit, static_argnames="num_classes")
+@kernel(static_argnames="num_classes", like=lambda inputs, labels, *_: (inputs, labels))
 def _mix_examples(
     inputs: Any, labels: jax.Array, partners: jax.Array, weights: jax.Array, num_classes: int
 ) -> tuple[Any, jax.Array]:
-    valid = validity.on_simplex(weights) & validity.in_range(partners, len(labels)).all(-1)
+    valid = validity.on_simplex(weights) & validity.in_range(partners, labels.shape[0]).all(-1)
     weights = validity.poison(weights, valid)
-    batch = inputs, as_targets(labels, num_classes)
-    return jax.tree.map(lambda leaf: _combine(leaf, partners, weights), batch)
+
+    def mix(leaf: jax.Array) -> jax.Array:
+        return _combine(leaf[partners[:, 0]], lambda rows: leaf[rows], partners.T[1:], weights)
+
+    return jax.tree.map(mix, (inputs, as_targets(labels, num_classes)))
 
 
 def _draw_partners(key: jax.Array, count: int, d: int, mask: jax.Array | None) -> jax.Array:
-    """`[N, d + 1]`: each row itself, then `d` permutations that leave masked rows in place."""
+    """`[d, N]`: permutations that leave masked rows in place."""
     rows = jnp.arange(count, dtype=jnp.int32)
 
     def permutation(partner: jax.Array) -> jax.Array:
@@ -236,29 +255,34 @@ def _draw_partners(key: jax.Array, count: int, d: int, mask: jax.Array | None) -
         shuffled = jnp.lexsort((_zero_masked(ranks, mask), ~mask)).astype(jnp.int32)
         return rows.at[jnp.argsort(~mask)].set(shuffled)
 
-    return jnp.concatenate([rows[None], jax.vmap(permutation)(jnp.arange(d))]).T
+    return jax.vmap(permutation)(jnp.arange(d))
 
 
-def _combine(leaf: jax.Array, partners: jax.Array, weights: jax.Array) -> jax.Array:
+def _combine(
+    first: jax.Array,
+    take: Callable[[jax.Array], jax.Array],
+    partners: jax.Array,
+    weights: jax.Array,
+) -> jax.Array:
     """Adds one partner at a time, so that memory does not grow with d."""
-    dtype = arguments.wide_dtype(leaf)
+    dtype = arguments.wide_dtype(first)
 
-    def term(rows: jax.Array, shares: jax.Array) -> jax.Array:
-        return shares.astype(dtype).reshape(-1, *(1,) * (leaf.ndim - 1)) * leaf[rows].astype(dtype)
+    def term(values: jax.Array, shares: jax.Array) -> jax.Array:
+        return _leading(shares.astype(dtype), values) * values.astype(dtype)
 
     total, _ = jax.lax.scan(
-        lambda total, column: (total + term(*column), None),
-        term(partners[:, 0], weights[:, 0]),
-        (partners.T[1:], weights.T[1:]),
+        lambda total, column: (total + term(take(column[0]), column[1]), None),
+        term(first, weights[:, 0]),
+        (partners, weights.T[1:]),
         unroll=4,
     )
-    return total.astype(leaf.dtype)
+    return total.astype(first.dtype)
 
 
-@functools.partial(jax.jit, static_argnames="num_classes")
+@kernel(static_argnames="num_classes", like=lambda labels, *_: labels)
 def as_targets(labels: jax.Array, num_classes: int, mask: jax.Array | None = None) -> jax.Array:
     """Soft labels, which are NaN where a label is bad."""
-    labels = blank_masked(labels, mask)
+    labels = blank_masked(labels, None if mask is None else _spread(mask, labels))
     targets = soft_labels(labels, num_classes, arguments.wide_dtype(labels))
     valid = validity.valid_labels(labels, num_classes)
     if labels.dtype.itemsize < 4 and arguments.is_floating(labels):
@@ -266,10 +290,36 @@ def as_targets(labels: jax.Array, num_classes: int, mask: jax.Array | None = Non
     return validity.poison(targets, valid)
 
 
+def _leading(values: jax.Array, array: jax.Array) -> jax.Array:
+    """Lines `values` up with the first axes of `array`."""
+    return values.reshape(values.shape + (1,) * (array.ndim - values.ndim))
+
+
 def _zero_masked(leaf: jax.Array, mask: jax.Array | None) -> jax.Array:
-    if mask is None:
-        return leaf
-    return jnp.where(mask.reshape(mask.shape + (1,) * (leaf.ndim - 1)), leaf, jnp.zeros_like(leaf))
+    return leaf if mask is None else jnp.where(_leading(mask, leaf), leaf, jnp.zeros_like(leaf))
+
+
+def _spread(mask: jax.Array, labels: jax.Array) -> jax.Array:
+    """One entry for each label."""
+    kept = jnp.ones(_label_shape(labels), bool)
+    return _leading(mask, kept) & kept
+
+
+def _label_shape(labels: jax.Array) -> tuple[int, ...]:
+    return labels.shape[:-1] if arguments.is_floating(labels) else labels.shape
+
+
+def _as_mask(mask: ArrayLike | None, inputs: Any, labels: jax.Array) -> Any:
+    if mask is None or arguments.as_array("mask", mask).ndim < 2:
+        return arguments.as_mask(mask, labels.shape[:1])
+    kept = arguments.as_mask(mask, _label_shape(labels))
+    shapes = [leaf.shape for leaf in jax.tree.leaves(inputs)]
+    if any(shape[: kept.ndim] != kept.shape for shape in shapes):
+        raise ValueError(
+            f"a mask of shape {kept.shape} needs inputs that begin with those axes, not shapes "
+            f"{shapes}; move their other axes last, or mask whole rows"
+        )
+    return kept
 
 
 def _as_batch(inputs: Any, labels: ArrayLike, num_classes: int) -> tuple[Any, Any]:
@@ -280,7 +330,16 @@ def _as_batch(inputs: Any, labels: ArrayLike, num_classes: int) -> tuple[Any, An
     shapes = [leaf.shape for leaf in jax.tree.leaves(inputs)]
     if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
         raise ValueError(f"inputs must be arrays that share their first axis, not shapes {shapes}")
-    return inputs, as_labels(labels, (shapes[0][0], num_classes), "(batch size, num_classes)")
+    return inputs, as_batch_labels(labels, shapes[0][0], num_classes)
+
+
+def as_batch_labels(labels: ArrayLike, count: int, num_classes: int) -> Any:
+    """Integers `[N, ...]` or soft labels `[N, ..., K]`."""
+    given = arguments.as_array("labels", labels)
+    # Integers [N, K] are one-hot rows. A column [N, 1] is likelier a slip than a sequence.
+    for_rows = given.shape[1:] in ((num_classes,), (1,))
+    inner = () if for_rows else _label_shape(given)[1:]
+    return as_labels(given, (count, *inner, num_classes), "(batch size, ..., num_classes)")
 
 
 def _is_list_of_numbers(node: Any) -> bool:

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from tsmix._src.checks import arguments, validity
 from tsmix._src.losses import softmax_cross_entropy
 
+_ONE_HOT = "; give the labels of exactly num_classes tokens as jax.nn.one_hot(labels, num_classes)"
+
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
@@ -19,9 +21,10 @@ class Objective:
     devices.
 
     Attributes:
-      transform: `(key, inputs, soft_labels) -> (inputs, soft_labels)`, with soft labels `[N, K]`
-        and a new key at each step. It may change the number of rows. None changes nothing.
-      loss: `(logits, soft_labels) -> losses`, one for each row that `transform` returned.
+      transform: `(key, inputs, soft_labels) -> (inputs, soft_labels)`, with soft labels
+        `[N, ..., K]` and a new key at each step. It may change the number of rows. None changes
+        nothing.
+      loss: `(logits, soft_labels) -> losses`, one for each soft label that `transform` returned.
 
     Raises:
       TypeError: If either cannot be called.
@@ -47,15 +50,15 @@ def transformed(
 ) -> tuple[Any, jax.Array]:
     if objective.transform is None:
         return inputs, targets
-    batch, (count, classes) = objective.transform(key, inputs, targets), targets.shape
+    batch, (count, *rest) = objective.transform(key, inputs, targets), targets.shape
     if isinstance(batch, tuple | list) and len(batch) == 2:
         inputs, targets = jax.tree.map(jnp.asarray, batch[0]), jnp.asarray(batch[1])
-        rows = {(*leaf.shape[:1], classes) for leaf in jax.tree.leaves(inputs)}
-        if rows == {targets.shape} and targets.ndim == 2 and (len(targets) or not count):
+        rows = {(*leaf.shape[:1], *rest) for leaf in jax.tree.leaves(inputs)}
+        if rows == {targets.shape} and targets.ndim > len(rest) and (targets.size or not count):
             return inputs, targets if arguments.is_floating(targets) else arguments.widen(targets)
     raise ValueError(
-        f"the objective's transform must return inputs [M, ...] and soft labels [M, {classes}], "
-        f"with M > 0, not shapes {jax.tree.map(jnp.shape, batch)}"
+        "the objective's transform must return inputs [M, ...] and soft labels "
+        f"[M, {', '.join(map(str, rest))}], with M > 0, not shapes {jax.tree.map(jnp.shape, batch)}"
     )
 
 
@@ -63,12 +66,12 @@ def row_losses(objective: Objective, logits: jax.Array, targets: jax.Array) -> j
     if logits.shape != targets.shape:
         raise ValueError(
             f"the model's logits must have shape {targets.shape}, (rows, num_classes), "
-            f"not {logits.shape}"
+            f"not {logits.shape}" + (_ONE_HOT if logits.shape[:-1] == targets.shape else "")
         )
     losses = objective.loss(arguments.widen(logits), targets)
-    if getattr(losses, "shape", None) != targets.shape[:1]:
+    if getattr(losses, "shape", None) != targets.shape[:-1]:
         raise ValueError(
-            f"the objective's loss must return one loss a row, of shape {targets.shape[:1]}, not "
+            f"the objective's loss must return one loss a row, of shape {targets.shape[:-1]}, not "
             f"{jax.tree.map(jnp.shape, losses)}; sum over the classes, but not over the rows"
         )
     # A loss that takes the labels' argmax would hide a bad one.

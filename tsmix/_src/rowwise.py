@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from tsmix._src.sharding import may_be_sharded
+
 _BLOCK_ELEMENTS = 2**18
 # Up to this many columns XLA's scalar loop, which stores nothing, beats its vector kernels.
 _FEW_COLUMNS = 32
@@ -16,7 +18,7 @@ _SUM_CHUNK = 2**12
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def map_rows(function: Callable[..., Any], *arrays: jax.Array) -> Any:
     """`function(*arrays)` for a function that treats each row by itself, a block at a time."""
-    count, block = len(arrays[0]), _block_rows(arrays[0])
+    count, block = arrays[0].shape[0], _block_rows(arrays[0])
     if block == count:
         return function(*arrays)
 
@@ -40,7 +42,7 @@ def sum_rows(function: Callable[..., Any], weights: jax.Array, *arrays: jax.Arra
 
     It goes a block at a time, and stores nothing per row.
     """
-    count, block = len(weights), _block_rows(arrays[0])
+    count, block = weights.shape[0], _block_rows(arrays[0])
     if block == count:
         return function(weights, *arrays)
 
@@ -63,6 +65,9 @@ sum_rows.defjvp(_whole_jvp)
 
 
 def _block_rows(array: jax.Array) -> int:
+    # A block of a sharded array would have to be gathered, and every device would work on it.
+    if jax.export.is_symbolic_dim(array.size) or may_be_sharded(array):
+        return array.shape[0]
     block = max(1, _BLOCK_ELEMENTS * len(array) // array.size)
     return block if len(array) > 2 * block and jax.default_backend() == "cpu" else len(array)
 
@@ -113,8 +118,9 @@ def bucket_sums(buckets: jax.Array, values: jax.Array, size: int, bound: jax.Arr
     """
     if values.dtype.itemsize > 4:  # float64 drifts too little to matter
         return jax.ops.segment_sum(values, buckets, size, mode="clip")
-    count = len(values)
-    chunk = min(max(_SUM_CHUNK, size), count)
+    count, chunk = values.shape[0], max(_SUM_CHUNK, size)
+    if not jax.export.is_symbolic_dim(count):
+        chunk = min(chunk, count)
     spare_bits = jnp.finfo(values.dtype).nmant + 1 - (chunk - 1).bit_length()
     exponent = jnp.maximum(
         jnp.frexp(jax.lax.stop_gradient(bound))[1] - spare_bits, jnp.finfo(values.dtype).minexp
@@ -122,7 +128,7 @@ def bucket_sums(buckets: jax.Array, values: jax.Array, size: int, bound: jax.Arr
     grid = jnp.ldexp(jnp.ones((), values.dtype), exponent)
     coarse = jax.lax.stop_gradient(jnp.round(values / grid) * grid)
 
-    num_chunks = -(-count // chunk)
+    num_chunks = (count - 1) // chunk + 1
     segments = jnp.arange(count, dtype=jnp.int32) // chunk * size + buckets
     parts = jnp.concatenate([coarse, values - coarse], axis=1)
     sums = jax.ops.segment_sum(parts, segments, num_chunks * size, mode="clip")

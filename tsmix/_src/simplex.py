@@ -53,13 +53,13 @@ def draw_weights(key: jax.Array, alpha: jax.Array | None, shape: tuple[int, ...]
     exponential_key, gamma_key = jax.random.split(key)
     exponentials = jax.random.exponential(exponential_key, shape, dtype) + jnp.finfo(dtype).tiny
 
-    def uniform() -> jax.Array:
-        return exponentials / exponentials.sum(-1, keepdims=True)
-
     if alpha is None:
-        return uniform()
+        return _normalised(exponentials)
     valid = validity.is_positive(alpha)
     concentration = jnp.where(valid, alpha, 1).astype(dtype)
+
+    def uniform() -> jax.Array:
+        return _normalised(_as_gammas(concentration, exponentials))
 
     def general() -> jax.Array:
         # Gamma(a) = Gamma(a + 1) exp(-E / a). In logs, and shifted, no small alpha underflows.
@@ -68,3 +68,18 @@ def draw_weights(key: jax.Array, alpha: jax.Array | None, shape: tuple[int, ...]
         return jax.nn.softmax(log_gammas - excess / concentration)
 
     return validity.poison(jax.lax.cond(concentration == 1, uniform, general), valid)
+
+
+def _normalised(gammas: jax.Array) -> jax.Array:
+    return gammas / gammas.sum(-1, keepdims=True)
+
+
+@jax.custom_jvp
+def _as_gammas(one: jax.Array, exponentials: jax.Array) -> jax.Array:
+    """Exponentials are Gamma(1) draws. As such they move with the concentration."""
+    return exponentials
+
+
+@_as_gammas.defjvp
+def _as_gammas_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    return primals[1], tangents[0] * jax.lax.random_gamma_grad(*primals) + tangents[1]

@@ -12,6 +12,7 @@ from tsmix._src.checks.examples import Examples, as_scores, prepare
 from tsmix._src.checks.faults import checked
 from tsmix._src.losses import cross_entropy
 from tsmix._src.rowwise import weighted_mean
+from tsmix._src.sharding import kernel
 from tsmix._src.status import FitStatus
 
 
@@ -85,13 +86,13 @@ def apply_temperature(logits: ArrayLike, temperature: jax.typing.ArrayLike) -> j
     )
 
 
-@jax.jit
+@kernel()
 def _fit_temperature(examples: Examples) -> tuple[TemperatureFit, jax.Array]:
     fit = fit_rows(examples.rows())
     return fit, fit.status != FitStatus.INVALID
 
 
-@jax.jit
+@kernel(like=lambda logits, _: logits)
 def _apply_temperature(logits: jax.Array, temperature: jax.Array) -> jax.Array:
     logits = arguments.widen(logits)
     temperature = validity.poison(temperature, validity.is_positive(temperature))

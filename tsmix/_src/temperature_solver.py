@@ -48,7 +48,7 @@ def solve(rows: Examples) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The temperature, the NLL there, and the status."""
     survey = survey_rows(rows)
     status, gap, start = classify(survey), survey.label_gap, typical_gap(survey)
-    if rows.scores.size >= _WARM_START_SIZE:
+    if not jax.export.is_symbolic_dim(rows.scores.size) and rows.scores.size >= _WARM_START_SIZE:
         few = jax.tree.map(lambda leaf: leaf[::_WARM_START_STRIDE], rows)
         few_survey = survey_rows(few)
         has_optimum = classify(few_survey) == FitStatus.CONVERGED

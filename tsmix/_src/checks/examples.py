@@ -94,7 +94,7 @@ class Examples:
         """As `flat`, with weights in place of the mask. A masked row is valid and weighs 0."""
         flat = self.flat()
         dtype = arguments.wide_dtype(self.scores)
-        weights = jnp.ones(len(flat.scores), dtype) if flat.weights is None else flat.weights
+        weights = jnp.ones(flat.scores.shape[0], dtype) if flat.weights is None else flat.weights
         weights = weights.astype(dtype)
         if flat.mask is None:
             return dataclasses.replace(flat, weights=weights)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from tsmix._src.checks import arguments, validity
 from tsmix._src.checks.arguments import ArrayLike
+from tsmix._src.sharding import kernel
 
 
 def paired_label_noise(
@@ -38,7 +39,12 @@ def paired_label_noise(
     given = arguments.as_array("labels", labels)
     if not arguments.is_integral(given):
         raise TypeError(f"labels must be integers, not {given.dtype}")
-    classes = jnp.asarray(arguments.as_indices(given), jnp.int32)
+    return _add_noise(key, arguments.as_indices(given), share, num_classes)
+
+
+@kernel(static_argnums=3, like=lambda _, labels, *__: labels)
+def _add_noise(key: jax.Array, labels: jax.Array, share: jax.Array, num_classes: int) -> jax.Array:
+    classes = labels.astype(jnp.int32)
     partner_key, flip_key = jax.random.split(key)
     offsets = jax.random.randint(partner_key, (num_classes,), 1, num_classes, jnp.int32)
     flip = jax.random.uniform(flip_key, classes.shape, jnp.float32) < share

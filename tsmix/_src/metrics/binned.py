@@ -1,7 +1,5 @@
 """The binned calibration errors."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 
@@ -12,6 +10,7 @@ from tsmix._src.checks.faults import checked
 from tsmix._src.metrics.bins import Binning, bin_means, check_binning, tally
 from tsmix._src.metrics.forecasts import Forecasts, Mode, map_forecasts, prepare_forecasts
 from tsmix._src.metrics.table import ERRORS, CalibrationError
+from tsmix._src.sharding import kernel
 
 
 def expected_calibration_error(
@@ -186,7 +185,7 @@ def _error(key: str, examples: Examples, num_bins: int, mode: Mode) -> jax.Array
     return checked(_binned_error(ERRORS[key], examples, num_bins, mode), examples)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2, 3))
+@kernel(static_argnums=(0, 2, 3))
 def _binned_error(
     error: CalibrationError, examples: Examples, num_bins: int, mode: Mode
 ) -> tuple[jax.Array, jax.Array]:
@@ -199,7 +198,7 @@ def _binned_error(
     return error.over_classes(validity.poison(by_class, valid)), valid
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@kernel(static_argnums=(1, 2, 3))
 def _debiased_error(
     examples: Examples, num_bins: int, mode: Mode, binning: Binning
 ) -> tuple[jax.Array, jax.Array]:

@@ -1,7 +1,6 @@
 """Bins of forecasts, of equal width or of equal mass. A bin is `(lo, hi]`; the first includes 0."""
 
 import dataclasses
-import functools
 from typing import Literal, TypeAlias, get_args
 
 import jax
@@ -15,6 +14,7 @@ from tsmix._src.checks.faults import checked
 from tsmix._src.metrics.forecasts import Forecasts, Mode, map_forecasts, prepare_forecasts
 from tsmix._src.metrics.smooth import spread_on_grid
 from tsmix._src.rowwise import bucket_sums
+from tsmix._src.sharding import kernel
 
 Binning: TypeAlias = Literal["equal_width", "equal_mass"]
 # The grid is the smooth error's.
@@ -78,7 +78,7 @@ def check_binning(num_bins: int, binning: Binning) -> None:
     arguments.require_choice("binning", binning, get_args(Binning))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@kernel(static_argnums=(1, 2, 3))
 def _reliability_bins(
     examples: Examples, num_bins: int, mode: Mode, binning: Binning
 ) -> tuple[ReliabilityBins, jax.Array]:
@@ -129,7 +129,8 @@ def sorted_quantiles(ordered: jax.Array, weights: jax.Array, num_bins: int) -> j
     reached = jnp.cumsum(weights)
     levels = quantile_levels(num_bins, 4 * float(jnp.finfo(reached.dtype).eps))
     targets = jnp.asarray(levels, reached.dtype) * reached[-1]
-    return ordered[jnp.searchsorted(reached, targets)]
+    method = "compare_all" if jax.export.is_symbolic_dim(reached.size) else "scan"
+    return ordered[jnp.searchsorted(reached, targets, method=method)]
 
 
 def quantile_levels(num_bins: int, slack: float) -> np.ndarray:

@@ -1,7 +1,6 @@
 """The split of a loss into calibration and refinement (Berta et al., arXiv 2501.19195)."""
 
 import dataclasses
-import functools
 from typing import Literal
 
 import jax
@@ -14,6 +13,7 @@ from tsmix._src.checks.faults import checked
 from tsmix._src.losses import cross_entropy
 from tsmix._src.metrics.scores import row_brier
 from tsmix._src.rowwise import map_rows, weighted_mean
+from tsmix._src.sharding import kernel
 from tsmix._src.status import FitStatus
 from tsmix._src.temperature import divide_logits, fit_rows
 
@@ -72,7 +72,7 @@ def decompose_loss(
     return checked(_decompose(examples, loss), examples, needs_support=True)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@kernel(static_argnums=1)
 def _decompose(examples: Examples, loss: str) -> tuple[LossDecomposition, jax.Array]:
     rows = examples.rows()
     fit = fit_rows(rows)

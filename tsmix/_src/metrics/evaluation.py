@@ -1,6 +1,5 @@
 """Every metric in one call."""
 
-import functools
 from typing import Any
 
 import jax
@@ -15,6 +14,7 @@ from tsmix._src.metrics import table
 from tsmix._src.metrics.bins import PARTITIONS, tally
 from tsmix._src.metrics.forecasts import Forecasts, Mode, map_forecasts, prepare_forecasts
 from tsmix._src.rowwise import map_rows, weighted_mean
+from tsmix._src.sharding import kernel
 
 
 def evaluate(
@@ -57,7 +57,7 @@ def evaluate(
     return {key: metrics[key].item() if key in metrics else None for key in table.KEYS}
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@kernel(static_argnums=(2, 3))
 def _evaluate(
     examples: Examples, logs: jax.Array | None, num_bins: int, mode: Mode
 ) -> tuple[dict[str, jax.Array], jax.Array]:

@@ -1,7 +1,6 @@
 """How far a metric moves by chance: the bootstrap, and its value under perfect calibration."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 from tsmix._src.checks import arguments, validity
 from tsmix._src.checks.arguments import ArrayLike
 from tsmix._src.checks.examples import Examples, Predictions, prepare
+from tsmix._src.sharding import kernel
 
 Metric = Callable[..., jax.Array]
 
@@ -170,10 +170,10 @@ def _evaluate(metric: Metric, examples: Examples) -> jax.Array:
     return arguments.widen(value)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@kernel(static_argnums=(2, 3))
 def _bootstrap(key: jax.Array, examples: Examples, metric: Metric, num_resamples: int) -> jax.Array:
     flat = examples.flat()
-    count = len(flat.scores)
+    count = flat.scores.shape[0]
     kept = jnp.ones(count, bool) if flat.mask is None else flat.mask
     kept_first, num_kept = jnp.argsort(~kept), kept.sum()
 
@@ -187,7 +187,7 @@ def _bootstrap(key: jax.Array, examples: Examples, metric: Metric, num_resamples
     return jax.lax.map(resample, jax.random.split(key, num_resamples))
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@kernel(static_argnums=(2, 3))
 def _simulate(key: jax.Array, examples: Examples, metric: Metric, num_resamples: int) -> jax.Array:
     return jax.lax.map(
         lambda key: _evaluate(metric, _with_drawn_labels(key, examples)),
@@ -195,21 +195,24 @@ def _simulate(key: jax.Array, examples: Examples, metric: Metric, num_resamples:
     )
 
 
-@jax.jit
 def _with_drawn_labels(key: jax.Array, examples: Examples) -> Examples:
+    return dataclasses.replace(examples, labels=_draw_labels(key, examples))
+
+
+@kernel(like=lambda _, examples: examples.scores)
+def _draw_labels(key: jax.Array, examples: Examples) -> jax.Array:
     scores = arguments.widen(examples.scores)
     draws = jax.random.uniform(key, examples.batch_shape, scores.dtype)
     if examples.kind == "confidences":
-        return dataclasses.replace(examples, labels=(draws < scores).astype(scores.dtype))
+        return (draws < scores).astype(scores.dtype)
     probs = jax.nn.softmax(scores) if examples.kind == "logits" else scores
     reached = jnp.cumsum(probs, axis=-1)
     # Rounding in the running sum must never select a class of probability zero.
     reached = jnp.where(probs > 0, reached, -1)
-    labels = jnp.argmax(reached >= draws[..., None] * reached.max(-1, keepdims=True), axis=-1)
-    return dataclasses.replace(examples, labels=labels)
+    return jnp.argmax(reached >= draws[..., None] * reached.max(-1, keepdims=True), axis=-1)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@kernel(static_argnums=2)
 def _interval(estimate: jax.Array, samples: jax.Array, level: float) -> Interval:
     # Order statistics, not interpolation, so that an infinite loss stays infinite.
     ordered = jnp.sort(samples)

@@ -1,6 +1,5 @@
 """Metrics that are a mean over examples: accuracy, NLL, Brier score and KL divergence."""
 
-import functools
 from collections.abc import Callable
 
 import jax
@@ -13,6 +12,7 @@ from tsmix._src.checks.faults import checked
 from tsmix._src.losses import cross_entropy, soft_labels
 from tsmix._src.metrics.forecasts import top_label_forecasts
 from tsmix._src.rowwise import map_rows, row_sums, weighted_mean
+from tsmix._src.sharding import kernel
 
 # Maps logits and labels to one value per row, NaN where the logits are bad.
 RowScore = Callable[[jax.Array, jax.Array], jax.Array]
@@ -160,7 +160,7 @@ def _score(score: RowScore, examples: Examples) -> jax.Array:
     return checked(_mean_score(score, examples), examples)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@kernel(static_argnums=0)
 def _mean_score(score: RowScore, examples: Examples) -> tuple[jax.Array, jax.Array]:
     rows = examples.rows()
     values, valid_rows = score_rows(score, rows)

@@ -4,8 +4,6 @@ The residuals are smoothed with a Gaussian kernel reflected at 0 and 1. They are
 fine grid; mirrored, that grid is periodic, and the kernel is a product in its Fourier transform.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +14,7 @@ from tsmix._src.checks.examples import Examples, Predictions
 from tsmix._src.checks.faults import checked
 from tsmix._src.metrics.forecasts import Forecasts, Mode, map_forecasts, prepare_forecasts
 from tsmix._src.rowwise import bucket_sums
+from tsmix._src.sharding import kernel
 
 GRID_CELLS = 4096
 MIN_BANDWIDTH = 1.5 / GRID_CELLS  # a kernel narrower than a cell would ring
@@ -55,7 +54,7 @@ def smooth_calibration_error(
     return checked(_smooth_error(examples, bandwidth, mode), examples)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@kernel(static_argnums=2)
 def _smooth_error(
     examples: Examples, bandwidth: jax.Array | None, mode: Mode
 ) -> tuple[jax.Array, jax.Array]:

@@ -14,6 +14,7 @@ from tsmix._src.metrics import bins, smooth, table
 from tsmix._src.metrics.accumulators import Count, Total
 from tsmix._src.metrics.forecasts import Forecasts, top_label_forecasts
 from tsmix._src.rowwise import map_rows
+from tsmix._src.sharding import kernel
 
 # The histogram behind the adaptive error: for each half of [0, 1], 1,024 cells in each of 16
 # octaves of the distance to the nearer end, since confidences crowd there.
@@ -144,7 +145,7 @@ def compute_metrics(state: MetricState) -> dict[str, Any]:
     return metrics
 
 
-@jax.jit
+@kernel()
 def _update(state: MetricState, examples: Examples) -> MetricState:
     rows = examples.rows()
 
@@ -177,7 +178,7 @@ def _merge(a: MetricState, b: MetricState) -> MetricState:
     )
 
 
-@jax.jit
+@kernel()
 def _compute(state: MetricState) -> tuple[dict[str, Any], jax.Array]:
     totals = {name: total.value() for name, total in state._totals.items()}
     counts = {name: count.value(totals[name].dtype) for name, count in state._counts.items()}

@@ -25,7 +25,8 @@ class ResNeXt(nn.Module):
       group_width: Channels per group in the first stage.
       stem_width: Channels of the stem. The first stage puts out four times as many.
       convolutions: `"native"` is XLA's convolution, `"matmul"` the formulation as matrix
-        products, and `"auto"` takes the latter on the CPU only. All share their variables.
+        products, and `"auto"` takes the latter on the CPU only, unless the batch is sharded
+        over an Explicit mesh. All share their variables.
       axis_name: The mapped axis over which batch norm is synchronised, for a `pmap` of your
         own. `tsmix.training` does not need it.
       dtype: Of the convolutions and activations, such as bfloat16; by default float32 or wider.
@@ -52,7 +53,7 @@ class ResNeXt(nn.Module):
     def __call__(self, images: jax.Array, *, train: bool = False) -> jax.Array:
         if images.ndim != 4:
             raise ValueError(f"images must have shape [N, H, W, C], not {images.shape}")
-        matmul = self._uses_matmul()
+        matmul = self._uses_matmul(images)
         unit = functools.partial(_ConvNorm, matmul=matmul, train=train, axis_name=self.axis_name)
 
         maps = images.astype(self.dtype or jnp.promote_types(images.dtype, jnp.float32))
@@ -82,13 +83,14 @@ class ResNeXt(nn.Module):
         pooled = maps.mean(axis=(1, 2))
         return dense(pooled.T if matmul else pooled, self.num_classes, "head")
 
-    def _uses_matmul(self) -> bool:
+    def _uses_matmul(self, images: jax.Array) -> bool:
         if self.convolutions not in ("auto", "matmul", "native"):
             raise ValueError(
                 f"convolutions must be 'auto', 'matmul' or 'native', not {self.convolutions!r}"
             )
         if self.convolutions == "auto":
-            return jax.default_backend() == "cpu"
+            # The products merge the batch axis with others, which an Explicit mesh refuses.
+            return jax.default_backend() == "cpu" and not any(jax.typeof(images).sharding.spec)
         return self.convolutions == "matmul"
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from matplotlib.axes import Axes
 
+from tsmix._src import sharding
 from tsmix._src.checks import arguments
 from tsmix._src.checks.arguments import ArrayLike
 from tsmix._src.checks.examples import Predictions
@@ -162,7 +163,8 @@ def smooth_reliability_diagram(
         return jnp.stack(smooth.spread_on_grid(forecasts, *columns))
 
     rows = prepare_forecasts(logits, labels, mask, weights, mode)
-    masses = np.asarray(jax.jit(lambda x: map_forecasts(on_grid, x.rows(), mode)[0])(rows), float)
+    spread = sharding.kernel()(lambda x: map_forecasts(on_grid, x.rows(), mode)[0])
+    masses = np.asarray(spread(rows), float)
     kernel = _reflected_kernel(width)
     near = kernel[:, masses[0] > 0].max(axis=1) > np.exp(-2)  # within two bandwidths
     total, *sums = np.where(near, masses @ kernel.T, np.nan)

@@ -5,6 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from tsmix._src.sharding import kernel
+
 
 def count_rows(dataset: Any) -> int:
     leaves = jax.tree.leaves(dataset)
@@ -19,4 +21,9 @@ def count_rows(dataset: Any) -> int:
 
 
 def take_rows(dataset: Any, rows: np.ndarray) -> Any:
-    return jax.tree.map(lambda leaf: leaf[rows], dataset)
+    return jax.tree.map(lambda x: _take(x, rows) if isinstance(x, jax.Array) else x[rows], dataset)
+
+
+@kernel()
+def _take(array: jax.Array, rows: jax.Array) -> jax.Array:
+    return array[rows]

@@ -1,14 +1,17 @@
 """Data parallelism. Every device gets the whole batch, and works on its own share of the rows."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 AXIS = "tsmix_devices"
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def as_devices(devices: Sequence[jax.Device] | None) -> tuple[jax.Device, ...]:
@@ -31,7 +34,31 @@ def replicated_map(
         donate_argnums=(0,) if donate_first else (),
     )
     indices = np.arange(len(_local(devices)), dtype=np.int32)
-    return lambda first, *rest: mapped(replicate(first, devices), rest, indices)
+
+    def moved(leaf: Any) -> Any:
+        on_a_mesh = isinstance(getattr(leaf, "sharding", None), jax.sharding.NamedSharding)
+        return replicate(leaf, devices) if on_a_mesh else leaf
+
+    return lambda first, *rest: mapped(
+        replicate(first, devices), jax.tree.map(moved, rest), indices
+    )
+
+
+def outside_mesh(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`pmap` brings its own mesh, so this leaves the caller's, and puts the results back on it."""
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if jax.sharding.get_abstract_mesh().empty:
+            return function(*args, **kwargs)
+        with jax.set_mesh(None):
+            results = function(*args, **kwargs)
+        everywhere = jax.sharding.PartitionSpec()
+        return jax.tree.map(
+            lambda x: jax.device_put(x, everywhere) if isinstance(x, jax.Array) else x, results
+        )
+
+    return call
 
 
 def replicate(tree: Any, devices: tuple[jax.Device, ...]) -> Any:

@@ -10,12 +10,13 @@ import numpy as np
 
 from tsmix._src.checks import arguments
 from tsmix._src.training.batches import count_rows, take_rows
-from tsmix._src.training.devices import Share, as_devices, replicate, replicated_map
+from tsmix._src.training.devices import Share, as_devices, outside_mesh, replicate, replicated_map
 from tsmix._src.training.forward import ApplyFn, ForwardPass, Model, Variables, as_apply_fn
 
 _HUGE = 2.0**50
 
 
+@outside_mesh
 def predict(
     model: Model,
     variables: Mapping[str, Any],
@@ -62,6 +63,7 @@ def predict(
     return np.concatenate(logits)[:count]
 
 
+@outside_mesh
 def reestimate_batch_stats(
     model: Model,
     variables: Mapping[str, Any],

@@ -20,7 +20,7 @@ from tsmix._src.checks.faults import checked
 from tsmix._src.io.locks import locked
 from tsmix._src.training import checkpoints
 from tsmix._src.training.batches import count_rows
-from tsmix._src.training.devices import as_devices
+from tsmix._src.training.devices import as_devices, outside_mesh
 from tsmix._src.training.feed import make_feed
 from tsmix._src.training.settings import CHANGEABLE, admit, describe_run
 from tsmix._src.training.signals import DeferredStop
@@ -52,6 +52,7 @@ class Progress:
     loss: float
 
 
+@outside_mesh
 def train(
     key: jax.Array,
     step: Step,

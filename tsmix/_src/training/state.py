@@ -8,8 +8,10 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
+from tsmix._src.training.batches import take_rows
 from tsmix._src.training.forward import Variables, as_apply_fn, mode_flags
 
 
@@ -84,7 +86,7 @@ def init_state(
     """
     if not isinstance(model, nn.Module):
         raise TypeError("model must be a Flax Linen module; otherwise use TrainState.create")
-    first = jax.tree.map(lambda leaf: leaf[:1], inputs)
+    first = jax.tree.map(lambda leaf: take_rows(leaf, np.arange(leaf.shape[0])[:1]), inputs)
     return _init_state(key, first, as_apply_fn(model), optimizer)
 
 

@@ -10,11 +10,10 @@ import numpy as np
 import optax
 
 from tsmix._src.checks import arguments
-from tsmix._src.checks.examples import as_labels
-from tsmix._src.mixing import as_targets, mixup_objective
+from tsmix._src.mixing import as_batch_labels, as_targets, mixup_objective
 from tsmix._src.objective import Objective, row_losses, transformed
 from tsmix._src.training.batches import count_rows
-from tsmix._src.training.devices import AXIS, Share, as_devices, replicated_map
+from tsmix._src.training.devices import AXIS, Share, as_devices, outside_mesh, replicated_map
 from tsmix._src.training.forward import ApplyFn, ForwardPass, Model, as_apply_fn, hashable
 from tsmix._src.training.state import TrainState
 
@@ -80,6 +79,7 @@ def make_train_step(
     Returns:
       `step(state, (inputs, labels), key) -> (state, {"loss": ...})`. The step number is folded
       into `key`, so one key serves a whole run. The state is donated: do not use it again.
+      The batch may be sharded, on any mesh of this process's devices.
 
     Raises:
       ValueError: If an option is out of range, or is given beside `objective`. From the step, if
@@ -116,11 +116,12 @@ def make_train_step(
     apply_fn, classes = as_apply_fn(model), arguments.require_int("num_classes", num_classes, 2)
     recipe = Recipe(optimizer, objective, keywords, classes, as_devices(devices))
 
+    @outside_mesh
     def step(
         state: TrainState, batch: tuple[Any, Any], key: jax.Array
     ) -> tuple[TrainState, dict[str, jax.Array]]:
         inputs, labels = batch
-        labels = as_labels(labels, (count_rows(inputs), classes), "(batch size, num_classes)")
+        labels = as_batch_labels(labels, count_rows(inputs), classes)
         # Unmixed integers stay integers (they may be tokens), so they cannot share a program.
         floating = all(map(arguments.is_floating, jax.tree.leaves(inputs)))
         branches = family if floating and objective in family else (objective,)
@@ -156,6 +157,7 @@ def _program(
             logits, updates = apply_fn({**state.variables, "params": params}, own_inputs, forward)
             # On the whole batch, without padding: a row's loss may depend on the other rows.
             losses = row_losses(branches[0], share.gather(logits), targets)
+            losses = losses.mean(tuple(range(1, losses.ndim)))  # of a row's tokens or pixels
             return share.take(losses).sum(where=share.mask) / share.count, updates
 
         params = state.variables["params"]
