@@ -7,7 +7,7 @@ from experiments._study.allocator import keep_freed_memory
 from tsmix._src.console.command import Parser, integer, run_command
 from tsmix._src.console.tables import Table, markdown, print_report
 
-_PARTS = ("library", "commands", "step", "images", "run")
+_PARTS = ("library", "language", "commands", "step", "images", "run")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     def benchmark() -> None:
         from experiments._speed.commands import time_commands
         from experiments._speed.input_pipeline import time_input_pipeline
+        from experiments._speed.language_model import time_language_model
         from experiments._speed.library import time_library
         from experiments._speed.own_process import measure_own_processes
         from experiments._speed.timing import installed
@@ -31,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if "library" in flags.only:
             report += time_library(1_000_000, 10, flags.repeats)
             report += time_library(50_000, 1_000, flags.repeats)
+        if "language" in flags.only:
+            report += time_language_model(flags.repeats)
         if "commands" in flags.only:
             report.append(time_commands(flags.repeats))
         # From here on as in the commands that train, for every contender.

@@ -11,8 +11,9 @@ ROOT = Path(__file__).parent.parent
 FACES = ["tsmix", *sorted(f"tsmix.{p.stem}" for p in (ROOT / "tsmix").glob("[a-z]*.py"))]
 LAYERS = [
     {"atomic", "blocks", "checks", "console", "rowwise", "sharding", "status"},
-    {"losses", "simplex", "logits", "rows"},
+    {"losses", "simplex", "logits", "rows", "batches"},
     {"temperature", "temperature_solver", "mixing", "objective"},
+    {"temperature_stream", "temperature_table"},
     {"calibrators", "metrics"},
     {"models", "data"},
     {"training", "plots", "io", "theory", "diagnosis"},

@@ -41,6 +41,7 @@ __all__ = [
     "expected_calibration_error",
     "fit_calibrator",
     "fit_temperature",
+    "fit_temperature_from_batches",
     "init_metrics",
     "kl_divergence",
     "load_calibrator",

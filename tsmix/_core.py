@@ -39,3 +39,4 @@ from tsmix._src.rows import as_rows
 from tsmix._src.simplex import sample_simplex
 from tsmix._src.status import FitStatus
 from tsmix._src.temperature import TemperatureFit, apply_temperature, fit_temperature
+from tsmix._src.temperature_stream import fit_temperature_from_batches

@@ -19,11 +19,16 @@ Fault = tuple[np.ndarray | np.bool_, Callable[[Index, str], str]]
 _USE_MASK = "fix it, or leave the row out with mask"
 
 
+def row_name(index: Index) -> str:
+    return f"row {index if len(index) > 1 else sum(index)}"
+
+
 def checked(
-    outcome: tuple[Result, jax.Array],
+    outcome: tuple[Result, jax.Array | np.bool_],
     examples: Examples,
     *,
     needs_support: bool = False,
+    name_row: Callable[[Index], str] = row_name,
     otherwise: str = "the values overflow the floating-point range; rescale logits or weights",
 ) -> Result:
     """Unpacks a kernel's `(result, valid)`. Raises when the flag is concrete and false.
@@ -34,13 +39,15 @@ def checked(
     if not is_concrete(valid):
         return result
     if not valid:
-        raise ValueError(_explain(examples, needs_support) or otherwise)
+        raise ValueError(_explain(examples, needs_support, name_row) or otherwise)
     if examples.kind == "logits" and not lookalikes.on_host(examples.scores, examples.mask):
         lookalikes.warn_if_probabilities(examples.scores, examples.mask)
     return result
 
 
-def _explain(examples: Examples, needs_support: bool) -> str | None:
+def _explain(
+    examples: Examples, needs_support: bool, name_row: Callable[[Index], str]
+) -> str | None:
     # Outside jit, stop_gradient unwraps the tracers of jax.grad.
     examples = jax.tree.map(
         lambda leaf: np.asarray(leaf if is_concrete(leaf) else jax.lax.stop_gradient(leaf)),
@@ -56,7 +63,7 @@ def _explain(examples: Examples, needs_support: bool) -> str | None:
     ]
     if found:
         index, describe = min(found, key=lambda fault: fault[0])
-        return describe(index, f"row {index if len(index) > 1 else sum(index)}")
+        return describe(index, name_row(index))
     if kept.size == 0:
         return f"no example is left: {examples.kind} is empty; pass at least one row"
     if not kept.any():

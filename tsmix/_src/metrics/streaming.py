@@ -7,19 +7,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tsmix._src.batches import block_rows, equal_blocks, prepare_view
 from tsmix._src.checks import arguments, validity
 from tsmix._src.checks.arguments import INT32, ArrayLike
-from tsmix._src.checks.examples import Examples, prepare
+from tsmix._src.checks.examples import Examples
+from tsmix._src.losses import pick
 from tsmix._src.metrics import bins, smooth, table
 from tsmix._src.metrics.accumulators import Count, Total
 from tsmix._src.metrics.forecasts import Forecasts, top_label_forecasts
-from tsmix._src.rowwise import map_rows
+from tsmix._src.rowwise import map_rows, row_sums
 from tsmix._src.sharding import kernel
 
 # The histogram behind the adaptive error: for each half of [0, 1], 1,024 cells in each of 16
 # octaves of the distance to the nearer end, since confidences crowd there.
 _MANTISSA_BITS, _OCTAVES = 10, 16
 _FINE_CELLS = 2 * _OCTAVES * 2**_MANTISSA_BITS
+_BLOCK_VALUES = 2**20
 
 
 @jax.tree_util.register_dataclass
@@ -30,8 +33,9 @@ class MetricState:
     States add up: with `merge_metrics`, or across devices with `jax.lax.psum(state, axis_name)`.
     """
 
-    _counts: dict[str, Count]
-    _totals: dict[str, Total]
+    # One vector each, which halves the time to compile. `_parts` names their stretches.
+    _counts: Count
+    _totals: Total
 
 
 def init_metrics(*, num_bins: int = 15) -> MetricState:
@@ -55,17 +59,19 @@ def init_metrics(*, num_bins: int = 15) -> MetricState:
       >>> int(metrics["n"]), float(metrics["ece"])
       (4, 0.25)
     """
-    sizes = {"bins": arguments.require_int("num_bins", num_bins, 1), "fine": _FINE_CELLS}
-    shapes: dict[str, tuple[int, ...]] = {name: (size,) for name, size in sizes.items()}
-    counts = {name: Count.of(jnp.zeros(shape, jnp.int32)) for name, shape in shapes.items()}
-    shapes |= {"smooth": (smooth.GRID_CELLS + 1,)} | dict.fromkeys(table.SCORES, ())
-    return MetricState(counts, {name: Total.of(jnp.zeros(shape)) for name, shape in shapes.items()})
+    cells = arguments.require_int("num_bins", num_bins, 1) + _FINE_CELLS
+    counts: Any = [np.zeros(cells, np.int32) for _ in Count._fields]
+    size = cells + smooth.GRID_CELLS + 1 + len(table.SCORES)
+    totals: Any = [np.zeros(size) for _ in Total._fields]
+    return jax.device_put(MetricState(Count(*counts), Total(*totals)))
 
 
 def update_metrics(
     state: MetricState, logits: ArrayLike, labels: ArrayLike, *, mask: ArrayLike | None = None
 ) -> MetricState:
     """Adds a batch, without waiting for the device. A bad value makes the state NaN for good.
+
+    Batches of different lengths share one compiled program, unless they are traced or sharded.
 
     Args:
       state: From `init_metrics`, or from an earlier update.
@@ -84,7 +90,12 @@ def update_metrics(
       1
     """
     _require_state("state", state)
-    return _update(state, prepare(logits, labels, mask))
+    examples = prepare_view(logits, labels, mask)
+    if not arguments.is_concrete(state._totals.high):  # a trace would unroll the blocks
+        return _update(state, examples)
+    for block in equal_blocks(examples, block_rows(examples.num_classes, _BLOCK_VALUES)):
+        state = _update(state, block)
+    return state
 
 
 def merge_metrics(a: MetricState, b: MetricState) -> MetricState:
@@ -134,7 +145,7 @@ def compute_metrics(state: MetricState) -> dict[str, Any]:
     _require_state("state", state)
     metrics, valid = _compute(state)
     if arguments.is_concrete(valid):
-        metrics["n"] = np.int64(state._counts["bins"].exact().sum())
+        metrics["n"] = np.int64(state._counts.exact()[: _num_bins(state)].sum())
         if metrics["n"] == 0:
             raise ValueError("no example is left: state saw no row that its mask kept")
         if not valid:
@@ -148,40 +159,57 @@ def compute_metrics(state: MetricState) -> dict[str, Any]:
 @kernel()
 def _update(state: MetricState, examples: Examples) -> MetricState:
     rows = examples.rows()
-
-    def of_rows(*block: jax.Array) -> tuple:
-        return top_label_forecasts("logits", *block), table.row_scores(*block)
-
-    (confidence, outcome), scores = map_rows(of_rows, rows.scores, rows.labels)
+    arrays = rows.scores, rows.labels
+    small = rows.scores.size <= _BLOCK_VALUES
+    (confidence, outcome), scores = _of_rows(*arrays) if small else map_rows(_of_rows, *arrays)
     forecasts, kept = Forecasts(confidence, outcome, rows.weights), rows.weights > 0
     valid = validity.valid_labels(rows.labels, rows.num_classes).all()
-    totals = {key: jnp.where(kept, values, 0).sum() for key, values in scores.items()}
-    totals = validity.poison(totals, valid)
-    (totals["smooth"],) = smooth.spread_on_grid(forecasts, forecasts.residual)
+    sums = jnp.where(kept[None], jnp.stack([scores[key] for key in table.SCORES]), 0).sum(1)
 
-    counts = {}
-    for name, index in (
-        ("bins", bins.equal_width_index(forecasts.confidence, _num_bins(state))),
-        ("fine", _fine_cell(forecasts.confidence)),
-    ):
-        size = len(state._totals[name].high)
-        counts[name] = Count.of(jax.ops.segment_sum(kept.astype(jnp.int32), index, size))
-        totals[name] = bins.bin_sums(index, size, rows.weights, forecasts.residual)[1]
-    return _merge(state, MetricState(counts, {k: Total.of(v) for k, v in totals.items()}))
+    # Each row counts once in a bin, and once in a fine cell.
+    num_bins = _num_bins(state)
+    index = bins.equal_width_index(confidence, num_bins), num_bins + _fine_cell(confidence)
+    cells, weights, residuals = (
+        jnp.stack(pair, axis=1).ravel()
+        for pair in (index, (rows.weights,) * 2, (forecasts.residual,) * 2)
+    )
+    size = num_bins + _FINE_CELLS
+    counts = jax.ops.segment_sum((weights > 0).astype(jnp.int32), cells, size)
+    totals = (
+        bins.bin_sums(cells, size, weights, residuals)[1],
+        *smooth.spread_on_grid(forecasts, forecasts.residual),
+        validity.poison(sums, valid).astype(weights.dtype),
+    )
+    return _merge(state, MetricState(Count.of(counts), Total.of(jnp.concatenate(totals))))
+
+
+def _of_rows(logits: jax.Array, labels: jax.Array) -> tuple:
+    """Each row's forecast and scores."""
+    scores = table.row_scores(logits, labels)
+    if arguments.is_floating(labels):
+        return top_label_forecasts("logits", logits, labels), scores
+    # The same from one softmax, in half the time over a vocabulary. XLA drops what is not used.
+    logits, label = arguments.widen(logits), labels.astype(jnp.int32)[:, None]
+    classes = jax.lax.broadcasted_iota(jnp.int32, logits.shape, 1)
+    top, own = logits.max(-1, keepdims=True), pick(logits, labels)[:, None]
+    masses = jnp.exp(logits - top)
+    beats = jnp.where(classes < label, logits >= own, logits > own).astype(logits.dtype)
+    norm, squares, rivals = row_sums(masses, jnp.where(classes == label, 0, masses**2), beats)
+    nll, correct = jnp.log(norm) + (top - own)[:, 0], (rivals == 0).astype(logits.dtype)
+    brier = squares / norm**2 + jnp.expm1(-nll) ** 2
+    scores |= {"accuracy": correct, "nll": nll, "kl": nll, "brier": brier}
+    return (1 / norm, correct), scores
 
 
 @jax.jit
 def _merge(a: MetricState, b: MetricState) -> MetricState:
-    return MetricState(
-        {name: count.plus(b._counts[name]) for name, count in a._counts.items()},
-        {name: total.plus(b._totals[name]) for name, total in a._totals.items()},
-    )
+    return MetricState(a._counts.plus(b._counts), a._totals.plus(b._totals))
 
 
 @kernel()
 def _compute(state: MetricState) -> tuple[dict[str, Any], jax.Array]:
-    totals = {name: total.value() for name, total in state._totals.items()}
-    counts = {name: count.value(totals[name].dtype) for name, count in state._counts.items()}
+    totals = _parts(state, state._totals.value())
+    counts = _parts(state, state._counts.value(totals["bins"].dtype))
     size = counts["bins"].sum()
 
     # To equal-mass bins only the order matters, so a cell's rank stands for its confidence.
@@ -189,7 +217,8 @@ def _compute(state: MetricState) -> tuple[dict[str, Any], jax.Array]:
     cells = Forecasts(ranks, ranks, counts["fine"])
     gaps = bins.bin_means(totals["fine"], cells.weights)
     quantiles = bins.sorted_quantiles(ranks, cells.weights, num_bins)
-    metrics = {key: totals[key] / size for key in table.SCORES} | table.calibration_errors(
+    scores = dict(zip(table.SCORES, totals["scores"] / size, strict=True))
+    metrics = scores | table.calibration_errors(
         {
             "equal_width": [counts["bins"], totals["bins"]],
             "equal_mass": bins.tally(cells, "equal_mass", num_bins, gaps, quantiles=quantiles),
@@ -197,7 +226,8 @@ def _compute(state: MetricState) -> tuple[dict[str, Any], jax.Array]:
         }
     )
     valid = ~jnp.isnan(metrics["nll"])
-    n = jnp.where(size < 2.0**31, state._counts["bins"].value(jnp.int32).sum(), INT32.max)
+    exact = _parts(state, state._counts.value(jnp.int32))["bins"].sum()
+    n = jnp.where(size < 2.0**31, exact, INT32.max)
     return validity.poison(metrics, valid) | {"n": n}, valid
 
 
@@ -211,11 +241,18 @@ def _fine_cell(confidence: jax.Array) -> jax.Array:
 
 
 def _num_bins(state: MetricState) -> int:
-    return len(state._totals["bins"].high)
+    return len(state._counts.high) - _FINE_CELLS
+
+
+def _parts(state: MetricState, vector: jax.Array) -> dict[str, jax.Array]:
+    """The counts have only the first two."""
+    ends = np.cumsum([0, _num_bins(state), _FINE_CELLS, smooth.GRID_CELLS + 1, len(table.SCORES)])
+    names = "bins", "fine", "smooth", "scores"
+    return {name: vector[ends[i] : ends[i + 1]] for i, name in enumerate(names)}
 
 
 def _require_state(name: str, state: MetricState) -> None:
     if not isinstance(state, MetricState):
         raise TypeError(f"{name} must come from init_metrics, not be a {type(state).__name__}")
-    if state._totals["nll"].high.ndim:
+    if state._totals.high.ndim > 1:
         raise ValueError(f"{name} is a stack of states; merge them, or psum them on the devices")

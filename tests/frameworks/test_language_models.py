@@ -1,0 +1,31 @@
+import importlib.util
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from tests.support.pages import run_page
+
+
+def test_the_page():
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        pytest.skip("PyTorch or Transformers is not installed")
+    from huggingface_hub import try_to_load_from_cache
+    from torch.nn.functional import cross_entropy
+
+    weights = try_to_load_from_cache("distilbert/distilgpt2", "model.safetensors")
+    if not isinstance(weights, str):
+        pytest.skip("distilgpt2 is not on disk; running docs/language-models.md fetches it")
+    offline = 'distilgpt2")', 'distilgpt2", local_files_only=True)'
+    names = run_page("language-models", [offline, ("500), 96)", "200), 4)")])
+
+    def losses(texts, *temperatures):
+        (batch,) = names["batches"](texts)
+        logits, labels = (batch[key][batch["mask"] == 1] for key in ("logits", "labels"))
+        return [cross_entropy(logits.double() / t, labels).item() for t in temperatures]
+
+    texts, best = names["texts"], names["temperature"]
+    assert np.argmin(losses(texts[::2], 0.999 * best, best, 1.001 * best)) == 1
+    found = [names[x]["nll"] for x in ("before", "after")]
+    assert_allclose(found, losses(texts[1::2], 1, best), rtol=1e-5)
+    assert 3 < found[0] < 6  # labels off by one would give about 10
