@@ -29,9 +29,17 @@ def describe(value):
         fields = [f for f in dataclasses.fields(value) if f.name not in ("parent", "name")]
         members = [n for n, v in vars(value).items() if isinstance(v, property | classmethod)]
         names = [
-            f.name + ("" if f.default is dataclasses.MISSING else f"={f.default!r}") for f in fields
+            f.name
+            + (
+                ""
+                if f.default is dataclasses.MISSING
+                else f"={getattr(f.default, '__name__', None) or repr(f.default)}"
+            )
+            for f in fields
         ]
         return " " + " ".join(name for name in names + members if not name.startswith("_"))
+    if isinstance(value, tuple):
+        return f" = {value}"
     if isinstance(value, type):
         return f" < {value.__base__.__name__}"
     parameters = inspect.signature(value).parameters.values()

@@ -11,6 +11,7 @@ if _typing.TYPE_CHECKING:
 
 # ruff: noqa: F405
 __all__ = [
+    "CALIBRATORS",
     "Calibrator",
     "Candidate",
     "Confidences",

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401
 from tsmix._src.calibrators.calibrator import Calibrator, apply_calibrator, fit_calibrator
+from tsmix._src.calibrators.methods import METHODS as CALIBRATORS
 from tsmix._src.checks.examples import Confidences, Probabilities
 from tsmix._src.diagnosis.confusions import Confusion
 from tsmix._src.diagnosis.diagnose import Candidate, Diagnosis, diagnose

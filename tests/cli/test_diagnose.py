@@ -26,3 +26,13 @@ def test_diagnose_and_its_page_keep_class_names_as_text(run):
     drawn = base64.b64decode(re.findall('base64,([^"]+)', page)[1])
     texts = "".join(ElementTree.fromstring(drawn).itertext())
     assert all(name in texts for name in NAMES)
+
+
+def test_overlapping_classes_are_named(run):
+    logits, labels = simulate(0, signal=99)
+    labels = np.where(np.arange(len(labels)) % 3 | labels // 2, labels, labels ^ 1)
+    write(Path("x.csv"), per_class("logit_", 9 * logits, NAMES) | {"label": np.take(NAMES, labels)})
+    found = run("diagnose", "x.csv", "--json")
+    assert (
+        found["overlaps"] == [list(NAMES[:2])] and f"{NAMES[0]} and {NAMES[1]}." in found["reason"]
+    )

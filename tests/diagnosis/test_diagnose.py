@@ -3,7 +3,9 @@ import pytest
 from scipy import special
 
 import tsmix
+from tests.diagnosis import simulation
 from tests.support import reference
+from tests.support.calibrators import intervals
 from tests.support.models import ROWS, simulate
 
 
@@ -24,13 +26,72 @@ def test_each_verdict(options, verdict, method):
     assert (result.verdict, result.method) == (verdict, method), result.reason
 
 
-@pytest.mark.parametrize("rows", [150, ROWS])
-def test_it_seldom_asks_for_more_than_an_exact_temperature(rows):
-    verdicts = [
-        tsmix.diagnose(*simulate(seed, temperature=2, rows=rows)).verdict for seed in range(40)
-    ]
-    assert verdicts.count("needs_richer_calibrator") <= 2
-    assert verdicts.count("temperature_suffices") >= (39 if rows == ROWS else 15)
+def test_it_seldom_asks_for_more_than_an_exact_temperature():
+    verdicts = [tsmix.diagnose(*simulate(seed, temperature=2)).verdict for seed in range(10)]
+    assert verdicts.count("temperature_suffices") == 10
+
+
+def test_with_few_rows_a_class_it_raises_no_false_alarm_and_its_gains_are_those_of_fresh_rows():
+    """A small part of `python -m tests.diagnosis.simulation`."""
+    found = simulation.trials(classes=100, rows=500, count=4)
+    assert found.false_alarms == 0
+    assert max(found.optimism.values()) < 0.01
+
+
+def test_it_names_the_overlapping_pairs_of_the_papers_intervals():
+    logits, labels, _ = intervals(100, 2500)
+    result = tsmix.diagnose(
+        logits[:500], labels[:500], test_logits=logits[500:], test_labels=labels[500:]
+    )
+    assert (result.verdict, result.method) == ("needs_richer_calibrator", "overlap")
+    assert set(result.overlaps) <= {(x, x + 1) for x in range(0, 100, 2)}
+    assert len(result.overlaps) >= 48
+    assert "{} and {};".format(*result.overlaps[0]) in result.reason
+
+
+def test_a_class_bias_is_no_overlap():
+    assert tsmix.diagnose(*simulate(0, temperature=2, bias=2)).overlaps == ()
+
+
+def test_with_more_classes_than_rows_it_tries_the_methods_that_serve():
+    logits, labels = reference.predictions(0, rows=300, classes=5000)
+    result = tsmix.diagnose(logits, labels)
+    assert (
+        result.verdict in ("temperature_suffices", "too_few_rows") and "two rows" in result.reason
+    )
+    assert list(result.candidates) == ["raw", "temperature", "curve", "auto", "class_frequencies"]
+    assert result.candidates["raw"].gain.high < -1
+
+
+def test_a_mask_leaves_rows_out_and_weights_have_no_unit():
+    logits, labels = simulate(0, temperature=2)
+    padded = np.vstack([logits, np.full((9, 4), np.nan, np.float32)]), np.r_[labels, [-100] * 9]
+    # Counting class 0 five times is a change of prior, which no temperature makes up for.
+    weights = np.where(padded[1] == 0, 5, 1)
+    masked = tsmix.diagnose(*padded, mask=padded[1] >= 0, weights=weights)
+    scaled = tsmix.diagnose(logits, labels, weights=weights[:ROWS] / 1e6)
+    assert (masked.n, masked.method) == (scaled.n, scaled.method) == (ROWS, "temperature_bias")
+    raw = np.average(reference.losses(logits, labels), weights=weights[:ROWS])
+    assert masked.candidates["raw"].nll == pytest.approx(raw, rel=1e-5)
+    assert masked.candidates["vector"].nll == pytest.approx(scaled.candidates["vector"].nll, 1e-4)
+
+
+def test_a_table_of_counts_is_the_rows_that_it_counts():
+    logits, labels = np.float32(3 * np.eye(4).repeat(4, axis=0)), np.arange(16) % 4
+    counts = np.ravel([[200, 165, 5, 5], [165, 200, 5, 5], [5, 5, 200, 165], [5, 5, 165, 200]])
+    result = tsmix.diagnose(logits, labels, weights=counts)
+    assert (result.n, result.verdict) == (ROWS, "needs_richer_calibrator")
+    assert sorted(result.overlaps) == [(0, 1), (2, 3)]
+
+
+def test_a_true_class_of_probability_zero_needs_more_than_a_temperature():
+    logits, labels = simulate(0)
+    logits[range(5), labels[:5]] = -np.inf
+    result = tsmix.diagnose(logits, labels)
+    assert result.verdict == "needs_richer_calibrator" and "probability 0" in result.reason
+    assert (
+        np.isinf(result.candidates["temperature"].nll) and result.candidates[result.method].nll < 1
+    )
 
 
 def test_scores_and_confusions_are_those_of_the_test_rows():
@@ -52,8 +113,8 @@ def test_scores_and_confusions_are_those_of_the_test_rows():
 
 
 def test_cross_validation_does_not_reward_memorising():
-    result = tsmix.diagnose(*simulate(0, signal=0))
-    assert result.candidates["isotonic"].nll > result.candidates["class_frequencies"].nll
+    nlls = {x: y.nll for x, y in tsmix.diagnose(*simulate(0, signal=0)).candidates.items()}
+    assert min(nlls.values()) > np.log(4) - 0.002
 
 
 def test_bad_test_rows_are_named():

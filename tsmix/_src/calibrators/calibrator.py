@@ -1,24 +1,20 @@
 """One way to fit and to apply every calibrator."""
 
 import dataclasses
-import functools
-from typing import Literal, TypeAlias, get_args
+import warnings
 
 import jax
+import numpy as np
 
-from tsmix._src.calibrators import linear, per_class
-from tsmix._src.checks import arguments, validity
+from tsmix._src.calibrators import kernels
+from tsmix._src.calibrators.labels import effective_rows
+from tsmix._src.calibrators.methods import METHODS, find_method
+from tsmix._src.calibrators.record import Settings
+from tsmix._src.checks import arguments
 from tsmix._src.checks.arguments import ArrayLike
-from tsmix._src.checks.examples import Examples, as_scores, prepare
+from tsmix._src.checks.examples import as_scores, prepare
 from tsmix._src.checks.faults import checked
-from tsmix._src.status import FitStatus, first_status
-from tsmix._src.temperature import apply_temperature, fit_rows
-
-Method: TypeAlias = Literal[
-    "temperature", "temperature_bias", "vector", "matrix", "isotonic", "histogram"
-]
-METHODS = get_args(Method)
-_PER_CLASS = ("isotonic", "histogram")
+from tsmix._src.status import FitStatus
 
 
 @jax.tree_util.register_dataclass
@@ -30,78 +26,128 @@ class Calibrator:
       params: The fitted arrays by name, such as `"temperature"`.
       status: A `FitStatus` value.
       method: The name given to `fit_calibrator`.
-      num_classes: K.
+      num_classes: K; or None for a saved `TemperatureFit`, which serves any K.
     """
 
     params: dict[str, jax.Array]
     status: jax.Array
-    method: Method = dataclasses.field(metadata={"static": True})
-    num_classes: int = dataclasses.field(metadata={"static": True})
+    method: str = dataclasses.field(metadata={"static": True})
+    num_classes: int | None = dataclasses.field(metadata={"static": True})
 
     @property
     def converged(self) -> jax.Array:
         """Whether a finite optimum was found."""
         return self.status == FitStatus.CONVERGED
 
+    @property
+    def blend(self) -> dict[str, float]:
+        """What `"auto"` chose: each member's share of the probabilities, the largest first.
+
+        A name such as `"curve+vector"` is one method after another. For any other calibrator,
+        this is its own method with a share of 1.
+        """
+        blend = find_method(self.method).blend
+        return blend(self.params) if blend else {self.method: 1.0}
+
 
 def fit_calibrator(
     logits: ArrayLike,
     labels: ArrayLike,
     *,
-    method: Method = "temperature",
+    method: str = "temperature",
     mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     regularization: jax.typing.ArrayLike = 1.0,
     num_bins: int = 15,
 ) -> Calibrator:
-    """Fits a map from logits to calibrated logits, on held-out rows.
+    """Fits a map from logits to calibrated logits, on rows that the model was not trained on.
 
     Args:
       logits: `[..., K]`; `-inf` means probability zero.
       labels: Integers `[...]` or soft labels `[..., K]`.
-      method: `"temperature"`; `"temperature_bias"`, which adds a bias per class; `"vector"`, which
-        also adds a scale per class; `"matrix"` (Dirichlet calibration), which also adds a term per
-        pair of classes; `"isotonic"` regression; or `"histogram"` binning.
+      method: One of `CALIBRATORS`. If in doubt take `"auto"`, which blends the others by
+        cross-validation. `"temperature"` divides the logits by one number. `"curve"` bends all
+        log-probabilities alike, and keeps the predicted class. `"overlap"` learns which classes
+        share their mass. `"temperature_bias"` adds a bias per class, `"vector"` also a scale per
+        class, and `"matrix"` also a term per pair of classes. `"isotonic"` regression and
+        `"histogram"` binning give each class a free curve.
       mask: Booleans `[...]`; false leaves a row out.
       weights: Non-negative counts `[...]`; their sum sets how much the prior matters.
       regularization: Multiplies the method's prior; 0 removes it. `"temperature"` has none.
       num_bins: The equal-width bins of `"histogram"`.
 
-    >>> import jax, tsmix
-    >>> logits, labels = [[4.0, 0.0]] * 400, [0, 1, 1, 1] * 100
-    >>> calibrator = tsmix.fit_calibrator(logits, labels, method="temperature_bias")
-    >>> probs = jax.nn.softmax(tsmix.apply_calibrator(calibrator, [4.0, 0.0]))
-    >>> bool(calibrator.converged), round(float(probs[1]), 2)
-    (True, 0.75)
+    Returns:
+      The calibrator, for `apply_calibrator` and `save_calibrator`.
+
+    Raises:
+      ValueError: For a bad value or no example; with `"temperature"`, also for a true class of
+        probability zero. Under a trace the arrays are NaN instead, and the status `INVALID`.
+      TypeError: If `"auto"` is fitted under a trace. It runs on the host.
+
+    Warns:
+      UserWarning: If the weights are too small to be counts, so that the prior would swamp them.
+
+    Example:
+      >>> import jax, tsmix
+      >>> logits, labels = [[4.0, 0.0]] * 400, [0, 1, 1, 1] * 100
+      >>> calibrator = tsmix.fit_calibrator(logits, labels, method="temperature_bias")
+      >>> probs = jax.nn.softmax(tsmix.apply_calibrator(calibrator, [4.0, 0.0]))
+      >>> bool(calibrator.converged), round(float(probs[1]), 2)
+      (True, 0.75)
     """
     arguments.require_choice("method", method, METHODS)
-    arguments.require_int("num_bins", num_bins, 1)
+    record = find_method(method)
     strength = arguments.bounded_scalar("regularization", regularization, 0)
+    settings = Settings(strength, arguments.require_int("num_bins", num_bins, 1))
     examples = prepare(logits, labels, mask, weights)
-    calibrator = checked(
-        _fit(examples, strength, method, num_bins), examples, needs_support=method not in _PER_CLASS
-    )
-    if method == "isotonic" and arguments.is_concrete(calibrator.params["knots"]):
-        return dataclasses.replace(calibrator, params=per_class.trimmed(calibrator.params))
-    return calibrator
+    rows = kernels.weighted_rows(examples)
+    concrete = all(map(arguments.is_concrete, jax.tree.leaves((rows, settings))))
+    if record.from_folds is None:
+        params, status = kernels.fit(record, rows, settings)
+    elif concrete:
+        valid_rows = checked((rows, kernels.are_valid(rows, settings)), examples)
+        params, status = record.fit(valid_rows, settings)
+    else:
+        raise TypeError(
+            f"method={method!r} cross-validates on the host, and cannot be fitted under jit, "
+            "vmap or grad; fit it outside them, and apply_calibrator will work in all three"
+        )
+    checked((params, status != FitStatus.INVALID), examples, needs_support=record.needs_support)
+    if concrete and arguments.is_concrete(status):
+        params = record.compact(params)
+        if weights is not None and record.has_prior and strength > 0:
+            _warn_unless_counts(np.asarray(rows.weights, np.float64))
+    return Calibrator(params, status, method, examples.num_classes)
 
 
 def apply_calibrator(calibrator: Calibrator, logits: ArrayLike) -> jax.Array:
-    """The calibrated logits `[..., K]`. A row with a bad value becomes NaN.
+    """Calibrates logits. It works under `jit` and `vmap` with every method.
 
-    >>> import tsmix
-    >>> calibrator = tsmix.fit_calibrator([[4.0, 0.0]] * 4, [0, 0, 0, 1])
-    >>> round(float(tsmix.apply_calibrator(calibrator, [4.0, 0.0])[0]), 3)  # ln 3
-    1.099
+    Args:
+      calibrator: From `fit_calibrator` or `load_calibrator`.
+      logits: `[..., K]`; `-inf` means probability zero.
+
+    Returns:
+      The calibrated logits `[..., K]`, in float32 or wider. A row with a bad value becomes NaN.
+
+    Raises:
+      ValueError: If K is not the calibrator's.
+      TypeError: If `calibrator` is something else.
+
+    Example:
+      >>> import tsmix
+      >>> calibrator = tsmix.fit_calibrator([[4.0, 0.0]] * 4, [0, 0, 0, 1])
+      >>> round(float(tsmix.apply_calibrator(calibrator, [4.0, 0.0])[0]), 3)  # ln 3
+      1.099
     """
     require_calibrator(calibrator)
     _, scores = as_scores(logits)
-    if scores.shape[-1] != calibrator.num_classes:
+    if calibrator.num_classes not in (None, scores.shape[-1]):
         raise ValueError(
             f"logits has {scores.shape[-1]} classes, but the calibrator was fitted to "
             f"{calibrator.num_classes}"
         )
-    return _apply(calibrator, scores)
+    return kernels.apply(find_method(calibrator.method), calibrator.params, scores)
 
 
 def require_calibrator(calibrator: Calibrator) -> None:
@@ -113,34 +159,11 @@ def require_calibrator(calibrator: Calibrator) -> None:
         raise ValueError("calibrator is a stack of calibrators; use jax.vmap, or pick one")
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _fit(
-    examples: Examples, regularization: jax.Array, method: Method, num_bins: int
-) -> tuple[Calibrator, jax.Array]:
-    rows = examples.rows()
-    if method == "temperature":
-        fit = fit_rows(rows)
-        params, status = {"temperature": fit.temperature}, fit.status
-    elif method == "isotonic":
-        params, status = per_class.fit_isotonic(rows, regularization)
-    elif method == "histogram":
-        params, status = per_class.fit_histogram(rows, regularization, num_bins)
-    else:
-        params, status = linear.fit(method, rows, regularization)
-    allowed = (regularization == 0) | validity.is_positive(regularization)
-    status = first_status((~allowed, FitStatus.INVALID), default=status)
-    valid = status != FitStatus.INVALID
-    return Calibrator(validity.poison(params, valid), status, method, rows.num_classes), valid
-
-
-@jax.jit
-def _apply(calibrator: Calibrator, logits: jax.Array) -> jax.Array:
-    logits = arguments.widen(logits)
-    params = jax.tree.map(lambda leaf: leaf.astype(logits.dtype), calibrator.params)
-    if calibrator.method == "temperature":
-        calibrated = apply_temperature(logits, params["temperature"])
-    elif calibrator.method in _PER_CLASS:
-        calibrated = per_class.apply(params, logits)
-    else:
-        calibrated = linear.apply(params, logits)
-    return validity.poison(calibrated, validity.valid_logits(logits))
+def _warn_unless_counts(weights: np.ndarray) -> None:
+    total, rows = weights.sum(), np.count_nonzero(weights)
+    if total < effective_rows(weights) / 2:
+        warnings.warn(
+            f"weights are counts, and these {rows:,} rows count as only {total:.3g}, so the prior "
+            f"outweighs them; multiply the weights by {rows / total:.3g}, for a mean of 1",
+            stacklevel=3,
+        )

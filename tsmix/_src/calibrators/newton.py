@@ -1,4 +1,4 @@
-"""Minimises a smooth convex function of a pytree, by Newton steps from conjugate gradients."""
+"""Newton's method with a line search, for many parameters and for few."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,23 +10,85 @@ from jax.flatten_util import ravel_pytree
 from tsmix._src.rowwise import varying_like
 
 _MAX_STEPS, _MAX_CG_STEPS, _MAX_HALVINGS = 100, 100, 40
+_BFGS_TOLERANCE = 0.1
+_MAX_DENSE_STEP = 2.0  # the few parameters are logarithms
+
+Loss = Callable[[Any], jax.Array]
+Pair = Callable[[jax.Array], tuple[jax.Array, jax.Array]]
 
 
-def minimise(
-    objective: Callable[[Any], jax.Array], curvature: Callable[[Any], Any], start: Any
-) -> tuple[Any, jax.Array]:
-    """The minimiser, and whether it converged. `curvature` gives the Hessian's diagonal."""
+def minimise(objective: Loss, curvature: Callable[[Any], Any], start: Any) -> tuple[Any, jax.Array]:
+    """A convex function's minimiser, and whether it converged.
+
+    `curvature` gives the Hessian's diagonal, as a pytree like `start`.
+    """
     first, unravel = ravel_pytree(start)
     eps = float(jnp.finfo(first.dtype).eps)
 
     def loss(point: jax.Array) -> jax.Array:
         return objective(unravel(point))
 
-    def advance(state: tuple) -> tuple:
-        point, value, _, _, steps = state
+    def propose(point: jax.Array) -> tuple[jax.Array, jax.Array]:
         gradient, hessian_times = jax.linearize(jax.grad(loss), point)
         diagonal = ravel_pytree(curvature(unravel(point)))[0] + eps
         direction = _conjugate_gradients(lambda v: hessian_times(v) + eps * v, -gradient, diagonal)
+        return gradient, direction
+
+    point, converged = _descend(loss, propose, first)
+    return unravel(point), converged
+
+
+def minimise_dense(loss: Loss, derivatives: Pair, start: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """As `minimise`, for a vector. `derivatives` gives the gradient, and a Hessian that is >= 0."""
+
+    def propose(point: jax.Array) -> tuple[jax.Array, jax.Array]:
+        gradient, hessian = derivatives(point)
+        ridge = jnp.finfo(point.dtype).eps * (1 + 16 * jnp.diag(hessian))
+        direction = -jnp.linalg.solve(hessian + jnp.diag(ridge), gradient)
+        return gradient, direction / jnp.maximum(1, jnp.abs(direction).max() / _MAX_DENSE_STEP)
+
+    return _descend(loss, propose, start)
+
+
+def minimise_bfgs(loss: Loss, start: jax.Array, scales: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """As `minimise_dense`, for a loss that need not be convex. `scales` guesses 1 / curvature."""
+    eps = float(jnp.finfo(start.dtype).eps)
+
+    def advance(state: tuple) -> tuple:
+        point, value, gradient, inverse, step, _, steps = state
+        reached, new_gradient = jax.value_and_grad(loss)(point + step)
+        change = new_gradient - gradient
+        bend = step @ change
+        turn = jnp.eye(len(point), dtype=point.dtype) - jnp.outer(step, change) / bend
+        updated = turn @ inverse @ turn.T + jnp.outer(step, step) / bend
+        # Where the loss bends downwards, longer steps are safe.
+        inverse = jnp.where(bend > 0, updated, jnp.where(bend < 0, 1.5 * inverse, inverse))
+        better = (steps == 0) | (reached <= value + 8 * eps * jnp.abs(value))
+        point, value, gradient = (
+            jnp.where(better, new, old)
+            for new, old in ((point + step, point), (reached, value), (new_gradient, gradient))
+        )
+        direction = -inverse @ gradient
+        reach = jnp.where(better, _MAX_DENSE_STEP, jnp.abs(step).max() / 2)
+        step = direction / jnp.maximum(1, jnp.abs(direction).max() / reach)
+        return point, value, gradient, inverse, step, -(gradient @ direction), steps + 1
+
+    zero = jnp.zeros_like(start)
+    point, *_, left, _ = jax.lax.while_loop(
+        lambda state: (state[5] > _BFGS_TOLERANCE * eps) & (state[6] < _MAX_STEPS),
+        advance,
+        varying_like(scales, (start, zero[0], zero, jnp.diag(scales), zero, zero[0] + 1, 0)),
+    )
+    return point, left <= eps**0.75
+
+
+def _descend(loss: Loss, propose: Pair, start: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`propose` gives the gradient and a direction."""
+    eps = float(jnp.finfo(start.dtype).eps)
+
+    def advance(state: tuple) -> tuple:
+        point, value, _, _, steps = state
+        gradient, direction = propose(point)
         decrement = -jnp.sum(gradient * direction)  # twice the gain that is left
 
         def too_long(trial: tuple) -> jax.Array:
@@ -37,20 +99,20 @@ def minimise(
         def halve(trial: tuple) -> tuple:
             return trial[0] / 2, loss(point + trial[0] / 2 * direction)
 
-        size, reached = jax.lax.while_loop(
-            too_long, halve, (jnp.ones_like(value), loss(point + direction))
-        )
+        # From a failed step of 2, so that the loss is compiled here only once.
+        failed = varying_like(decrement, (jnp.full_like(value, 2), jnp.full_like(value, jnp.nan)))
+        size, reached = jax.lax.while_loop(too_long, halve, failed)
         stuck = ~(size > 2.0**-_MAX_HALVINGS) | jnp.isnan(reached)
         point = jnp.where(stuck, point, point + size * direction)
         return point, reached, decrement <= eps, stuck, steps + 1
 
-    value = loss(first)
+    value = loss(start)
     point, _, converged, _, _ = jax.lax.while_loop(
-        lambda state: ~state[2] & ~state[3] & (state[4] < _MAX_STEPS),
+        lambda state: ~state[2] & ~state[3] & (state[4] < _MAX_STEPS) & ~jnp.isnan(state[1]),
         advance,
-        varying_like(value, (first, value, jnp.array(False), jnp.array(False), jnp.int32(0))),
+        varying_like(value, (start, value, jnp.array(False), jnp.array(False), jnp.int32(0))),
     )
-    return unravel(point), converged
+    return point, converged
 
 
 def _conjugate_gradients(

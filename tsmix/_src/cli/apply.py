@@ -14,13 +14,13 @@ from scipy import special
 
 from tsmix._src.atomic import replacing
 from tsmix._src.blocks import row_blocks
+from tsmix._src.calibrators.methods import find_method
 from tsmix._src.cli import files
-from tsmix._src.cli.calibrate import calibrated, class_order
+from tsmix._src.cli.calibrate import calibrated, class_order, without_clip
 from tsmix._src.cli.fit import calibrator_facts
 from tsmix._src.cli.measure import measure
 from tsmix._src.console.progress import stage
 from tsmix._src.console.tables import Table
-from tsmix._src.diagnosis.verdict import LABELS
 from tsmix._src.io.calibrator_files import load_with_classes
 from tsmix._src.io.predictions.contents import PredictionFile, ReadOptions
 from tsmix._src.io.predictions.load import read
@@ -37,8 +37,9 @@ def run(flags: argparse.Namespace) -> None:
         files.require_output(flags, "out")
     elif flags.json:
         raise ValueError("--json and --out - would share standard output; write to a file")
-    options = files.read_options(flags)
     calibrator, classes = load_with_classes(flags.calibrator)
+    calibrator, clip = without_clip(calibrator, flags.clip)
+    options = dataclasses.replace(files.read_options(flags), clip=clip)
     with contextlib.ExitStack() as stack:
         with stage("Reading") as progress:
             sheet = stack.enter_context(open_sheet(flags.file, options, progress))
@@ -63,8 +64,8 @@ def run(flags: argparse.Namespace) -> None:
     if before is not None:
         report.append(before_and_after("On these rows", before, after, flags.bins))
     report.append(
-        f"Applied {LABELS[calibrator.method]} to {sheet.listing(data.columns, 2)}, and wrote "
-        f"{flags.out}. Everything else is as it was."
+        f"Applied {find_method(calibrator.method).label} to {sheet.listing(data.columns, 2)}, "
+        f"and wrote {flags.out}. Everything else is as it was."
     )
     facts = calibrator_facts(calibrator) | {"before": before} | files.reading_facts(data)
     show(flags, after | facts, report)
@@ -82,7 +83,7 @@ def _read(sheet: Sheet, options: ReadOptions, classes: list[str]) -> PredictionF
     return read(sheet, options, known=classes, labelled=False)
 
 
-def _class_order(classes: list[str] | None, size: int, data: PredictionFile) -> np.ndarray:
+def _class_order(classes: list[str] | None, size: int | None, data: PredictionFile) -> np.ndarray:
     """A calibrator fitted on a lone `prob_0` may list its classes as 1 and 0."""
     if classes == ["1", "0"] and data.classes is None:
         data = dataclasses.replace(data, classes=["0", "1"])

@@ -11,8 +11,9 @@ from tsmix._src.io.predictions.contents import PredictionFile
 from tsmix._src.io.predictions.labels import match
 
 
-def class_order(classes: list[str] | None, size: int, data: PredictionFile) -> np.ndarray:
+def class_order(classes: list[str] | None, size: int | None, data: PredictionFile) -> np.ndarray:
     """Where the file has each of another file's classes. Unnamed classes go by position."""
+    size = size or data.scores.shape[1]
     if data.scores.shape[1] != size:
         raise ValueError(f"it has {data.scores.shape[1]} classes, where {size} are expected")
     if classes is None or data.classes is None:
@@ -26,11 +27,19 @@ def class_order(classes: list[str] | None, size: int, data: PredictionFile) -> n
     return order
 
 
+def without_clip(calibrator: Calibrator, clip: float | None) -> tuple[Calibrator, float | None]:
+    """Hands a stored clip to the reader, which clipped the rows that it was fitted to."""
+    params = dict(calibrator.params)
+    if "clip" in params:
+        clip = max(clip or 0, float(str(params.pop("clip"))))
+    return dataclasses.replace(calibrator, params=params), clip
+
+
 def calibrated(calibrator: Calibrator, order: np.ndarray, data: PredictionFile) -> PredictionFile:
     """Takes over the memory of `data.scores`, and leaves logits there."""
     logits = data.scores.astype(np.promote_types(data.scores.dtype, np.float32), copy=False)
-    # The others were fitted in float32, and a tie at a knot or an edge must stay one.
-    wide = calibrator.method == "temperature"
+    # Arrays were fitted in float32, and a tie at a knot or an edge must stay one.
+    wide = not any(value.ndim for value in calibrator.params.values())
     with jax.enable_x64(wide):
         for rows in row_blocks(logits):
             block = data.logits(rows) if wide else data.float32_logits(rows)

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,8 +14,9 @@ from tsmix._src.cli.calibrate import class_order
 from tsmix._src.cli.measure import measure
 from tsmix._src.console.progress import stage
 from tsmix._src.console.tables import Table
+from tsmix._src.diagnosis.confusions import overlap_sentence
 from tsmix._src.diagnosis.diagnose import Diagnosis, diagnose
-from tsmix._src.diagnosis.verdict import LABELS
+from tsmix._src.diagnosis.held_out import BASELINE, label
 from tsmix._src.io.predictions.contents import PredictionFile
 from tsmix._src.io.predictions.source import display_name, naming
 from tsmix._src.metrics.intervals import Interval
@@ -28,13 +30,15 @@ def run(flags: argparse.Namespace) -> None:
     if flags.test is None and flags.test_labels is not None:
         raise ValueError("--test-labels needs --test")
     options = files.read_options(flags)
-    scored = data = files.read_labelled(flags.file, options)
+    scored = data = files.read_labelled(flags.file, options, allow_impossible=True)
     files.require_all_classes(flags.file, data)
     notes, facts = [files.reading_note(flags.file, data)], files.reading_facts(data)
     test: tuple[Any, Any] = None, None
     if flags.test is not None:
         scored = files.read_labelled(
-            flags.test, dataclasses.replace(options, labels=flags.test_labels)
+            flags.test,
+            dataclasses.replace(options, labels=flags.test_labels),
+            allow_impossible=True,
         )
         files.require_all_classes(flags.test, scored)
         with naming(flags.test):
@@ -45,14 +49,17 @@ def run(flags: argparse.Namespace) -> None:
     with stage("Comparing calibrators") as progress, naming(flags.file):
         result = diagnose(
             *data.for_fitting(),
+            weights=data.weights,
             test_logits=test[0],
             test_labels=test[1],
+            test_weights=None if flags.test is None else scored.weights,
             min_gain=flags.min_gain,
             num_bins=flags.bins,
             seed=flags.seed,
             on_progress=progress,
         )
     classes = data.classes or [str(x + flags.first_label) for x in range(data.scores.shape[1])]
+    result = dataclasses.replace(result, reason=_reason(result, classes))
     status = FitStatus(int(result.fit.status))
     temperature = f"The temperature is {float(result.fit.temperature):.5g}. {status.message}"
     details = [*_tables(result, classes, flags), temperature]
@@ -64,6 +71,13 @@ def run(flags: argparse.Namespace) -> None:
     if flags.json:
         facts = measure(scored, flags.bins).metrics | _facts(result, classes) | facts
     show(flags, facts, [*notes, *details, f"Verdict: {result.verdict}. {result.reason}"])
+
+
+def _reason(result: Diagnosis, classes: Sequence[str]) -> str:
+    """With the classes' names for their numbers, and the flag to use."""
+    numbered, named = (overlap_sentence(result.overlaps, x) for x in (range(len(classes)), classes))
+    advice = f" Use --method {result.method}." * (result.method not in (None, BASELINE))
+    return result.reason.removesuffix(numbered) + named + advice
 
 
 def _in_order(data: PredictionFile, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -78,9 +92,9 @@ def _tables(
         return []
     scores = [
         [
-            LABELS[name].removeprefix("the ").capitalize() + " *" * (not found.converged),
+            re.sub("^(the|an?) ", "", label(name)).capitalize() + " *" * (not found.converged),
             *map(figure, (found.accuracy, found.nll, found.brier, found.ece)),
-            "" if name == "temperature" else _with_interval(found.gain, 4),
+            "" if name == BASELINE else _with_interval(found.gain, 4),
         ]
         for name, found in result.candidates.items()
     ]
@@ -143,4 +157,5 @@ def _facts(result: Diagnosis, classes: Sequence[str]) -> dict[str, Any]:
             plain(pair) | {"predicted": classes[pair.predicted], "actual": classes[pair.actual]}
             for pair in result.confusions
         ],
+        "overlaps": [[classes[x] for x in pair] for pair in result.overlaps],
     }

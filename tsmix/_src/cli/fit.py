@@ -1,15 +1,17 @@
 """`tsmix fit`."""
 
 import argparse
+import dataclasses
+from typing import Any
 
 import numpy as np
 
 from tsmix._src.calibrators.calibrator import Calibrator, fit_calibrator
+from tsmix._src.calibrators.methods import find_method
 from tsmix._src.cli import files
 from tsmix._src.cli.calibrate import calibrated
 from tsmix._src.cli.measure import measure
 from tsmix._src.console.tables import Report
-from tsmix._src.diagnosis.verdict import LABELS
 from tsmix._src.io.calibrator_files import save_with_classes
 from tsmix._src.io.predictions.source import naming
 from tsmix._src.report.output import before_and_after, show
@@ -18,19 +20,29 @@ from tsmix._src.status import FitStatus, status_name
 
 def run(flags: argparse.Namespace) -> None:
     files.require_output(flags, "out")
-    data = files.read_labelled(flags.file, files.read_options(flags))
+    method = find_method(flags.method)
+    data = files.read_labelled(
+        flags.file, files.read_options(flags), allow_impossible=not method.needs_support
+    )
     files.require_all_classes(flags.file, data)
     with naming(flags.file):
-        calibrator = fit_calibrator(*data.for_fitting(), method=flags.method, num_bins=flags.bins)
+        calibrator = fit_calibrator(
+            *data.for_fitting(), method=method.name, weights=data.weights, num_bins=flags.bins
+        )
     before = measure(data, flags.bins).metrics
-    order = np.arange(calibrator.num_classes)
+    order = np.arange(data.scores.shape[1])
     after = measure(calibrated(calibrator, order, data), flags.bins).metrics
+    if flags.clip:
+        params: Any = calibrator.params | {"clip": np.float32(flags.clip)}
+        calibrator = dataclasses.replace(calibrator, params=params)
     save_with_classes(flags.out, calibrator, data.classes)
 
     facts = calibrator_facts(calibrator)
-    outcome = f"Fitted {LABELS[flags.method]}"
+    outcome = f"Fitted {method.label}"
     if facts["temperature"] is not None:
         outcome += f": T = {facts['temperature']:.5g}"
+    if method.blend is not None:
+        outcome += ": " + ", ".join(f"{x:.0%} {name}" for name, x in calibrator.blend.items())
     title = "On the fitted rows, which flatter a calibrator; tsmix diagnose uses held-out ones"
     report: Report = [
         files.reading_note(flags.file, data),
@@ -51,6 +63,7 @@ def calibrator_facts(calibrator: Calibrator) -> dict[str, object]:
     return {
         "method": calibrator.method,
         "temperature": None if temperature is None else float(temperature),
+        "blend": calibrator.blend,
         "status": status_name(status),
         "message": message,
     }

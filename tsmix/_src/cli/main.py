@@ -4,10 +4,9 @@ import importlib
 from collections.abc import Sequence
 
 from tsmix import __version__
+from tsmix._src.calibrators.methods import METHODS
 from tsmix._src.cli.input_flags import add_input
 from tsmix._src.console.command import Parser, number, run_command
-
-METHODS = ("temperature", "temperature_bias", "vector", "matrix", "isotonic", "histogram")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,7 +40,12 @@ def _parser() -> Parser:
     fit = command("fit", "fit a calibrator to held-out predictions")
     add_input(fit)
     fit.add_argument("--out", required=True, metavar="JSON", help="where to save the calibrator")
-    fit.add_argument("--method", choices=METHODS, default=METHODS[0], help="default: temperature")
+    fit.add_argument(
+        "--method",
+        choices=METHODS,
+        default=METHODS[0],
+        help="default: temperature; if in doubt, auto",
+    )
 
     apply = command("apply", "calibrate predictions, and keep the rest of their file")
     apply.add_argument("calibrator", metavar="CALIBRATOR", help="a file from tsmix fit")

@@ -1,6 +1,7 @@
 """A file's metrics and their intervals, in float64, a block of rows at a time."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -27,7 +28,7 @@ def measure(
         scores, confidence, outcome = _score_rows(data, weights, mode, tell)
         gaps = gap_moments(confidence, outcome, weights, num_bins)
         errors = table.calibration_errors({x: [m.weight, m.total] for x, m in gaps.items()})
-        metrics = dict.fromkeys(KEYS) | {"n": len(confidence)}
+        metrics: dict[str, Any] = dict.fromkeys(KEYS) | {"n": len(confidence)}
         metrics |= {key: max(float(moments.mean), 0.0) for key, moments in scores.items()}
         metrics |= {key: float(error) for key, error in errors.items()}
         if seed is None or (len(confidence) if weights is None else np.count_nonzero(weights)) < 2:

@@ -1,14 +1,20 @@
 """The mistakes that a model makes most, and how well one temperature foresees them."""
 
 import dataclasses
+import math
+from collections.abc import Sequence
 
 import jax
 import numpy as np
+from scipy import special
 
-from tsmix._src.metrics.error_bars import mean_interval, normal_quantile
+from tsmix._src.blocks import row_blocks
+from tsmix._src.checks.examples import Examples
+from tsmix._src.diagnosis.paired import difference_interval
 from tsmix._src.metrics.intervals import Interval
 
-_SHOWN = 6
+_SHOWN, _NAMED = 6, 3
+_EXCESS, _FALSE_ALARM = 1.5, 0.01
 
 
 @jax.tree_util.register_dataclass
@@ -33,28 +39,63 @@ class Confusion:
     gap: Interval
 
 
-def find_confusions(
-    logits: np.ndarray, tempered: np.ndarray, labels: np.ndarray
-) -> tuple[Confusion, ...]:
-    predicted, size = logits.argmax(axis=1), logits.shape[1]
-    rows, actual = (np.arange(len(labels)), labels) if labels.ndim == 1 else np.nonzero(labels)
-    masses = np.ones(len(rows)) if labels.ndim == 1 else labels[rows, actual]
-    wrong = predicted[rows] != actual
-    pairs, index = np.unique((predicted[rows] * size + actual)[wrong], return_inverse=True)
-    counts = np.bincount(index, masses[wrong])
+class Mistakes:
+    """Held-out rows by their predicted and their actual class, beside a temperature's forecasts."""
 
-    def describe(rank: int) -> Confusion:
-        guess, truth = divmod(int(pairs[rank]), size)
-        chosen = predicted == guess
+    def __init__(self, rows: Examples, tempered: np.ndarray) -> None:
+        self._rows, self._tempered = rows, tempered
+        self._norms = np.concatenate(
+            [special.logsumexp(tempered[x], 1) for x in row_blocks(tempered)]
+        )
+        self._predicted = predicted = rows.scores.argmax(axis=1)
+        labels, size = rows.labels, rows.num_classes
+        index, actual = (np.arange(len(labels)), labels) if labels.ndim == 1 else np.nonzero(labels)
+        masses = rows.weights[index] * (1 if labels.ndim == 1 else labels[index, actual])
+        wrong = predicted[index] != actual
+        pairs, which = np.unique((predicted[index] * size + actual)[wrong], return_inverse=True)
+        counts = np.bincount(which, masses[wrong])
+        order = np.argsort(-counts, kind="stable")
+        self._counts = {divmod(int(pairs[x]), size): float(counts[x]) for x in order}
+
+    def most_frequent(self) -> tuple[Confusion, ...]:
+        return tuple(self._describe(*pair) for pair in list(self._counts)[:_SHOWN])
+
+    def overlaps(self) -> tuple[tuple[int, int], ...]:
+        """The pairs that are confused both ways, more often than forecast and than by chance.
+
+        A class that is merely predicted too often is confused in one direction only.
+        """
+        size, chances = self._rows.num_classes, {}
+        for (first, second), count in self._counts.items():
+            counts = np.array([count, self._counts.get((second, first), 0)])
+            if first < second and counts.min() > 0 and counts.sum() > 2:
+                expected = np.array([self._expected(first, second), self._expected(second, first)])
+                if np.all(counts > _EXCESS * expected):  # then Poisson's tail
+                    chances[first, second] = special.gammainc(counts.sum(), expected.sum())
+        limit = _FALSE_ALARM / math.comb(size, 2)
+        return tuple(x for x in sorted(chances, key=chances.__getitem__) if chances[x] < limit)
+
+    def _forecasts(self, guess: int, truth: int) -> tuple[np.ndarray, np.ndarray]:
+        chosen = np.flatnonzero(self._predicted == guess)
+        return chosen, np.exp(self._tempered[chosen, truth] - self._norms[chosen])
+
+    def _expected(self, guess: int, truth: int) -> float:
+        chosen, forecasts = self._forecasts(guess, truth)
+        return float(self._rows.weights[chosen] @ forecasts)
+
+    def _describe(self, guess: int, truth: int) -> Confusion:
+        chosen, forecasts = self._forecasts(guess, truth)
+        labels, weights = self._rows.labels, self._rows.weights[chosen]
         outcomes = labels[chosen] == truth if labels.ndim == 1 else labels[chosen, truth]
-        forecasts = np.exp(tempered[chosen, truth] - np.logaddexp.reduce(tempered[chosen], axis=1))
-        gap = as_interval(outcomes - forecasts)
-        observed, forecast = float(outcomes.mean()), float(forecasts.mean())
-        return Confusion(guess, truth, float(counts[rank]), observed, forecast, gap)
-
-    return tuple(map(describe, np.argsort(-counts, kind="stable")[:_SHOWN]))
+        observed, forecast = (float(np.average(x, weights=weights)) for x in (outcomes, forecasts))
+        gap = difference_interval(outcomes, forecasts, weights)
+        return Confusion(guess, truth, self._counts[guess, truth], observed, forecast, gap)
 
 
-def as_interval(values: np.ndarray) -> Interval:
-    """The mean of per-row values, with its 95% interval."""
-    return Interval(*map(jax.numpy.asarray, mean_interval(values, normal_quantile(0.95))))
+def overlap_sentence(pairs: Sequence[tuple[int, int]], names: Sequence[object]) -> str:
+    """With a space before it; empty if there are no pairs."""
+    listed = [f"{names[first]} and {names[second]}" for first, second in pairs[:_NAMED]]
+    if rest := len(pairs[_NAMED:]):
+        listed.append(f"{rest:,} more pair{'s' * (rest > 1)}")
+    sentence = " These classes overlap more than a temperature can express: {}."
+    return sentence.format("; ".join(listed)) if pairs else ""

@@ -6,35 +6,22 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from tsmix._src.diagnosis.held_out import RICHER
-from tsmix._src.metrics.error_bars import mean_interval, normal_quantile
+from tsmix._src.diagnosis.held_out import BASELINE, FREQUENCIES, RAW, RICHER, label
+from tsmix._src.diagnosis.paired import mean_difference
 
 Verdict: TypeAlias = Literal[
     "calibrated", "temperature_suffices", "needs_richer_calibrator", "uninformative", "too_few_rows"
 ]
 Decision = tuple[Verdict, str | None, str]  # with the calibrator to use, and the reason
 
-MIN_ROWS, MIN_ROWS_PER_CLASS, MIN_MISTAKES = 100, 2, 10
+MIN_ROWS, MIN_MISTAKES = 100, 10
 _RELATIVE_GAIN = 0.05  # a nearly perfect model has less than min_gain to lose
 _FALSE_ALARM = 0.025
-LABELS = {
-    "raw": "the raw model",
-    "temperature": "temperature scaling",
-    "temperature_bias": "temperature with class biases",
-    "vector": "vector scaling",
-    "matrix": "matrix scaling",
-    "isotonic": "isotonic regression",
-    "histogram": "histogram binning",
-    "class_frequencies": "class frequencies",
-}
 
 
-def too_few(rows: int, num_classes: int, mistakes: float) -> Decision | None:
-    needed = max(MIN_ROWS, MIN_ROWS_PER_CLASS * num_classes)
-    if rows < needed:
-        cause = (
-            f"{rows:,} rows cannot tell calibrators apart; {num_classes:,} classes need {needed:,}"
-        )
+def too_few(rows: int, mistakes: float) -> Decision | None:
+    if rows < MIN_ROWS:
+        cause = f"{rows:,} rows cannot tell calibrators apart; it takes {MIN_ROWS}"
     elif mistakes < MIN_MISTAKES:
         cause = (
             f"A calibrator learns from mistakes, and {rows:,} rows hold {mistakes:.0f}; it takes "
@@ -45,13 +32,22 @@ def too_few(rows: int, num_classes: int, mistakes: float) -> Decision | None:
     return "too_few_rows", None, f"{cause}."
 
 
-def decide(losses: Mapping[str, np.ndarray], min_gain: float) -> Decision:
+def decide(losses: Mapping[str, np.ndarray], weights: np.ndarray, min_gain: float) -> Decision:
     """`losses` holds each candidate's held-out NLL, row by row."""
 
     def compare(rivals: Sequence[str], baseline: str) -> list[_Gain]:
-        return [_gain(losses, rival, baseline, len(rivals), min_gain) for rival in rivals]
+        level = 1 - 2 * _FALSE_ALARM / len(rivals)  # the best of several is luckier
+        threshold = min(min_gain, _RELATIVE_GAIN * mean(baseline))
+        found = (mean_difference(losses[baseline], losses[x], weights, level) for x in rivals)
+        return [
+            _Gain(rival, baseline, estimate, low, threshold)
+            for rival, (estimate, low, _) in zip(rivals, found, strict=True)
+        ]
 
-    signal = compare([name for name in losses if name != "class_frequencies"], "class_frequencies")
+    def mean(name: str) -> float:
+        return float(np.average(losses[name], weights=weights))
+
+    signal = compare([name for name in losses if name != FREQUENCIES], FREQUENCIES)
     if not any(gain.shown for gain in signal):
         best = max(signal, key=lambda gain: gain.estimate)
         return _undecided(best) or (
@@ -62,21 +58,21 @@ def decide(losses: Mapping[str, np.ndarray], min_gain: float) -> Decision:
             "instance with Mixup.",
         )
 
-    simple = min(("temperature", "raw"), key=lambda name: losses[name].mean())
+    simple = min((BASELINE, RAW), key=mean)
     richer = compare([name for name in RICHER if name in losses], simple)
     best = max(richer, key=lambda gain: gain.estimate)
     if shown := [gain for gain in richer if gain.shown]:
-        leader = max(shown, key=lambda gain: gain.estimate).rival
+        leader = min((gain.rival for gain in shown), key=mean)
         chosen = next(gain for gain in shown if not compare([leader], gain.rival)[0].shown)
-        reason = f"One temperature is not enough: {chosen}. Use --method {chosen.rival}."
+        reason = f"One temperature is not enough: {chosen}."
         return "needs_richer_calibrator", chosen.rival, reason
 
-    (tempered,) = compare(["temperature"], "raw")
+    (tempered,) = compare([BASELINE], RAW)
     rest = f"No richer calibrator adds the {best.threshold:.3f} nats that would matter."
     if undecided := _undecided(best) or _undecided(tempered):
         return undecided
     if tempered.shown:
-        return "temperature_suffices", "temperature", f"{tempered.sentence}. {rest}"
+        return "temperature_suffices", BASELINE, f"{tempered.sentence}. {rest}"
     reason = f"A temperature changes the held-out NLL by only {-tempered.estimate:+.3f}. {rest}"
     return "calibrated", None, reason
 
@@ -102,17 +98,10 @@ class _Gain:
         return str(self)[0].upper() + str(self)[1:]
 
     def __str__(self) -> str:
-        rival, baseline = LABELS[self.rival], LABELS[self.baseline]
+        rival, baseline = label(self.rival), label(self.baseline)
+        if np.isinf(self.estimate):
+            return f"{baseline} gives some true classes probability 0, and {rival} does not"
         return f"{rival} beats {baseline} by {self.estimate:.3f} nats of held-out NLL"
-
-
-def _gain(
-    losses: Mapping[str, np.ndarray], rival: str, baseline: str, num_rivals: int, min_gain: float
-) -> _Gain:
-    z = normal_quantile(1 - 2 * _FALSE_ALARM / num_rivals)  # the best of several is luckier
-    estimate, low, _ = mean_interval(losses[baseline] - losses[rival], z)
-    threshold = min(min_gain, _RELATIVE_GAIN * float(losses[baseline].mean()))
-    return _Gain(rival, baseline, estimate, low, threshold)
 
 
 def _undecided(gain: _Gain) -> Decision | None:

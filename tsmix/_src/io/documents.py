@@ -38,10 +38,6 @@ def read_json(
     return document
 
 
-def read_document(path: str | os.PathLike[str], what: str, newest: int) -> dict[str, Any]:
-    return read_json(path, newest=newest, what=what)
-
-
 def require_format(path: str | os.PathLike[str], document: Any, what: str, newest: int) -> None:
     version = document.get("format") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:

@@ -119,7 +119,8 @@ def _assign_bins(
         return edges, equal_width_index(confidence, num_bins)
     confidence = arguments.widen(confidence)
     if quantiles is None:
-        quantiles = sorted_quantiles(*jax.lax.sort((confidence, weights), num_keys=1), num_bins)
+        ordered, weights = jax.lax.sort((confidence, weights), num_keys=1)
+        quantiles = sorted_quantiles(ordered, weights, num_bins)
     index = jnp.searchsorted(quantiles, confidence, method="scan_unrolled")
     return jnp.pad(quantiles, 1, constant_values=(0, 1)), index.astype(jnp.int32)
 

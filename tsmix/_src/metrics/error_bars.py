@@ -23,15 +23,6 @@ def wilson(share: Any, count: Any, z: float) -> tuple[Any, Any]:
     return centre - reach, centre + reach
 
 
-def mean_interval(values: np.ndarray, z: float) -> tuple[float, float, float]:
-    """The mean, and the ends of its normal interval; NaN for a single value."""
-    mean = float(values.mean(dtype=np.float64))
-    with np.errstate(over="ignore", invalid="ignore"):
-        spread = float(values.std(dtype=np.float64, ddof=1)) if len(values) > 1 else np.nan
-    reach = z * spread / len(values) ** 0.5
-    return mean, mean - reach, mean + reach
-
-
 def normal_interval(moments: Moments, level: float) -> Ends:
     """Of a weighted mean. One infinite row makes the population's mean infinite too."""
     mean, rows = float(moments.mean), moments.rows

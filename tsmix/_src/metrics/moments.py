@@ -74,7 +74,7 @@ def gap_moments(
         rows = slice(start, start + size)
         shares = np.ones(len(outcome[rows])) if weights is None else weights[rows]
         columns = confidence[rows], outcome[rows].astype(float), shares
-        block = Forecasts(*(np.pad(column, (0, size - len(column))) for column in columns))
+        block = Forecasts._make(np.pad(column, (0, size - len(column))) for column in columns)
         sums = list(map(np.add, sums, jax.device_get(_block_moments(block, quantiles))))
     return {name: GapMoments(*part) for name, part in zip(PARTITIONS, sums, strict=True)}
 

@@ -202,7 +202,7 @@ def _bins(
 
 
 def _on_host(bins: ReliabilityBins) -> Any:
-    return ReliabilityBins(**{name: np.asarray(x, float) for name, x in vars(bins).items()})
+    return jax.tree.map(lambda leaf: np.asarray(leaf, float), bins)
 
 
 def _reflected_kernel(bandwidth: float) -> np.ndarray:

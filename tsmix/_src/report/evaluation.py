@@ -5,7 +5,7 @@ from typing import Any
 
 from tsmix._src.console.tables import Table
 from tsmix._src.io.predictions.contents import PredictionFile
-from tsmix._src.metrics.table import ERRORS, SCORES
+from tsmix._src.metrics.table import ERRORS, METRICS
 from tsmix._src.report.output import figure
 
 LEVEL = 0.95
@@ -30,7 +30,7 @@ def evaluation_report(
             f"{mode.replace('_', '-')}, " * (key in ERRORS)
             + metric.definition.format(bins=num_bins),
         )
-        for key, metric in {**SCORES, **ERRORS}.items()
+        for key, metric in sorted(METRICS.items(), key=lambda item: item[0] in ERRORS)
         if soft or key != "kl"
     ]
     header = "", "Value", f"{LEVEL:.0%} interval", "Definition"

@@ -13,10 +13,9 @@ from tsmix import __version__
 from tsmix._src.console.command import printable
 from tsmix._src.console.tables import Report, html_part
 from tsmix._src.diagnosis.diagnose import Diagnosis
-from tsmix._src.diagnosis.held_out import RICHER
-from tsmix._src.diagnosis.verdict import LABELS
+from tsmix._src.diagnosis.held_out import BASELINE, RAW, RICHER, label
 from tsmix._src.plots.colours import BLUE, RED
-from tsmix._src.plots.diagrams import draw_histogram, draw_reliability
+from tsmix._src.plots.diagrams import confidence_histogram, reliability_diagram
 
 _HEADLINES = {
     "calibrated": "The model is calibrated as it is",
@@ -81,16 +80,16 @@ def diagnosis_page(title: str, result: Diagnosis, classes: Sequence[str], report
 
 def _diagrams(result: Diagnosis) -> Figure:
     richer = min(set(RICHER) & set(result.candidates), key=lambda x: result.candidates[x].nll)
-    names = "raw", "temperature", next((x for x in RICHER if x == result.method), richer)
+    names = RAW, BASELINE, next((x for x in RICHER if x == result.method), richer)
     figure = Figure(figsize=(10, 5.4), layout="constrained")
     for name, (above, below) in zip(
         names, figure.subplots(2, 3, height_ratios=(2, 3)).T, strict=True
     ):
         found = result.candidates[name]
-        draw_histogram(found.bins, above, "top_label")
-        draw_reliability(found.bins, below, "top_label", 0.95)
+        confidence_histogram(found.bins, ax=above)
+        reliability_diagram(found.bins, ax=below)
         scores = f"NLL {found.nll:.3f}, Brier {found.brier:.3f}, ECE {found.ece:.3f}"
-        above.set_title(f"{LABELS[name].capitalize()}\n{scores}", size="medium")
+        above.set_title(f"{label(name).capitalize()}\n{scores}", size="medium")
     return figure
 
 
