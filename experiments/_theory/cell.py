@@ -9,14 +9,15 @@ import jax
 import numpy as np
 from scipy import special
 
-from experiments._study.protocols import Row, score_oracle
+from experiments._study.protocols import Row, expected_kl, score_oracle
 from experiments._study.runs import seed_key
-from tsmix import theory
+from tsmix import apply_calibrator, fit_calibrator, theory
 
 # The mixing set's C: about the size of a pair of classes, and less than the gap to the next.
 MAX_DISTANCE = 2.0
 SMOOTHING = 1e-4  # well within the 1/k that Definition 3.4 allows
 TEST_POINTS = 8192
+FITTED_PER_CLASS, MIN_FITTED = 20, 200
 # The optimum's cost is per pair of classes, and all pairs are alike, so it is scored on a few.
 OPTIMUM_PAIRS, OPTIMUM_POINTS = 4, 512
 SIMPLICES = {1: 2_000, 2: 15_000, 3: 250_000}
@@ -57,6 +58,10 @@ class Cell:
         return points, self.posterior(points).astype(np.float32)
 
     @functools.cached_property
+    def interpolator(self) -> Callable[[np.ndarray], np.ndarray]:
+        return theory.nearest_neighbor_interpolator(*self.train, num_classes=self.k)
+
+    @functools.cached_property
     def optimum(self) -> tuple[np.ndarray, theory.MixupOptimum]:
         """Points, and the Mixup optimum there."""
         count = OPTIMUM_POINTS * -(-self.k // (2 * OPTIMUM_PAIRS))
@@ -76,8 +81,7 @@ class Cell:
 
 def untrained_rows(cell: Cell) -> list[Row]:
     points, posterior = cell.test
-    interpolator = theory.nearest_neighbor_interpolator(*cell.train, num_classes=cell.k)
-    erm = oracle_row(interpolator(points), posterior) | {"regular": _regular(cell, interpolator)}
+    erm = oracle_row(cell.interpolator(points), posterior) | {"regular": _regular(cell)}
     entropy = np.log(np.count_nonzero(posterior, axis=1)).mean()  # of a posterior that is even
 
     points, optimum = cell.optimum
@@ -94,17 +98,26 @@ def untrained_rows(cell: Cell) -> list[Row]:
     ]
 
 
+def calibrated_rows(cell: Cell) -> list[Row]:
+    """Unlike the oracle temperature, the map sees only labels, of points of its own."""
+    points, labels = cell.sample("calibration", max(FITTED_PER_CLASS * cell.k, MIN_FITTED))
+    calibrator = fit_calibrator(cell.interpolator(points), labels, method="overlap")
+    points, posterior = cell.test
+    logits = np.asarray(apply_calibrator(calibrator, cell.interpolator(points)))
+    return [{"method": "erm_overlap", "kl": expected_kl(logits, posterior)}]
+
+
 def oracle_row(logits: np.ndarray, posterior: np.ndarray) -> Row:
     return {key.removeprefix("oracle_"): v for key, v in score_oracle(logits, posterior).items()}
 
 
-def _regular(cell: Cell, model: Callable[[np.ndarray], np.ndarray]) -> float:
+def _regular(cell: Cell) -> float:
     """Definition 3.2, with the radius of Theorem 4.5: a ball of volume k / 2N."""
     unit_ball = math.pi ** (cell.dim / 2) / math.gamma(cell.dim / 2 + 1)
     inputs, labels = (part[:_REGULARITY_POINTS] for part in cell.train)
     return theory.estimate_regularity(
         cell.key("regularity"),
-        model,
+        cell.interpolator,
         inputs,
         labels,
         radius=(2 * cell.per_class * unit_ball) ** (-1 / cell.dim),

@@ -11,11 +11,12 @@ from experiments._study.summary import spread
 NAMES = {
     "uniform": "Uniform",
     "erm_oracle": "ERM interpolator, oracle T",
+    "erm_overlap": "Its overlap map",
     "mixup_optimum": "Mixup optimum",
     "erm_trained": "Trained ERM, oracle T",
     "mixup_trained": "Trained Mixup, oracle T",
 }
-UNTRAINED = ("uniform", "erm_oracle", "mixup_optimum")
+UNTRAINED = ("uniform", "erm_oracle", "erm_overlap", "mixup_optimum")
 TRAINED = ("erm_trained", "mixup_trained")
 
 

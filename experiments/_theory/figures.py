@@ -7,16 +7,18 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from experiments._study.colours import BLUE, GREY, RED
 from experiments._study.outputs import Outputs
 from experiments._study.protocols import Row
+from experiments._theory.cell import FITTED_PER_CLASS
 from experiments._theory.curves import NAMES, TRAINED, UNTRAINED, Curve, curve
 from experiments._theory.report import caption, theory_report
 from tsmix import theory
-from tsmix._src.plots.colours import BLUE, GREY, RED
 
 _STYLES = {
     "uniform": (GREY, ":"),
     "erm_oracle": (RED, "o-"),
+    "erm_overlap": ("#1b7837", "o-"),
     "mixup_optimum": (BLUE, "o-"),
     "erm_trained": ("#ef8a62", "s--"),
     "mixup_trained": ("#67a9cf", "s--"),
@@ -28,11 +30,13 @@ def theory_outputs(results: Mapping[str, Any]) -> Outputs:
     figures = {
         "intervals": lambda: _intervals(config["alpha"][0]),
         "kl-against-k": lambda: _against_k(config, rows, config["alpha"], UNTRAINED),
+        "mended": lambda: _mended(config, rows),
         "kl-against-alpha": lambda: _against_alpha(config, rows),
     }
     if config["trained_k"]:
         near = [row for row in rows if row["k"] in config["trained_k"]]
-        alphas, methods = config["alpha"][:1], UNTRAINED + TRAINED
+        alphas = config["alpha"][:1]
+        methods = [method for method in UNTRAINED + TRAINED if method != "erm_overlap"]
         figures["trained"] = lambda: _against_k(config, near, alphas, methods)
     return Outputs(theory_report(config, rows), figures)
 
@@ -46,10 +50,26 @@ def _against_k(
         for method in methods:
             found = curve(rows, dim=dim, alpha=alpha, method=method)
             slope = "" if found.slope is None else f": slope {round(found.slope, 2) + 0:.2f}"
-            _draw(ax, found, method, slope)
+            _draw(ax, found, method, NAMES[method] + slope)
         ax.set_xscale("log", base=2)
         ax.xaxis.set_major_formatter("{x:g}")
         _finish(ax, f"{dim}-d, α = {alpha}", "Classes k (slopes are in ln k)")
+    return figure
+
+
+def _mended(config: Mapping[str, Any], rows: Sequence[Row]) -> Figure:
+    figure = Figure(figsize=(7, 3.1), layout="constrained")
+    ax, dim, alpha = figure.subplots(), config["dims"][0], config["alpha"][0]
+    for method, label in (
+        ("erm_oracle", "An interpolating model with the best temperature"),
+        ("erm_overlap", f"The same model with an overlap map ({FITTED_PER_CLASS} labels a class)"),
+        ("mixup_optimum", "Retrained with Mixup, at its optimum"),
+    ):
+        _draw(ax, curve(rows, dim=dim, alpha=alpha, method=method), method, label)
+    ax.set_xscale("log", base=2)
+    ax.xaxis.set_major_formatter("{x:g}")
+    _finish(ax, f"Classes that overlap in pairs ({dim}-d, α = {alpha})", "Classes k")
+    ax.set_ylabel("KL to the true posterior, nats")
     return figure
 
 
@@ -58,7 +78,9 @@ def _against_alpha(config: Mapping[str, Any], rows: Sequence[Row]) -> Figure:
     k = config["k"][-1]
     for dim, ax in zip(config["dims"], grid[0], strict=True):
         for method in UNTRAINED:
-            _draw(ax, curve(rows, against="alpha", dim=dim, k=k, method=method), method)
+            _draw(
+                ax, curve(rows, against="alpha", dim=dim, k=k, method=method), method, NAMES[method]
+            )
         _finish(ax, f"{dim}-d, k = {k}", "Separation α")
     return figure
 
@@ -70,9 +92,9 @@ def _panels(config: Mapping[str, Any], down: int) -> tuple[Figure, np.ndarray]:
     return figure, figure.subplots(down, across, sharex=True, sharey=True, squeeze=False)
 
 
-def _draw(ax: Axes, found: Curve, method: str, suffix: str = "") -> None:
+def _draw(ax: Axes, found: Curve, method: str, label: str) -> None:
     colour, style = _STYLES[method]
-    ax.plot(found.x, found.mean, style, color=colour, ms=3.5, label=NAMES[method] + suffix)
+    ax.plot(found.x, found.mean, style, color=colour, ms=3.5, label=label)
     ax.vlines(found.x, found.mean - found.std, found.mean + found.std, color=colour)
     ax.update_datalim([(found.x[0], 0), (found.x[0], 1.4 * found.mean.max())])  # for the legend
 

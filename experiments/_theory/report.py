@@ -8,6 +8,7 @@ import numpy as np
 from scipy import special
 
 from experiments._study.protocols import Row
+from experiments._theory.cell import FITTED_PER_CLASS, MIN_FITTED
 from experiments._theory.curves import NAMES, TRAINED, UNTRAINED, curve
 from tsmix._src.console.tables import Report, Table
 
@@ -25,7 +26,9 @@ def theory_report(config: Mapping[str, Any], rows: Sequence[Row]) -> Report:
         report.append(_trained_table(config, rows))
     return [
         *report,
-        f"{caption(config)} The slope is in ln k. The formula is the interpolator's KL at even k "
+        f"The overlap map is fitted to {FITTED_PER_CLASS} fresh labels a class, and to at least "
+        f"{MIN_FITTED}. {caption(config)} The slope is in ln k. "
+        "The formula is the interpolator's KL at even k "
         "with infinitely many points. Regular is the share of its training points that meet "
         "Definition 3.2; reached, the share of test points that a mixture gives. Interpolated is "
         "the share of points that meet Definition 3.1 (ERM) or 3.4 (Mixup).",

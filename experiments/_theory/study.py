@@ -9,8 +9,7 @@ from typing import Any
 
 from experiments._study import folder
 from experiments._study.protocols import Row
-from experiments._theory.cell import TEST_POINTS, Cell, untrained_rows
-from experiments._theory.curves import TRAINED
+from experiments._theory.cell import TEST_POINTS, Cell, calibrated_rows, untrained_rows
 from experiments._theory.figures import theory_outputs
 from experiments._theory.networks import trained_rows
 from tsmix._src.console.command import note
@@ -20,7 +19,13 @@ from tsmix._src.console.tables import print_report
 _MAX_K = 16_384  # the test logits are then half a gigabyte
 _MAX_TRAINED_K = 1024
 _WORKERS = 2  # a cell is mostly NumPy, which keeps one core busy
-_TRAINING_COST = 8  # in untrained cells, for the time left
+_TRAINED = "erm_trained"
+# The parts of a cell, by a method that each gives a row for; and their cost, for the time left.
+_PARTS = {
+    "erm_oracle": (untrained_rows, 1),
+    "erm_overlap": (calibrated_rows, 1),
+    _TRAINED: (trained_rows, 8),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,32 +53,37 @@ def run_theory_study(out: Path, grid: Grid) -> None:
         )
         config["seeds"] = max(grid.seeds, saved["config"]["seeds"])
         rows: list[Row] = saved.get("rows", [])
-        done = {(row["dim"], row["k"], row["alpha"], row["seed"]) for row in rows}
-        axes = itertools.product(grid.dims, grid.k, grid.alpha, range(grid.seeds))
-        # Whether each cell that is left trains networks.
-        pending = {
-            x: x[1] in grid.trained_k and x[2] == grid.alpha[0] for x in axes if x not in done
-        }
+        pending, finished = _pending(grid, rows)
         note(
-            f"{len(pending)} data sets to go, {len(done)} finished; networks are trained on "
-            f"{sum(pending.values())}.\nOutput: {out}"
+            f"{len(pending)} data sets to go, {finished} finished; networks are trained on "
+            f"{sum(_TRAINED in parts for parts in pending.values())}.\nOutput: {out}"
         )
-        work = len(pending) + _TRAINING_COST * sum(pending.values())
-        with meter(work) as progress, contextlib.ExitStack() as stack:
+        costs = [sum(_PARTS[part][1] for part in parts) for parts in pending.values()]
+        with meter(sum(costs)) as progress, contextlib.ExitStack() as stack:
             pool = ThreadPoolExecutor(_WORKERS)
             stack.callback(pool.shutdown, cancel_futures=True)
-            for new in pool.map(lambda x: _rows(Cell(grid.per_class, *x), pending[x]), pending):
+            made = pool.map(lambda x: _rows(Cell(grid.per_class, *x), pending[x]), pending)
+            for new, cost in zip(made, costs, strict=True):
                 rows += new
                 folder.write_results(out, config, rows)
                 title = "{dim}-d, k = {k}, α = {alpha}, seed {seed}".format(**new[0])
-                progress.advance(title, 1 + _TRAINING_COST * (new[-1]["method"] in TRAINED))
+                progress.advance(title, cost)
         outputs = theory_outputs({"config": config, "rows": rows})
         outputs.write(out)
     print_report(outputs.report)
     note(f"\nResults, tables and figures are in {out}")
 
 
-def _rows(cell: Cell, trains: bool) -> list[Row]:
-    return [
-        cell.keys | row for row in untrained_rows(cell) + (trained_rows(cell) if trains else [])
-    ]
+def _pending(grid: Grid, rows: list[Row]) -> tuple[dict[tuple, list[str]], int]:
+    """The parts that each unfinished cell lacks, and the number of finished cells."""
+    done = {(row["dim"], row["k"], row["alpha"], row["seed"], row["method"]) for row in rows}
+    lacking = {}
+    for cell in itertools.product(grid.dims, grid.k, grid.alpha, range(grid.seeds)):
+        trains = cell[1] in grid.trained_k and cell[2] == grid.alpha[0]
+        lacking[cell] = [x for x in _PARTS if (*cell, x) not in done and (trains or x != _TRAINED)]
+    pending = {cell: parts for cell, parts in lacking.items() if parts}
+    return pending, len(lacking) - len(pending)
+
+
+def _rows(cell: Cell, parts: list[str]) -> list[Row]:
+    return [cell.keys | row for part in parts for row in _PARTS[part][0](cell)]

@@ -28,6 +28,7 @@ def test_the_known_answer_is_measured(finished):
     assert known_answer(np.array([4, 32]), 0.25) == pytest.approx([0.554, 1.429], abs=5e-4)
     assert [kl["erm_oracle", k] for k in (4, 32)] == pytest.approx([0.554, 1.429], abs=0.04)
     assert kl["uniform", 32] == pytest.approx(np.log(32) - 0.75 * np.log(2), abs=0.02)
+    assert max(kl["erm_overlap", k] for k in (4, 32)) < 0.2
     assert kl["mixup_trained", 4] < kl["erm_trained", 4] < kl["uniform", 4]
 
 
@@ -35,7 +36,7 @@ def test_outputs(finished):
     folder, run = finished
     assert all({"dim", "k", "alpha", "seed", "method", "kl"} <= set(row) for row in rows_of(folder))
     assert next(x for x in rows_of(folder) if x["method"] == "erm_trained")["interpolated"] >= 0.99
-    assert len(list(folder.glob("figures/*.png"))) == 4
+    assert len(list(folder.glob("figures/*.png"))) == 5
     assert max(map(len, run.stdout.splitlines())) <= 100 and "Slope" in run.stdout
 
 
@@ -45,6 +46,15 @@ def test_only_erm_grows_with_k(dim):
         [row["kl"] for row in untrained_rows(Cell(100, dim, k, 0.25, 0))] for k in (32, 1024)
     )
     assert many[0] - few[0] > 1 and abs(many[1] - few[1]) < 0.06
+
+
+def test_a_folder_without_the_overlap_map_gains_only_that(finished, python, tmp_path):
+    out = shutil.copytree(finished[0], tmp_path / "out")
+    results = json.loads((out / "results.json").read_text())
+    results["rows"] = [row for row in results["rows"] if row["method"] != "erm_overlap"]
+    (out / "results.json").write_text(json.dumps(results))
+    assert "trained on 0" in python("-m", "experiments.theory", *FLAGS, "--out", out).stderr
+    assert sorted(rows_of(out), key=str) == sorted(rows_of(finished[0]), key=str)
 
 
 def test_a_rerun_skips_and_another_grid_is_refused(finished, tmp_path, capsys):

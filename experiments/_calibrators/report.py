@@ -1,0 +1,115 @@
+"""The tables and the plot of the comparison of calibrators."""
+
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from experiments._study.colours import BLUE, GREY, RED
+from experiments._study.outputs import Outputs
+from tsmix._src.console.command import printable
+from tsmix._src.console.tables import Report, Table
+
+BASELINE, OURS, RIVAL = "temperature", "auto", "probmetrics-sms"
+_IN_DETAIL = (BASELINE, "curve", "overlap", OURS, RIVAL)
+_TIE = 1e-6
+
+
+class Cells:
+    """A cell is one file at one size. A refusal counts as an infinite loss."""
+
+    def __init__(self, results: Mapping[str, Any]) -> None:
+        self.methods: list[str] = results["config"]["methods"]
+        self._rows = {(x["file"], x["fit_rows"], x["method"]): x for x in results["rows"]}
+        self.keys = list(dict.fromkeys(key[:2] for key in self._rows))
+
+    def of(self, method: str, key: str = "nll") -> np.ndarray:
+        values = (self._rows[*cell, method][key] for cell in self.keys)
+        return np.array([np.inf if value is None else value for value in values])
+
+    def change(self, method: str, baseline: str = BASELINE, key: str = "nll") -> np.ndarray:
+        """In the cells where the baseline is finite."""
+        own, other = self.of(method, key), self.of(baseline, key)
+        return own[np.isfinite(other)] - other[np.isfinite(other)]
+
+    def wins(self, method: str, rival: str) -> int:
+        return int(np.sum(self.of(method) < self.of(rival) - _TIE))
+
+
+def comparison_outputs(results: Mapping[str, Any]) -> Outputs:
+    cells = Cells(results)
+    refusals = {x["method"]: x for x in results["rows"] if "refused" in x}
+    report: Report = [
+        summary_table(cells),
+        _win_table(cells),
+        detail_table(cells),
+        "A cell is one file at one number of fitting rows, scored on rows that no fit saw. Changes "
+        "are means over the cells where a temperature's figure is finite. The time is the median "
+        "of a compiled fit. n/a stands for an infinite loss or a refusal.",
+        *(f"{name} refused {x['file']}: {x['refused']}." for name, x in refusals.items()),
+    ]
+    return Outputs(report, {"nll": lambda: _plot(cells)})
+
+
+def summary_table(cells: Cells) -> Table:
+    def line(method: str) -> list[str]:
+        changes = [cells.change(method, key=key) for key in ("nll", "brier", "ece")]
+        means = [_shown(x.mean() if x.size else np.inf, "+.4f") for x in changes]
+        worst = _shown(changes[0].max() if changes[0].size else np.inf, "+.4f")
+        seconds = _shown(np.median(cells.of(method, "seconds")), ".3f")
+        return [method, means[0], worst, *means[1:], seconds]
+
+    header = "", "NLL", "NLL, worst cell", "Brier", "ECE", "Seconds"
+    title = f"Change from a temperature, over {len(cells.keys)} cells"
+    return Table(title, header, list(map(line, cells.methods)))
+
+
+def detail_table(cells: Cells) -> Table:
+    shown = [x for x in cells.methods if x in _IN_DETAIL or len(cells.methods) <= len(_IN_DETAIL)]
+    columns = [cells.of(method) for method in shown]
+    body = [
+        [_name(file), f"{size:,}", *(_shown(column[index], ".4f") for column in columns)]
+        for index, (file, size) in enumerate(cells.keys)
+    ]
+    return Table("NLL on fresh rows", ["", "Fitted to", *shown], body)
+
+
+def _win_table(cells: Cells) -> Table:
+    methods = cells.methods
+    body = [
+        [f"{number}. {method}", *(str(cells.wins(method, x)) * (x != method) for x in methods)]
+        for number, method in enumerate(methods, 1)
+    ]
+    title = (
+        f"Cells of {len(cells.keys)} in which the row's method has a lower NLL than the column's"
+    )
+    return Table(title, ["", *(str(n + 1) for n in range(len(methods)))], body)
+
+
+def _plot(cells: Cells) -> Figure:
+    methods = [method for method in cells.methods if method != BASELINE][::-1]
+    figure = Figure(figsize=(8, 1.4 + 0.32 * len(methods)), layout="constrained")
+    ax = figure.subplots()
+    ax.axvline(0, color=GREY, lw=1)
+    labels = []
+    for height, method in enumerate(methods):
+        change = cells.change(method)
+        finite = change[np.isfinite(change)]
+        colour = RED if "-" in method else BLUE
+        ax.plot(finite, np.full(len(finite), height), "o", color=colour, alpha=0.45, ms=5)
+        labels.append(method + f" ({len(change) - len(finite)} n/a)" * (len(finite) < len(change)))
+    ax.set_xscale("symlog", linthresh=0.01)
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.set_yticks(range(len(methods)), labels)
+    ax.set_xlabel("Change in NLL from a temperature, nats; lower is better. A dot is a cell.")
+    return figure
+
+
+def _name(file: str) -> str:
+    return printable(file.removesuffix(PurePosixPath(file).suffix))
+
+
+def _shown(value: float, style: str) -> str:
+    return format(value, style) if np.isfinite(value) else "n/a"
