@@ -15,6 +15,7 @@ from PIL import Image, PngImagePlugin
 from docs._manual.figures import label_noise_figure, table_2_figure
 from docs._manual.scores import DATASETS, LONG_RUN, Results
 from docs._manual.tables import tables
+from experiments._calibrators.report import comparison_outputs
 from experiments._gap.report import gap_outputs
 from experiments._study.folder import read_results
 from experiments._study.outputs import DPI
@@ -29,8 +30,9 @@ _OUTPUTS = {
     "benchmarks": study_outputs,
     "logit_gap": gap_outputs,
     "theory": theory_outputs,
+    "calibrators": comparison_outputs,
 }
-_NEEDED = ("gaussian", LONG_RUN, "theory", *DATASETS)
+_NEEDED = ("gaussian", LONG_RUN, "theory", "calibrators", "calibrators-own-models", *DATASETS)
 _PLACE = re.compile(r"(?s)<!-- table: ([\w-]+) -->\n.*?<!-- end -->")
 # Pixels change with matplotlib's version, so a figure instead records what it was drawn from.
 _DIGEST = "results-sha256"

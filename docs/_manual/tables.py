@@ -24,6 +24,7 @@ from docs._manual.scores import (
     setting_label,
     sources,
 )
+from experiments._calibrators.report import Cells, detail_table, summary_table
 from experiments._study.reports import gaussian_caption
 from experiments._study.summary import Line
 from experiments._theory.curves import curve
@@ -46,6 +47,8 @@ def tables(results: Results) -> dict[str, Report]:
         "differences": [_differences(results)],
         "converged": [_converged(results)],
         "calibration-labels": [_calibration_labels(results)],
+        "calibrators": [summary_table(Cells(results["calibrators"]))],
+        "own-models": [detail_table(Cells(results["calibrators-own-models"]))],
         "known-answer": [_known_answer(results)],
     }
 
@@ -192,13 +195,18 @@ def _calibration_labels(results: Results) -> Table:
 
 
 def _known_answer(results: Results) -> Table:
-    erm, mixup = (
+    erm, mended, mixup = (
         curve(results["theory"]["rows"], dim=1, alpha=0.25, method=method)
-        for method in ("erm_oracle", "mixup_optimum")
+        for method in ("erm_oracle", "erm_overlap", "mixup_optimum")
     )
     formula = dataclasses.replace(erm, mean=known_answer(erm.x, 0.25), std=0 * erm.std)
     shown = np.flatnonzero(np.isin(erm.x, (4, 32, 1024))).tolist()
-    curves = {"ERM interpolator, oracle T": erm, "Its formula": formula, "Mixup optimum": mixup}
+    curves = {
+        "ERM interpolator, oracle T": erm,
+        "Its formula": formula,
+        "With an overlap map": mended,
+        "Mixup optimum": mixup,
+    }
     body = [[name, *map(found.cell, shown)] for name, found in curves.items()]
     return Table(
         "Expected KL on the line, α = 0.25", ["", *(f"k = {k}" for k in erm.x[shown])], body

@@ -34,6 +34,12 @@ def test_the_flax_guide():
     assert abs(norm.var[...] / dense(names["x"][names["train"]]).var(0) - 1).max() < 1e-3
 
 
+def test_the_calibrators_page():
+    exec(blocks("docs/calibrators.md", "python"), names := {})
+    guess = int(names["guesses"][0])
+    assert float(names["probs"][0, guess ^ 1]) == pytest.approx(1 / 3, abs=0.1)
+
+
 def test_the_readmes_python():
     exec(blocks("README.md", "python"), names := {})
     assert float(names["fit"].temperature) == pytest.approx(2.5, abs=0.15)
