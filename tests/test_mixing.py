@@ -156,3 +156,63 @@ def test_masked_rows_get_no_gradient_and_spoil_none(key, differentiate):
 
 def test_an_empty_batch_has_no_loss(key):
     assert tsmix.mixup_loss(key, lambda x: x, np.zeros((0, 2)), [], num_classes=2, d=0) == 0
+
+
+def test_the_weights_have_their_gradient_in_alpha_at_one(key):
+    def variance(alpha):
+        return tsmix.sample_simplex(key, 2, (20_000,), alpha=alpha).var()
+
+    # Var = 2 / (9 (3 alpha + 1)).
+    assert_allclose(jax.jit(jax.grad(variance))(1.0), -2 / 3 / 16, rtol=0.03)
+
+
+def test_a_key_draws_what_it_did_in_the_first_release(key):
+    expected = [[0.176382, 0.0, 0.823618], [0.0, 1.0, 0.0], [0.823618, 0.0, 0.176382]]
+    assert_allclose(with_traced_alpha(key, 1.0)[0], expected, atol=1e-6)
+
+
+def tagged(rows=6, length=3):
+    logits, labels = reference.predictions(0, rows=rows * length)
+    return logits.reshape(rows, length, 4), labels.reshape(rows, length)
+
+
+def test_labels_of_tokens_mix_with_their_rows(key):
+    x, y = tagged()
+    kept = np.arange(6) != 2
+    matrix, _ = mixing_matrix(key, 6, d=2, mask=kept)
+    expected = [np.einsum("ij,jtk->itk", matrix, values)[kept] for values in (x, np.eye(4)[y])]
+    options = {"num_classes": 4, "d": 2, "mask": kept}
+    for labels in (y, np.eye(4)[y]):
+        for ours, wanted in zip(tsmix.mixup(key, x, labels, **options), expected, strict=True):
+            assert_allclose(np.asarray(ours)[kept], wanted, atol=1e-6)
+    loss = jax.jit(lambda: tsmix.mixup_loss(key, lambda x: x, x, y, **options))()
+    assert_allclose(loss, reference.nll(*(x.reshape(-1, 4) for x in expected)), rtol=1e-5)
+
+
+def test_a_token_keeps_the_share_of_a_masked_partner(key):
+    x, y = tagged()
+    kept = np.arange(3) < np.array([3, 1, 0, 2, 3, 1])[:, None]
+    shares = np.asarray(mixing_matrix(key, 6, d=2, mask=kept.any(1))[0])[:, :, None] * kept
+    shares += np.eye(6)[:, :, None] * (1 - shares.sum(1, keepdims=True))
+    mixed = [np.einsum("ijt,jtk->itk", shares, values)[kept] for values in (x, np.eye(4)[y])]
+    expected = reference.nll(x[kept], y[kept]) + reference.nll(*mixed)
+    x[~kept], y[~kept] = np.nan, -100
+
+    def loss(x):
+        return tsmix.mixup_loss(
+            key, lambda x: x, x, y, num_classes=4, d=2, mask=kept, regmixup=True
+        )
+
+    value, gradient = jax.device_get(jax.jit(jax.value_and_grad(loss))(x))
+    assert_allclose(value, expected, rtol=1e-5)
+    assert_array_equal(gradient.any(-1), kept)
+
+
+def test_labels_and_masks_that_could_be_misread(key):
+    x, y = tagged(length=4)
+    with pytest.raises(ValueError, match="one_hot"):
+        jax.eval_shape(lambda: tsmix.mixup_loss(key, lambda x: x, x, y, num_classes=4))
+    with pytest.raises(ValueError, match=r"labels of shape \(6, 1\)"):
+        tsmix.mixup(key, x, y[:, :1], num_classes=4)
+    with pytest.raises(ValueError, match="inputs that begin with those axes"):
+        tsmix.mixup(key, x, y[:, :2], num_classes=4, mask=np.ones((6, 2), bool))

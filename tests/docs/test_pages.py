@@ -5,6 +5,8 @@ import shlex
 import shutil
 from pathlib import Path
 
+import chex
+import jax
 import pytest
 
 import tsmix
@@ -32,6 +34,19 @@ def test_the_flax_guide():
     assert (stale / fresh).mean() < 0.6
     dense, norm = names["net"].layers[:2]
     assert abs(norm.var[...] / dense(names["x"][names["train"]]).var(0) - 1).max() < 1e-3
+
+    assert names["tagging"] < 0.7  # from ln 3
+    state = names["variables"], names["opt_state"]
+    expected, _ = names["step"](*state, jax.random.key(6), *names["batch"])
+    # Batch norm cancels the first bias, whose gradient is rounding that Adam magnifies.
+    for variables in (expected, names["sharded_variables"]):
+        del variables["params"]["Dense_0"]["bias"]
+    chex.assert_trees_all_close(names["sharded_variables"], expected, atol=1e-5)
+
+
+def test_the_export_example(capsys):
+    exec(blocks("docs/scale.md", "python"), {})
+    assert capsys.readouterr().out == "0.25 0.5\n"
 
 
 def test_the_calibrators_page():

@@ -232,3 +232,9 @@ def test_unmixed_tokens_stay_integers():
     state = training.TrainState.create({"params": jnp.zeros((2, 2))}, SGD)
     state, _ = step(state, (np.arange(2), np.arange(2)), jax.random.key(0))
     assert_allclose(state.variables["params"], 0.05 * (np.eye(2) - 0.5), rtol=1e-6)
+
+
+def test_a_label_for_each_token_is_a_row_of_its_own():
+    x, y = blobs(21)
+    tokens = linear_step((x.reshape(7, 3, 5), y.reshape(7, 3)), d=0)
+    chex.assert_trees_all_close(tokens, linear_step(d=0), rtol=1e-5)

@@ -59,27 +59,40 @@ def fit_temperature(
       mask: Booleans `[...]`; false leaves a row out.
       weights: Non-negative `[...]`; a weight of 2 counts as a repeated row.
 
+    Returns:
+      A `TemperatureFit`.
+
     Raises:
       ValueError: For a bad value, a true class of probability zero, or no example. Under a trace
         the temperature is NaN instead, and the status `INVALID`.
 
-    >>> import tsmix
-    >>> fit = tsmix.fit_temperature([[4.0, 0.0]] * 4, [0, 0, 0, 1])
-    >>> round(float(fit.temperature), 3), bool(fit.converged)  # 4 / ln 3
-    (3.641, True)
+    Example:
+      >>> import tsmix
+      >>> fit = tsmix.fit_temperature([[4.0, 0.0]] * 4, [0, 0, 0, 1])
+      >>> round(float(fit.temperature), 3), bool(fit.converged)  # 4 / ln 3
+      (3.641, True)
     """
     examples = prepare(logits, labels, mask, weights)
     return checked(_fit_temperature(examples), examples, needs_support=True)
 
 
 def apply_temperature(logits: ArrayLike, temperature: jax.typing.ArrayLike) -> jax.Array:
-    """The logits divided by a scalar temperature, in float32 or wider.
+    """Divides logits by a temperature.
 
-    A temperature that is not positive and finite raises if concrete, and gives NaN if traced.
+    Args:
+      logits: `[..., K]`.
+      temperature: A scalar.
 
-    >>> import tsmix
-    >>> tsmix.apply_temperature([1.0, 3.0], 2.0).tolist()
-    [0.5, 1.5]
+    Returns:
+      The quotient, in float32 or wider.
+
+    Raises:
+      ValueError: If the temperature is not positive and finite. A traced one gives NaN instead.
+
+    Example:
+      >>> import tsmix
+      >>> tsmix.apply_temperature([1.0, 3.0], 2.0).tolist()
+      [0.5, 1.5]
     """
     return _apply_temperature(
         as_scores(logits)[1], arguments.positive_scalar("temperature", temperature)

@@ -113,6 +113,7 @@ def _adapt_layer(
 
     if layer.axis_name != forward.axis_name:
         # A twin on the same variables, whose call comes back here.
+        assert layer.scope is not None
         twin = layer.clone(parent=layer.scope.rewound(), axis_name=forward.axis_name)
         return twin(*args, **kwargs)
     if isinstance(layer, ExamplesLastBatchNorm):

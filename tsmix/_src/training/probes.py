@@ -59,7 +59,7 @@ def _probe_optimizer(
         # Some optimisers subtract the point that they began at: were it near, rounding would rule.
         state, done, rows = optimizer.init(jax.tree.map(jnp.zeros_like, point)), 0, []
         for count, *scales in trials:
-            numbers = np.int32([done, count]), np.float32(scales)
+            numbers = np.array([done, count], np.int32), np.array(scales, np.float32)
             state, row = _update(optimizer, state, (point, common, changing), *numbers)
             done = count + 1
             rows.append(row)
@@ -105,7 +105,7 @@ def probe_objective(objective: Objective, key: jax.Array, inputs: Any, num_class
 
     def random_sum(tree: Any) -> float:
         leaves = [np.asarray(x, np.float32).ravel() for x in jax.tree.leaves(tree)]
-        return sum(x @ np.resize(weights, len(x)) for x in leaves)
+        return sum(float(x @ np.resize(weights, len(x))) for x in leaves)
 
     for trial in range(_TRIALS):
         labels = random.permutation(np.arange(trial * count, (trial + 1) * count) % num_classes)
