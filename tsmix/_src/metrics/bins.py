@@ -130,8 +130,9 @@ def sorted_quantiles(ordered: jax.Array, weights: jax.Array, num_bins: int) -> j
     reached = jnp.cumsum(weights)
     levels = quantile_levels(num_bins, 4 * float(jnp.finfo(reached.dtype).eps))
     targets = jnp.asarray(levels, reached.dtype) * reached[-1]
-    method = "compare_all" if jax.export.is_symbolic_dim(reached.size) else "scan"
-    return ordered[jnp.searchsorted(reached, targets, method=method)]
+    if jax.export.is_symbolic_dim(reached.size):  # which `searchsorted` refuses
+        return ordered[(reached[None] < targets[:, None]).sum(1)]
+    return ordered[jnp.searchsorted(reached, targets)]
 
 
 def quantile_levels(num_bins: int, slack: float) -> np.ndarray:
