@@ -33,6 +33,7 @@ def make_batch(rows):
         "mask": random.random(rows) < 0.8,
         "weights": np.float32(random.integers(1, 4, rows)),
         "probs": np.float32(reference.softmax(logits)),
+        "rivals": logits / 2,
         "partners": random.integers(0, rows, (rows, 4), np.int32),
     }
 
@@ -60,6 +61,13 @@ def mixup_loss(inputs, labels, mask):
     return tsmix.mixup_loss(key(), jnp.sin, inputs, labels, num_classes=4, mask=mask, regmixup=True)
 
 
+@functools.cache
+def calibrator():
+    with jax.ensure_compile_time_eval():
+        fit = tsmix.fit_calibrator(BATCH["logits"], BATCH["labels"], method="temperature")
+    return jax.device_get(fit)
+
+
 def nearest(b):
     return theory.nearest_neighbor_interpolator(b.logits, b.labels, num_classes=4)
 
@@ -75,6 +83,8 @@ def drawn(diagram):
 # Each is a call on the batch. These give a result for each row.
 ROWWISE = {
     tsmix.as_rows: lambda b: tsmix.as_rows(b.logits, b.labels, ignore_label=0),
+    # One calibrator stands for all here; tests/calibrators has the others.
+    tsmix.apply_calibrator: lambda b: tsmix.apply_calibrator(calibrator(), b.logits),
     tsmix.apply_temperature: lambda b: tsmix.apply_temperature(b.logits, 2.0),
     tsmix.logits_from_binary: lambda b: tsmix.logits_from_binary(b.weights),
     tsmix.logits_from_probs: lambda b: tsmix.logits_from_probs(b.probs, mask=b.mask),
@@ -109,9 +119,10 @@ SUMMARIES = {
         tsmix.smooth_calibration_error,
     )
 } | {
-    tsmix.bootstrap_difference: resampled(tsmix.bootstrap_difference, "logits", "probs", "labels"),
+    tsmix.bootstrap_difference: resampled(tsmix.bootstrap_difference, "logits", "rivals", "labels"),
     tsmix.bootstrap_interval: resampled(tsmix.bootstrap_interval, "logits", "labels"),
     tsmix.calibrated_baseline: resampled(tsmix.calibrated_baseline, "logits"),
+    tsmix.fit_calibrator: scored(tsmix.fit_calibrator, method="temperature"),
     tsmix.mixup_loss: lambda b: mixup_loss(b.logits, b.labels, b.mask),
     tsmix.reliability_bins: scored(tsmix.reliability_bins, mode="classwise"),
     tsmix.update_metrics: lambda b: tsmix.compute_metrics(tsmix.merge_metrics(*[stream(b)] * 2)),
@@ -120,6 +131,9 @@ TRACEABLE = ROWWISE | SUMMARIES
 # These work on the host, or give Python numbers.
 ON_HOST = {
     tsmix.evaluate: scored(tsmix.evaluate),
+    tsmix.fit_temperature_from_batches: lambda b: tsmix.fit_temperature_from_batches(
+        [(b.logits, b.labels), {"logits": b.rivals, "labels": b.labels, "mask": b.mask}]
+    ),
     plot.confidence_histogram: drawn(plot.confidence_histogram),
     plot.reliability_diagram: drawn(plot.reliability_diagram),
     plot.smooth_reliability_diagram: drawn(plot.smooth_reliability_diagram),
@@ -159,8 +173,9 @@ CALLED_WITH_ANOTHER = {
     *(tsmix.compute_metrics, tsmix.merge_metrics, training.init_state, training.make_train_step),
     *(training.predict, training.reestimate_batch_stats, training.train),
 }
+TESTED_BESIDE_THEIR_CODE = {"diagnose"}
 TAKE_NO_BATCH = {
-    *("fit_calibrator", "apply_calibrator", "diagnose"),
+    "load",
     *("init_metrics", "sample_simplex", "sample_gaussians", "sample_overlapping"),
     *("load_calibrator", "load_images", "load_predictions", "load_variables", "save_calibrator"),
     *("save_variables", "locked", "read_json", "replacing", "write_json", "overlapping_supports"),
@@ -169,6 +184,10 @@ TAKE_NO_BATCH = {
 
 def each_of(calls):
     return pytest.mark.parametrize("function", calls, ids=lambda function: function.__name__)
+
+
+def is_function(value):
+    return callable(value) and not inspect.isclass(value)
 
 
 def call(function, batch):
@@ -193,8 +212,8 @@ def test_no_public_function_is_left_out():
     modules = map(importlib.import_module, FACES)
     public = {name: getattr(module, name) for module in modules for name in module.__all__}
     tested = {*CALLS, *CALLED_WITH_ANOTHER}
-    others = {name for name, x in public.items() if not inspect.isclass(x) and x not in tested}
-    assert others <= TAKE_NO_BATCH, "give it a call in this file"
+    others = {name for name, x in public.items() if is_function(x) and x not in tested}
+    assert others <= TAKE_NO_BATCH | TESTED_BESIDE_THEIR_CODE, "give it a call in this file"
 
 
 @every_mesh

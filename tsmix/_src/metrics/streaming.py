@@ -160,7 +160,7 @@ def compute_metrics(state: MetricState) -> dict[str, Any]:
 def _update(state: MetricState, examples: Examples) -> MetricState:
     rows = examples.rows()
     arrays = rows.scores, rows.labels
-    small = rows.scores.size <= _BLOCK_VALUES
+    small = jax.export.is_symbolic_dim(rows.scores.size) or rows.scores.size <= _BLOCK_VALUES
     (confidence, outcome), scores = _of_rows(*arrays) if small else map_rows(_of_rows, *arrays)
     forecasts, kept = Forecasts(confidence, outcome, rows.weights), rows.weights > 0
     valid = validity.valid_labels(rows.labels, rows.num_classes).all()
