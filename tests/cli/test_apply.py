@@ -1,8 +1,12 @@
+import csv
 import gzip
+import json
 import re
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -11,6 +15,25 @@ from tests.support import reference
 from tests.support.files import per_class, read, write
 from tests.support.named import IDS, LABELS, LOGITS
 from tsmix._src.io.predictions.delimited import DelimitedSheet
+
+
+def halving(num_classes=2, **more):
+    """Saves a temperature of 2, which takes the probabilities 0.9 and 0.1 to 0.75 and 0.25."""
+    saved = {"format": 1, "method": "temperature", "num_classes": num_classes, "temperature": 2}
+    Path("c.json").write_text(
+        json.dumps(saved | {"status": "converged", "dtype": "float32"} | more)
+    )
+
+
+@pytest.fixture
+def applied(run):
+    def call(text, *flags, **calibrator):
+        halving(**calibrator)
+        Path("in").write_bytes(text.encode())
+        run("apply", "c.json", "in", "--out", "out", *flags)
+        return Path("out").read_bytes().decode()
+
+    return call
 
 
 @pytest.mark.parametrize("suffix", ["npz", "csv", "tsv", "jsonl", "parquet", "csv.gz", "npz.gz"])
@@ -39,10 +62,7 @@ def test_apply_keeps_the_format_and_the_other_columns(run, suffix, layout):
 
 
 def test_apply_keeps_a_spreadsheets_dialect_and_one_score(run):
-    Path("c.json").write_text(
-        '{"format": 1, "method": "temperature", "num_classes": 2, "status": "converged", '
-        '"dtype": "float32", "temperature": 2}'
-    )
+    halving()
     Path("in.csv").write_bytes(
         'Name;Logit;y\r\n"é;\r";-3,0;?\r\nx;;1\r\n@a;1,5;\r\n'.encode("utf-16")
     )
@@ -80,3 +100,92 @@ def test_no_output_replaces_an_input_and_a_failed_write_keeps_the_old_file(run, 
     ]:
         assert message in run(*arguments, code=2)
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'Run 7\n\n"id","logit","note"\n"007",<3.0|1.5>,"=1+1"\n# done\n\n8,"<-1|-0.5>",-x\n',
+        'text\tlogit\n"open\t<3|1.5>\n#tag\t<1|0.5>\n"so" she said\t<5|2.5>\n@a"\t<0|0.0>',
+        'logit,text,x\r\n<3|1.5>,"a,\n""b""",1.10\r\n<1|0.5>, padded ,1E5\r\n<5|2.5>\r\n',
+        'text,logits\n#a,"<[4, 2]|[2.0, 1.0]>"\n+b,"<[np.float32(1.0), 0]|[0.5, 0.0]>"\n',
+        "# logit n\n  <3|1.5>   1\n <-1|-0.5>  22\n",
+        '{"x": 0.10000000000000000001, "logit": <3|1.5>, "y": {"z": [1.10, 1e400]}, "t": "é"}\n'
+        '{"id": 123456789012345678901234567890, "logit": <1|0.5>, "t": "\\ud83d", "n": null}\n',
+    ],
+)
+def test_apply_changes_the_scores_and_no_other_character(applied, text):
+    before, after = (re.sub(r"<(.*?)\|(.*?)>", side, text) for side in (r"\1", r"\2"))
+    assert applied(before) == after
+
+
+def test_apply_keeps_a_json_array(applied):
+    text = '[\n {"logit": 3, "price": 1.10},\n {"logit": -1, "price": 1e-400}\n]'
+    assert json.loads(applied(text), parse_float=Decimal) == [
+        {"logit": 1.5, "price": Decimal("1.10")},
+        {"logit": -0.5, "price": Decimal("1e-400")},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "flags"),
+    [
+        ("prob", 0.9, 0.75, []),
+        (".pred_no", 0.9, 0.75, []),
+        ("log_prob", np.log(0.1), np.log(0.25), []),
+        ("score", 90, 75, ["--kind", "percent"]),
+        ("prob", 0, 0, []),
+    ],
+)
+def test_apply_writes_the_kind_that_it_read(applied, name, old, new, flags):
+    out = applied(f"{name},truth\n{old},yes\n{old},no\n", *flags, classes=["no", "yes"])
+    assert [float(row[name]) for row in csv.DictReader(out.split())] == pytest.approx([new] * 2)
+
+
+def test_apply_leaves_each_score_beside_its_ranked_class(applied):
+    def ranked(high, low):
+        return [
+            {"out": [{"label": a, "score": high}, {"label": b, "score": low}]}
+            for a, b in ("ab", "ba")
+        ]
+
+    out = applied(json.dumps(ranked(0.9, 0.1)), classes=["b", "a"])
+    assert json.loads(out) == ranked(pytest.approx(0.75), pytest.approx(0.25))
+
+
+def test_ranks_that_a_calibrator_overturns_are_counted_and_read_again(run):
+    ranks, falling = np.argsort(-LOGITS), -np.sort(-LOGITS)
+    columns = per_class("index_", ranks) | per_class("logit_", falling) | {"label": LABELS}
+    write(Path("in.csv"), columns)
+    fit = run("fit", "in.csv", "--method", "vector", "--out", "c.json", "--json")
+    printed = run("apply", "c.json", "in.csv", "--out", "out.csv")
+    out = read("out.csv")
+    assert reference.nll(out.scores, LABELS) == pytest.approx(fit["nll"], rel=1e-5)
+    assert f"out of date in {(out.scores.argmax(1) != ranks[:, 0]).sum()} of the rows" in printed
+
+
+def test_apply_keeps_parquet_types_and_array_shapes(run):
+    halving()
+    table = pa.table(
+        {
+            "at": pa.array([1, 2, 3], pa.timestamp("ns", "UTC")),
+            "text": pa.array(["=a", None, "c"], pa.string_view()),
+            "price": [Decimal("1.10")] * 3,
+            "probability": [{"type": 1, "values": x} for x in ([0.9, 0.1], None, [0.5, 0.5])],
+        },
+        metadata={"origin": "test"},
+    )
+    pq.write_table(table, "in.parquet")
+    result = run(
+        "apply", "c.json", "in.parquet", "--out", "out.parquet", "--drop-missing", "--json"
+    )
+    old, new = pq.read_table("in.parquet"), pq.read_table("out.parquet")
+    assert result["dropped"] == 1 and new.schema.equals(old.schema, check_metadata=True)
+    assert new.select(range(3)).equals(pa.concat_tables([old[:1], old[2:]]).select(range(3)))
+    assert_allclose([x["values"] for x in new[3].to_pylist()], [[0.75, 0.25], [0.5, 0.5]])
+
+    logits, labels = np.arange(24, dtype=np.float32).reshape(3, 4, 2), np.full((3, 4), -100)
+    np.savez("in.npz", logits=logits, labels=labels)
+    run("apply", "c.json", "in.npz", "--out", "out.npz", "--ignore-label=-100")
+    assert_array_equal(np.load("out.npz")["logits"], logits / 2, strict=True)
+    assert_array_equal(np.load("out.npz")["labels"], labels, strict=True)

@@ -51,7 +51,9 @@ def run(flags: argparse.Namespace) -> None:
         with naming(flags.file):
             order = _class_order(classes, calibrator.num_classes, data)
         before = None if data.labels is None else measure(data, flags.bins).metrics
+        top = data.scores.argmax(axis=1)
         result = calibrated(calibrator, order, data)
+        moved = np.count_nonzero(result.scores.argmax(axis=1) != top)
         after = dict.fromkeys(KEYS) | {"n": len(data.scores)}
         if before is not None:
             after = measure(result, flags.bins).metrics
@@ -63,10 +65,13 @@ def run(flags: argparse.Namespace) -> None:
     report: list[Table | str] = [files.reading_note(flags.file, data)]
     if before is not None:
         report.append(before_and_after("On these rows", before, after, flags.bins))
-    report.append(
+    done = (
         f"Applied {find_method(calibrator.method).label} to {sheet.listing(data.columns, 2)}, "
-        f"and wrote {flags.out}. Everything else is as it was."
+        f"and wrote {flags.out}. Everything else is as it was"
     )
+    if moved:
+        done += f", so any predicted class or rank is out of date in {moved:,} of the rows"
+    report.append(f"{done}.")
     facts = calibrator_facts(calibrator) | {"before": before} | files.reading_facts(data)
     show(flags, after | facts, report)
 

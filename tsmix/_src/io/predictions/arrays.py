@@ -46,6 +46,11 @@ class ArraySheet(Sheet):
             raise ValueError(f"{name!r} is {found.dtype} of shape {found.shape}, not rows of reals")
         return array
 
+    def take_matrix(self, column: int) -> np.ndarray | None:
+        array = self._rows[self.names[column]]
+        is_ready = array.ndim == 2 and array.size and array.dtype in (np.float32, np.float64)
+        return array if is_ready and self.is_disposable else None
+
     def rewrite(self, file: IO[bytes], columns: Columns, new: np.ndarray, kept: np.ndarray) -> None:
         arrays = self._arrays | {
             name: x[kept]

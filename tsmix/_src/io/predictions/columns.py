@@ -178,17 +178,21 @@ def _unnamed_family(sheet: Sheet, among: Columns, labels: Collection[str]) -> li
     named = _by_labels(sheet, among, labels) if sheet.has_header else {}
     sure = [column for column, name in named.items() if name in labels]
     likely = sorted({*sure, *(named.keys() & real)})
-    for group in (sure, likely, list(named)):
-        if sure and len(group) > 1 and np.mean(abs(head(sheet, group).sum(1) - 1) < 1e-3) > 0.99:
-            return group
+    is_outdone = any(names.kind(sheet.names[column]) for column in among)
+    groups = [x for x in (sure, likely, list(named)) if len(x) > 1 and set(x) & set(real)]
+    gaps = [np.mean(np.fmin(abs(head(sheet, x).sum(axis=1) - 1), 0.1)) for x in groups]
+    if min(gaps, default=1) < 0.02 and (sure or not is_outdone):
+        return groups[np.argmin(gaps)]
+    if is_outdone:
+        return []
     if len(stems := {_stem(sheet.names[column]) for column in real}) == 1:
         found = [column for column in among if _stem(sheet.names[column]) in stems]
         return found if len(found) > 1 else []
-    if len(sure) < max(2, len(labels)):
+    if len(sure) < max(1, len(labels)):
         return []
-    # A class that no row has is told from any other number by standing among the classes.
-    is_bare = cells.folded(sheet.names[sure[0]]) in labels
-    return likely if not is_bare or (likely[0], likely[-1]) == (sure[0], sure[-1]) else []
+    # A class that no row has stands among the others, or is like a logit. A loss is neither.
+    outer = [c for c in likely if not sure[0] <= c <= sure[-1] and head(sheet, [c]).min() >= 0]
+    return likely if len(likely) > 1 and not outer else []
 
 
 def _by_labels(sheet: Sheet, among: Columns, labels: Collection[str]) -> dict[int, str]:

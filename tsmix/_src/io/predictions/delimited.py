@@ -1,6 +1,5 @@
 """CSV and TSV."""
 
-import contextlib
 import copy
 import csv
 import itertools
@@ -29,46 +28,34 @@ class DelimitedSheet(Sheet):
         self._mark, self._header, self._width, self._skip = find_layout(text, options)
         titles = self._header or [f"column_{index + 1}" for index in range(self._width)]
         titles = [title.strip() for title in (titles[0].removeprefix("#"), *titles[1:])]
-        first = list(itertools.islice(self._rows(), 20))
-        numbers = [
-            (field, x)
-            for row in first
-            for field, x in enumerate(row)
-            if abs(cells.number(x)) % 1 > 0
-        ]
-        self.decimal = max(".,", key="".join(x for _, x in numbers).count)
+        first = list(itertools.islice(self._rows(), min(200, 2 + 2**17 // self._width)))
+        reals = [(f, x) for row in first for f, x in enumerate(row) if cells.number(x) % 1 > 0]
+        self.decimal = max(".,", key="".join(x for _, x in reals).count)
         self.has_header = bool(self._header)
-        fields = self._parse({field for field, _ in numbers})
+        fields = self._parse({field for field, _ in reals}) if reals else []
         super().__init__(titles, fields or text_fields(self._rows(), self._width))
 
     def _parse(self, floats: set[int]) -> list[Any]:
         """Nothing, unless each line is a whole row: Arrow cannot pad one, or tell a comment."""
         types = {str(f): "float64" if f in floats else "string" for f in range(self._width)}
+        reading = pa.csv.ReadOptions(column_names=list(types), skip_rows=self._skip)
+        # In smaller blocks the columns interleave, and dropping one frees no memory.
+        reading.encoding, reading.block_size = self._text.encoding, 2**24
+        converting = pa.csv.ConvertOptions(column_types=types, decimal_point=self.decimal)
+        parsing = pa.csv.ParseOptions(delimiter=self._mark)
         self._text.file.seek(0)
-        with contextlib.suppress(ValueError):
-            fields = pa.csv.read_csv(
-                self._text.file,
-                pa.csv.ReadOptions(
-                    column_names=list(types),
-                    skip_rows=self._skip,
-                    encoding=self._text.encoding,
-                    block_size=2**22,
-                ),
-                pa.csv.ParseOptions(delimiter=self._mark),
-                pa.csv.ConvertOptions(
-                    column_types=types, null_values=self._header, decimal_point=self.decimal
-                ),
-            ).columns
-            texts = (
-                pc.match_substring_regex(x, '^ +"|[\r\n]') for x in fields if x.type == "string"
-            )
-            if (
-                floats
-                and not any(x.null_count for x in fields)
-                and not any(pc.any(x).as_py() for x in texts)
-            ):
-                return fields
-        return []
+        try:
+            table = pa.csv.read_csv(self._text.file, reading, parsing, converting)
+        except ValueError:
+            return []
+        first, texts = table[min(floats)], (x for x in table.columns if x.type == "string")
+        # Only these rows can be blank, a comment or the header again.
+        title = cells.number(self._header[min(floats)] if self._header else "")
+        odd = table.filter(pc.equal(first, title).fill_null(True)).to_pylist()
+        rows = ([cells.label_text("" if x is None else x) for x in row.values()] for row in odd)
+        if any(pc.any(pc.match_substring_regex(x, '^ +"|[\r\n]')).as_py() for x in texts):
+            return []
+        return table.columns if all(map(self._is_data, rows)) else []
 
     def _rows(self) -> Iterator[list[str]]:
         return (row for _, row, _ in self._records() if row)
@@ -83,11 +70,13 @@ class DelimitedSheet(Sheet):
             reader = records(itertools.chain([line], copy.copy(lines)), mark, quote)
             try:
                 row = next(reader)
+                line += "".join(itertools.islice(lines, reader.line_num - 1))
+                if reader.line_num > 1:  # a quote that is never closed would swallow rows
+                    next(csv.reader([line], reader.dialect, strict=True))
             except csv.Error as error:
-                raise ValueError(f"line {self._line + 1} is not CSV ({error})") from error
-            line += "".join(itertools.islice(lines, reader.line_num - 1))
+                raise ValueError(f"line {self._line + 1} is not CSV; check its quotes ({error})") from error
             self._line += reader.line_num
-            if not "".join(row).strip(" \t\x1a") or row == self._header or self._is_comment(row):
+            if not self._is_data(row):
                 row = []
             elif "".join(row[width:]).strip():
                 raise ValueError(
@@ -96,9 +85,11 @@ class DelimitedSheet(Sheet):
                 )
             yield line, row and row[:width] + [""] * (width - len(row)), quote
 
-    def _is_comment(self, row: list[str]) -> bool:
+    def _is_data(self, row: list[str]) -> bool:
+        if not "".join(row).strip(" \t\x1a") or row == self._header:
+            return False
         is_marked = row[0].startswith(("#", "```")) and not count_numbers(row[1:])
-        return is_marked and (len(row) != self._width or not any(row[1:]) or row[0][1:2] == " ")
+        return not is_marked or (len(row) == self._width and any(row[1:]) and row[0][1:2] != " ")
 
     def _has_lone_quote(self, line: str, later: Iterator[str]) -> bool:
         """Whether a cell opens a quote, though this line and the next are rows as they stand."""

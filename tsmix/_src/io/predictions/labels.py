@@ -125,8 +125,8 @@ def from_top_label(
         raise ValueError("top-label rows need one true label each, not several")
     true, guessed = usable(truth, options), usable(predicted, options)
     classes = list({cells.folded(text): text for text in true + guessed}.values())
-    if len(classes) == len(true + guessed) and len(true) > 1:
-        raise ValueError(f"{truth.name} and {predicted.name} share no class; spell them alike")
+    if len({any(map(cells.is_integer, x)) for x in (true, guessed) if x}) > 1:
+        raise ValueError(f"of {truth.name} and {predicted.name}, one has names and one numbers")
     label, guess = (indices(x, classes, options)[x.codes[:, 0]] for x in (truth, predicted))
     right = np.select([label < 0, guess == MISSING], [label, MISSING], label == guess)
     return right, right, f"compared with {predicted.name}"

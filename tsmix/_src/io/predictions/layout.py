@@ -19,7 +19,12 @@ def records(lines: Iterable[str], mark: str, quote: str | None = '"') -> Any:
 
 
 def count_numbers(row: list[str]) -> int:
-    return sum(map(cells.is_numeric, row[:40] + row[40:][-40:]))
+    """Lists and objects of them count too."""
+    return sum(cells.is_numeric(x) or bool(cells.keys(cells.parsed(x))) for x in _ends(row))
+
+
+def _ends(row: list[str]) -> list[str]:
+    return row[:40] + row[40:][-40:]
 
 
 def find_layout(text: Text, options: ReadOptions) -> tuple[str, list[str], int, int]:
@@ -52,7 +57,7 @@ def _header_end(rows: dict[int, list[str]], options: ReadOptions) -> int:
     given = set(map(cells.folded, chosen.split(",")))
     known = {0: 0}
     for end, row in rows.items():
-        words = [x for x in row[:40] + row[40:][-40:] if x]
+        words = list(filter(None, _ends(row)))
         is_data = count_numbers(row) >= usual
         count = sum(
             cells.folded(x) in given or names.is_known(x)

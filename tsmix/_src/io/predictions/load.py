@@ -55,7 +55,7 @@ def read(
 def _usable_rows(
     sheet: Sheet, scored: Scored, targets: truth.Targets, options: ReadOptions
 ) -> PredictionFile:
-    missing, ignored = np.isnan(scored.matrix.min(axis=1)), targets.status == labels.IGNORED
+    missing, ignored = np.isnan(scored.matrix).any(axis=1), targets.status == labels.IGNORED
     truth.refuse_missing(missing & ~ignored, "a missing or NaN prediction", sheet, options)
     if not (kept := (targets.status >= 0) & ~missing).any():
         raise ValueError("no row is left once missing and ignored ones are dropped")

@@ -26,7 +26,7 @@ PREDICTED = (
     f"(?:{_PRED}|top_?1?)_?(?:labels?|class(?:es)?|idx|index)|top_?1|y_?hat|(?:y_?)?{_GUESS}"
 )
 # These are predicted classes only if they hold the labels' values.
-MAYBE_PREDICTED = rf"response|.+_{_GUESS}|pred(?:icted|iction)_(?!.*(correct|right|wrong|error))\D+"
+MAYBE_PREDICTED = rf"response|.+_{_GUESS}|pred(?:icted|iction)_(?!.*(correct|right|error|id$))\D+"
 _WHOSE = "sample|sampling|case|instance|example|row|obs|survey|importance"
 WEIGHT = f"(?:(?:{_WHOSE})_?)?(?:weights?|wts?|wgt)"
 RANKED = ".*(label|class|categor|ind(ex|ices)|idx|top|rank|pred|name).*"
@@ -34,6 +34,8 @@ BINARY = {"0": "1", "no": "yes", "n": "y", "negative": "positive", "neg": "pos",
 CLASSES = "class_?names|classes|label_?names"
 ID = "(?:.+_)?(?:ids?|u?uid|guid|key|idx|index)|row|(?:file|image)_?(?:name|path)?|path"
 COUNTER = r"|unnamed_\d+|_*index_level_\d+_*"
+# What follows a prefix in the name of a column that is not a class's.
+_NOT_CLASSES = "label|class|max|top_?1?|value|id|name|idx|index"
 NOT_SCORES = "|".join([ID, COUNTER, WEIGHT, CLASSES, *LABELS, SCORES["top_label"]])
 
 
@@ -50,10 +52,10 @@ def class_of(pattern: str, name: str) -> str | None:
         rf"|{prefix}[\s_.:-](?:class=)?(.+)|(.+?)[\s_.:-]{prefix}"
     )
     match = re.fullmatch(forms, name[:1000].strip(), re.IGNORECASE | re.DOTALL)
-    if not match or matches(pattern, name):
+    if not match or matches(f"{pattern}|{_GUESS}_(is_)?correct", name):
         return None
     found = match[match.lastindex or 0].strip()
-    return None if matches("label|class|max|top_?1?|value|id|name|idx|index", found) else found
+    return None if matches(_NOT_CLASSES, found) else found
 
 
 def kind(*titles: str) -> str | None:

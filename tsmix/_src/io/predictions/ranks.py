@@ -55,11 +55,12 @@ def _are_ranks(sheet: Sheet, pair: Ranked, options: ReadOptions) -> bool:
         others = [column for column in sheet.free if column not in pair.classes]
         if not sheet.matching("|".join(names.LABELS), others):
             return False
-    if is_sorted:
-        return is_said or len(rows) >= _MANY_ROWS
+    varies = len(np.unique(listed, axis=0)) > 1
+    if is_sorted and (varies or is_numbers):
+        return (is_said or len(rows) >= _MANY_ROWS) and (varies or not (steps > 0).any())
     # Scores in class order may have a ranking beside them, which then starts with the largest's.
     tops = set(zip(found.argmax(axis=1), listed[:, 0], strict=False))
-    is_beside = len(tops) == len(dict(tops)) == len(set(listed[:, 0])) > 1
+    is_beside = len(tops) == len(dict(tops)) == len(set(listed[:, 0])) and (varies or is_numbers)
     is_shuffled = len(set(np.ravel(rows))) == found.shape[1] and not is_one_hot
     return is_said and not is_beside and (is_shuffled or not is_numbers)
 

@@ -57,7 +57,7 @@ def check_logits(logits: np.ndarray, clip: float | None, place: Place) -> tuple[
     if logits.shape[1] == 1:
         certain = np.isposinf(logits)
         logits = np.hstack([np.where(certain, -logits, 0), np.where(certain, 0, logits)])
-    if (bad := ~np.isfinite(logits.max(axis=1))).any():
+    if not np.isfinite(logits).all() and (bad := ~np.isfinite(logits.max(axis=1))).any():
         raise ValueError(f"{place(bad.argmax())} has a logit of +inf, or only -inf; use 0 and -inf")
     clipped = 0
     for rows in row_blocks(logits) if clip else ():

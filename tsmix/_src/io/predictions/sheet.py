@@ -66,6 +66,10 @@ class Sheet:
             (array,) = text_fields(([cells.part(cell, key)] for cell in found), 1)
         return array if self.order is None else array.take(self.order)
 
+    def take_matrix(self, column: int) -> np.ndarray | None:
+        """A column of lists as floats that may be written over, if that needs no copy."""
+        return None
+
     def length(self, column: int) -> int:
         """Of the column's first list; 0 if it holds none."""
         return next((len(x) for x in self.head[column] if isinstance(x, list) and x), 0)

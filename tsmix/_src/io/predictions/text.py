@@ -8,8 +8,9 @@ import charset_normalizer
 
 from . import limits
 
-# Free to choose, the library takes some UTF-8 tables for Korean: they hold too little prose.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+# Left free, the library takes some UTF-8 tables for Korean or UTF-16: they hold too little prose.
+_NARROW = ["utf_8", "utf_16", "cp1252"]
+_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 
 
 class Text:
@@ -41,7 +42,8 @@ def _encoding(file: IO[bytes]) -> str:
     sample = next((x for x in later if not x.isascii()), sample) if sample.isascii() else sample
     if len(sample) == 2**20:
         sample = sample[: next((i for i in range(2**20, 0, -4) if sample[i - 1] <= ord("9")), 0)]
-    found = charset_normalizer.from_bytes(sample, 1, 32, 9, cp_isolation=_ENCODINGS).best()
+    size, choice = (512, _WIDE) if sample.count(0) > len(sample) / 20 else (1, _NARROW)
+    found = charset_normalizer.from_bytes(sample, 1, size, threshold=9, cp_isolation=choice).best()
     if found is None:
         raise ValueError("it is not .npz, .npy, Parquet or text; for text, give `encoding`")
     return found.encoding + "_sig" * (found.bom and found.encoding == "utf_8")

@@ -21,6 +21,8 @@ class Categories(NamedTuple):
 
 def numbers(sheet: Sheet, columns: Columns, *, ragged: bool = False) -> np.ndarray:
     """`[N, k]`, with NaN where a cell is missing."""
+    if len(columns) == 1 and (ready := sheet.take_matrix(columns[0])) is not None:
+        return ready
     for index, column in enumerate(columns):
         flat, lengths = _entries(sheet, column, ragged)
         part = _spread(_floats(sheet, column, flat, lengths), lengths, np.nan)
