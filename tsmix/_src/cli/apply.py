@@ -69,7 +69,7 @@ def run(flags: argparse.Namespace) -> None:
         f"Applied {find_method(calibrator.method).label} to {sheet.listing(data.columns, 2)}, "
         f"and wrote {flags.out}. Everything else is as it was"
     )
-    if moved:
+    if moved and not data.multilabel:
         done += f", so any predicted class or rank is out of date in {moved:,} of the rows"
     report.append(f"{done}.")
     facts = calibrator_facts(calibrator) | {"before": before} | files.reading_facts(data)
@@ -102,9 +102,10 @@ def _as_written(logits: np.ndarray, like: PredictionFile) -> np.ndarray:
         if like.order is not None:
             block = np.take_along_axis(block, np.broadcast_to(like.order, logits.shape)[rows], 1)
         if like.written == "log_probs":
-            block = special.log_softmax(block, axis=1)
+            block = special.log_expit(block) if like.multilabel else special.log_softmax(block, 1)
         elif like.written != "logits":
-            block = special.softmax(block, axis=1) * (100 if like.written == "percent" else 1)
+            block = special.expit(block) if like.multilabel else special.softmax(block, axis=1)
+            block *= 100 if like.written == "percent" else 1
         elif like.binary:
             block[:, 1] -= block[:, 0]
         logits[rows] = block

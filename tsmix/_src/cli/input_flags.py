@@ -9,6 +9,7 @@ _FILE = ".npz, .npy, CSV, TSV, JSON or Parquet, gzipped or not; - is standard in
 
 
 def add_input(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(multilabel=False, positive_class=None, by=None)  # where there is no flag
     add = parser.add_argument
     add("file", metavar="FILE", help=_FILE)
     add("--json", action="store_true", help="print one JSON object in place of the tables")

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,9 @@ class ReadOptions:
     weight_column: str | None = None
     no_weights: bool = False
     votes: bool = False
+    multilabel: bool = False
+    positive_class: str | None = None
+    by: str | None = None
     labels: str | None = None
     encoding: str | None = None
     classes: Sequence[str] = ()
@@ -45,18 +49,24 @@ class PredictionFile:
     weights: np.ndarray | None = None
     written: str = "logits"  # the file's own kind, which may be "log_probs" or "percent" too
     order: np.ndarray | None = None  # the class of each of the file's scores, if not in order
+    multilabel: bool = False  # whether each column is its own forecast, with labels `[N, L]`
+    event: int = 1  # of two classes, the one that `positive_class` names
+    groups: np.ndarray | None = None  # each row's text in the column that `by` names
+    ids: Any = None  # each row's id as Arrow text, which `np.asarray` converts
 
     def logits(self, rows: slice) -> np.ndarray:
         values = self.scores[rows].astype(np.float64, order="C")
         with np.errstate(divide="ignore"):
-            return values if self.kind == "logits" else np.log(values)
+            if self.kind == "logits":
+                return values
+            return np.log(values) - np.log1p(-values) if self.multilabel else np.log(values)
 
     def float32_logits(self, rows: slice) -> np.ndarray:
-        """Each row less its largest, so that nothing that matters is rounded away."""
+        """Classes' logits come less their largest, so that nothing that matters is rounded away."""
         logits = self.logits(rows)
         with np.errstate(over="ignore"):
-            shifted = logits - logits.max(axis=1, keepdims=True)
-        return np.where(np.isinf(logits), logits, np.maximum(shifted, -1e30)).astype(np.float32)
+            shifted = logits if self.multilabel else logits - logits.max(axis=1, keepdims=True)
+        return np.where(np.isinf(logits), logits, shifted.clip(-1e30, 1e30)).astype(np.float32)
 
     def for_fitting(self) -> tuple[np.ndarray, np.ndarray]:
         assert self.labels is not None

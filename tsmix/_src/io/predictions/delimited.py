@@ -74,7 +74,9 @@ class DelimitedSheet(Sheet):
                 if reader.line_num > 1:  # a quote that is never closed would swallow rows
                     next(csv.reader([line], reader.dialect, strict=True))
             except csv.Error as error:
-                raise ValueError(f"line {self._line + 1} is not CSV; check its quotes ({error})") from error
+                raise ValueError(
+                    f"line {self._line + 1} is not CSV; check its quotes ({error})"
+                ) from error
             self._line += reader.line_num
             if not self._is_data(row):
                 row = []

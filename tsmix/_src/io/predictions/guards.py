@@ -12,6 +12,9 @@ from .scores import Place, sample
 
 def require_support(data: PredictionFile, place: Place) -> None:
     zeros, true = data.scores == (0 if data.kind == "probs" else -np.inf), data.labels
+    if data.multilabel and true is not None:
+        ones = data.scores == (1 if data.kind == "probs" else np.inf)
+        zeros, true = np.hstack([zeros, ones]), np.hstack([true, 1 - true])
     if true is None or not zeros.any():
         return
     bad = zeros[np.arange(len(true)), true] if true.ndim == 1 else (zeros & (true > 0)).any(axis=1)

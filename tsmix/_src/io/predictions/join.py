@@ -3,12 +3,11 @@
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
-from . import cells, columns, names
+from . import cells, columns, names, values
 from .contents import ReadOptions
-from .sheet import Columns, Sheet
+from .sheet import Sheet
 
 
 def join(labels: Sheet, scores: Sheet, options: ReadOptions) -> str:
@@ -26,7 +25,9 @@ def join(labels: Sheet, scores: Sheet, options: ReadOptions) -> str:
     wanted = [shared[column] for column in ours]
     if not ours:
         ours, wanted = labels.matching(names.ID)[:1], scores.matching(names.ID)[:1]
-    if not (ours and wanted) or (have := _keys(labels, ours)).equals(want := _keys(scores, wanted)):
+    if not (ours and wanted):
+        return ""
+    if (have := values.texts(labels, ours)).equals(want := values.texts(scores, wanted)):
         return ""
     order, back, name = pc.index_in(want, have), pc.index_in(have, want), labels.listing(ours)
     if not ids and order.null_count > len(order) / 2:  # so they are not the same rows' keys
@@ -50,11 +51,6 @@ def join(labels: Sheet, scores: Sheet, options: ReadOptions) -> str:
             )
     labels.order = order
     return f", joined on {name}" + f" ({back.null_count:,} have no scores)" * bool(back.null_count)
-
-
-def _keys(sheet: Sheet, keys: Columns) -> Any:
-    texts = (pc.utf8_trim_whitespace(sheet.column(key).cast(pa.string())) for key in keys)
-    return pa.chunked_array(pc.binary_join_element_wise(*texts, ", ", null_handling="replace"))
 
 
 def _repeated(keys: Any) -> Any:

@@ -12,8 +12,10 @@ from .sheet import Columns, Sheet
 from .values import Categories
 
 MISSING, IGNORED, UNKNOWN = -1, -2, -3
-_SEVERAL = "has several labels; if they are votes for one true class, give `votes`. "
-_APART = "Labels that are true at once are not supported: score each as two classes"
+_SEVERAL = (
+    "has several labels; if they are true at once, give `multilabel`, and if they are votes for "
+    "one true class, give `votes`"
+)
 Read = tuple[np.ndarray, np.ndarray, str]  # the labels; negative where there is none; their form
 
 
@@ -55,36 +57,43 @@ def is_first(name: str, classes: Sequence[str]) -> bool:
     return index == 0 or (index < 0 and cells.folded(name) in names.BINARY)
 
 
+def spelled(seen: Sequence[str], classes: list[str], size: int, options: ReadOptions) -> list[str]:
+    """The classes' names if they fit the labels `seen` best, and otherwise their positions."""
+    positions = [str(options.first_label + x) for x in range(size)]
+    choices = [classes or positions, positions][:: -1 if options.first_label else 1]
+    return max(choices, key=lambda names: sum(x >= 0 for x in match(seen, names)))
+
+
 def from_categories(
     sheet: Sheet, column: Categories, classes: list[str], size: int, options: ReadOptions
 ) -> Read:
-    """By the classes' names if they fit the labels best, and otherwise by position."""
-    positions, seen = [str(options.first_label + x) for x in range(size)], usable(column, options)
-    choices = [classes or positions, positions][:: -1 if options.first_label else 1]
-    wanted = max(choices, key=lambda names: sum(x >= 0 for x in match(seen, names)))
+    wanted = spelled(seen := usable(column, options), classes, size, options)
+    by_position = wanted == spelled((), [], size, options)
     found = indices(column, wanted, options)[column.codes]
     row, entry = divmod(int(found.argmin()), found.shape[1])
     if found[row, entry] == UNKNOWN:
         label = column.texts[column.codes[row, entry]]
-        raise ValueError(f"{sheet.place(row)} {_unknown(label, seen, wanted, wanted == positions)}")
+        raise ValueError(f"{sheet.place(row)} {_unknown(label, seen, wanted, by_position)}")
     if not (several := (found[:, 1:] >= 0).any(axis=1)).any():
-        form = f"counted from {wanted[0]}" if wanted == positions else "by name"
+        form = f"counted from {wanted[0]}" if by_position else "by name"
         return found[:, 0], found[:, 0], form
     if not options.votes:
-        raise ValueError(f"in {column.name}, {sheet.place(several.argmax())} {_SEVERAL}{_APART}")
+        raise ValueError(f"in {column.name}, {sheet.place(several.argmax())} {_SEVERAL}")
     votes = np.stack([(found == index).sum(axis=1) for index in range(size)], axis=1)
     return votes / votes.sum(axis=1, keepdims=True).clip(1), found.max(axis=1), "as shares of votes"
 
 
 def _unknown(label: str, seen: list[str], wanted: list[str], by_position: bool) -> str:
     if min(match(re.split(r"\s*[|;,+ ]\s*", label), wanted)) >= 0:
-        return f"has several labels, {cells.shown(label)}. {_APART}"
+        return f"has several labels, {cells.shown(label)}; give `multilabel`"
     size = len(wanted)
     remedy = f"leave such rows out with `ignore_label={label[:40]}`"
     if wanted[0] == "0" and {*seen} <= set(map(str, range(1, size + 1))):
         remedy = "the labels seem to count from 1: give `first_label=1`"
     elif by_position and (size == 2 or not cells.is_integer(label)):
         remedy = f"name the classes in order with `classes`, or {remedy}"
+    if size == 2 == len(seen) and by_position:
+        remedy = f"name a lone score's class with `positive_class`, {remedy}"
     if size == 2 < len(seen):
         remedy += "; if the score is the predicted class's, give `predicted_column`"
     listed = ", ".join(wanted)[:200] if size <= 6 else f"{wanted[0]} to {wanted[-1]}"
@@ -92,10 +101,8 @@ def _unknown(label: str, seen: list[str], wanted: list[str], by_position: bool) 
     return f"{cause} ({listed}); {remedy}"
 
 
-def from_matrix(
-    sheet: Sheet, found: Columns, classes: list[str], size: int, options: ReadOptions
-) -> Read:
-    """One-hot rows, vote counts or soft labels. Each row counts once, whatever its sum."""
+def aligned(sheet: Sheet, found: Columns, classes: list[str], size: int) -> np.ndarray:
+    """A number for each row and class, with the columns matched to the classes by name."""
     named = columns.classes_of(sheet, found, names.LABEL_PREFIXES, ())
     found, own = list(named.values()) or found, list(named)
     if own and sorted(order := match(classes, own)) == list(range(len(own))):
@@ -105,6 +112,14 @@ def from_matrix(
     votes, name = values.numbers(sheet, found), sheet.listing(found, 2)
     if votes.shape[1] != size:
         raise ValueError(f"{name} has {votes.shape[1]} labels a row, but there are {size} classes")
+    return votes
+
+
+def from_matrix(
+    sheet: Sheet, found: Columns, classes: list[str], size: int, options: ReadOptions
+) -> Read:
+    """One-hot rows, vote counts or soft labels. Each row counts once, whatever its sum."""
+    votes, name = aligned(sheet, found, classes, size), sheet.listing(found, 2)
     if (bad := ((votes < 0) | (votes > 1e30)).any(axis=1)).any():
         raise ValueError(f"{sheet.place(bad.argmax())} has a negative or infinite vote count")
     sums = votes.sum(axis=1, dtype=np.float64)
@@ -113,7 +128,7 @@ def from_matrix(
         return status, status, "one-hot"
     is_said = options.votes or sheet.matching(r".*(votes?|counts?)(_.*|\d*)", found)
     if (several := sums > 1.1).any() and not (is_said or (votes > 1).any()):
-        raise ValueError(f"in {name}, {sheet.place(several.argmax())} {_SEVERAL}{_APART}")
+        raise ValueError(f"in {name}, {sheet.place(several.argmax())} {_SEVERAL}")
     return votes / np.where(status < 0, 1, sums)[:, None], status, "as shares of votes"
 
 

@@ -1,13 +1,15 @@
 """From a table to checked predictions and labels."""
 
 import contextlib
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from . import guards, labels, ranks, scores, truth
+from . import guards, keys, labels, multilabel, ranks, scores, truth
 from .contents import PredictionFile, ReadOptions
-from .scored import Scored, read_scores
+from .scored import Scored, event_of, read_scores
 from .sheet import Sheet
 from .source import display_name, naming, open_sheet
 
@@ -31,6 +33,8 @@ def read(
     allow_impossible: bool = True,
 ) -> PredictionFile:
     """`known` classes help to find the columns. Only if `labelled` are labels and weights read."""
+    if options.multilabel and options.votes:
+        raise ValueError("give `multilabel` or `votes`, not both")
     with contextlib.ExitStack() as stack, naming(sheet.path):
         sheet.free, source, found = list(range(len(sheet.names))), sheet, None
         ranked = ranks.find_ranks(sheet, options)
@@ -39,17 +43,23 @@ def read(
         # Labels that are not wanted still tell which columns are not scores.
         with naming(source.path), contextlib.suppress(*[] if labelled else [ValueError]):
             found = truth.find(source, sheet, options)
+        groups = None if options.by is None else keys.groups([sheet, source], options.by)
         scored = read_scores(sheet, options, ranked, known or (found.seen if found else ()))
+        if groups is not None and len(groups) != len(scored.matrix):
+            raise ValueError(f"`by` names {len(groups)} values for {len(scored.matrix)} rows")
+        if found and not found.categories and all(map(str.isdigit, scored.classes)):
+            scored = scored._replace(classes=found.seen or scored.classes)  # the labels' names
         targets = truth.Targets(None, np.zeros(len(scored.matrix), np.int32), None, "")
         if found and labelled:
             targets = truth.read(found, sheet, scored, options)
         data = _usable_rows(sheet, scored, targets, options)
-        if data.kind != "top_label":
+        if data.kind != "top_label" and not allow_impossible:
+            guards.require_support(data, sheet.among(data.kept))
+        if data.kind != "top_label" and not data.multilabel:
             guards.require_agreement(data, scored, options)
-            if not allow_impossible:
-                guards.require_support(data, sheet.among(data.kept))
             guards.warn_if_odd(data, display_name(sheet.path))
-        return data
+        groups = None if groups is None else groups[data.kept]
+        return dataclasses.replace(data, groups=groups, ids=keys.ids(sheet, data.kept))
 
 
 def _usable_rows(
@@ -62,10 +72,13 @@ def _usable_rows(
     rows = slice(None) if kept.all() else kept
 
     binary, classes, order = scored.matrix.shape[1] == 1, scored.classes, scored.order
-    is_logits = scored.written == "logits" or (scored.written == "log_probs" and not binary)
-    check = scores.check_logits if is_logits else scores.check_probs
+    is_alone = binary or options.multilabel
+    is_logits = scored.written == "logits" or (scored.written == "log_probs" and not is_alone)
+    check: Callable = scores.check_logits if is_logits else scores.check_probs
+    if options.multilabel:
+        check = functools.partial(multilabel.checked, is_logits)
     matrix, clipped = check(scored.matrix[rows], options.clip, sheet.among(kept))
-    what = f"{matrix.shape[1]:,} classes"
+    what = f"{matrix.shape[1]:,} {'yes-or-no labels' if options.multilabel else 'classes'}"
     if scored.is_top_label:
         what = "the predicted class"
     elif binary:
@@ -88,4 +101,6 @@ def _usable_rows(
         None if targets.weights is None else targets.weights[rows],
         scored.written,
         order if order is None or binary else order[rows],
+        options.multilabel,
+        event_of(scored, options),
     )

@@ -71,7 +71,7 @@ def unrank(
     """The scores in class order, the classes and each score's; or else the top score and class."""
     if matrix.shape != ranked.codes.shape:
         raise ValueError("its rows list different numbers of classes and of scores")
-    found = [text for text in ranked.texts if text not in ("", "null")]
+    found = [text for text in ranked.texts if text]
     if all(map(cells.is_integer, found)):
         found.sort(key=int)
     elif (ranked.codes != ranked.codes[0]).any():

@@ -48,6 +48,8 @@ def read_scores(
         listed = values.categories(sheet, ranked.classes)
         matrix, classes, order, top = ranks.unrank(matrix, listed, given, seen)
         predicted, is_top = top or predicted, top is not None
+    if options.multilabel and matrix.shape[1] == 1:
+        raise ValueError(f"`multilabel` needs every label's score, but {name} gives one a row")
     is_named = any(cells.folded(x) in words or x.isdigit() for x in classes)
     if matrix.shape[1] == 1 and not (ranked or is_named or kind == "logits"):
         likely = predicted or ranks.second_labels(sheet, options, words)
@@ -58,7 +60,8 @@ def read_scores(
                 f"{name} may be the predicted class's; give `predicted_column`, or `kind=probs` if "
                 "it is the second class's"
             )
-    written = scores.find_kind(matrix, kind, is_top or is_named or len(classes) > 1, name)
+    each = matrix.reshape(-1, 1) if options.multilabel else matrix
+    written = scores.find_kind(each, kind, is_top or is_named or len(classes) > 1, name)
     if is_top and written == "logits":
         raise ValueError(f"{name}: a top class's logit alone gives no probability; save them all")
     why = {kind: "by name", options.kind: "as asked"}.get(written, "by their values")
@@ -70,9 +73,27 @@ def read_scores(
     if is_top:
         classes = []
     elif matrix.shape[1] == 1:
-        own, classes = classes, given or stored or labels.binary_classes(seen, classes)
+        event = [] if options.first_label else _event(options)
+        own, classes = classes, given or stored or labels.binary_classes(seen, classes or event)
         order = np.array([[1, 0]]) if own and labels.is_first(own[0], classes) else None
     else:
         classes = given or classes or stored
-    matrix = scores.converted(matrix, written)
+    matrix = scores.converted(each, written).reshape(matrix.shape)
     return Scored(matrix, found, classes, order, written, f"{name} ({why})", predicted, is_top)
+
+
+def event_of(scored: Scored, options: ReadOptions) -> int:
+    """Which of two classes `positive_class` names; by default, the second."""
+    if not (event := _event(options)):
+        return 1
+    if scored.matrix.shape[1] > 2 or scored.is_top_label or options.multilabel:
+        raise ValueError("`positive_class` needs the scores of exactly two classes")
+    (index,) = labels.match(event, labels.spelled(event, scored.classes, 2, options))
+    if index < 0:
+        known = " or ".join(map(cells.shown, labels.spelled((), scored.classes, 2, options)))
+        raise ValueError(f"`positive_class` is {cells.shown(event[0])}, not {known}; see `classes`")
+    return index
+
+
+def _event(options: ReadOptions) -> list[str]:
+    return [] if options.positive_class is None else [cells.label_text(options.positive_class)]

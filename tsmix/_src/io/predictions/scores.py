@@ -69,14 +69,7 @@ def check_logits(logits: np.ndarray, clip: float | None, place: Place) -> tuple[
 
 def check_probs(probs: np.ndarray, clip: float | None, place: Place) -> tuple[np.ndarray, int]:
     """`[N, K]` that sum to 1, and how many rows were clipped. One value p becomes (1 - p, p)."""
-    low, high = (-0.05, 1.05) if clip else (0, 1 + _SUM_TOLERANCE)
-    if probs.min() < low or probs.max() > high:
-        row, column = divmod(int(((probs < low) | (probs > high)).argmax()), probs.shape[1])
-        raise ValueError(
-            f"{place(row)} has the probability {(value := f'{probs[row, column]:.6g}')}, outside "
-            f"[0, 1]; if it marks a gap, give `missing_value={value}` `drop_missing`; if it is "
-            "rounding, `clip`; if these are other values, `kind=logits` or `kind=percent`"
-        )
+    require_range(probs, clip, place)
     floor = clip or 0
     if probs.shape[1] == 1:
         probs = np.hstack([1 - probs, probs])
@@ -90,6 +83,17 @@ def check_probs(probs: np.ndarray, clip: float | None, place: Place) -> tuple[np
         off = np.abs(sums - 1) > 4 * np.finfo(block.dtype).eps
         np.minimum(block / np.where(off, sums, 1), 1, out=block)
     return probs, clipped
+
+
+def require_range(probs: np.ndarray, clip: float | None, place: Place) -> None:
+    low, high = (-0.05, 1.05) if clip else (0, 1 + _SUM_TOLERANCE)
+    if probs.min() < low or probs.max() > high:
+        row, column = divmod(int(((probs < low) | (probs > high)).argmax()), probs.shape[1])
+        raise ValueError(
+            f"{place(row)} has the probability {(value := f'{probs[row, column]:.6g}')}, outside "
+            f"[0, 1]; if it marks a gap, give `missing_value={value}` `drop_missing`; if it is "
+            "rounding, `clip`; if these are other values, `kind=logits` or `kind=percent`"
+        )
 
 
 def _require_unit_sums(block: np.ndarray, start: int, place: Place) -> None:

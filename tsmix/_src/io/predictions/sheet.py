@@ -106,9 +106,8 @@ def text_fields(rows: Iterator[Sequence[Any]], width: int) -> list[pa.ChunkedArr
 
 def _utf8(cell: Any) -> bytes:
     """JSON can hold half an emoji, but Arrow cannot."""
-    return (cell if isinstance(cell, str) else json.dumps(cell, default=str)).encode(
-        errors="replace"
-    )
+    text = cell if isinstance(cell, str) else "" if cell is None else json.dumps(cell, default=str)
+    return text.encode(errors="replace")
 
 
 @contextlib.contextmanager

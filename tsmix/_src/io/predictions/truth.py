@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import cells, columns, labels, values
+from . import cells, columns, labels, multilabel, names, values
 from .contents import ReadOptions
 from .join import join
 from .scored import Scored
@@ -13,7 +13,7 @@ from .source import naming
 
 
 class Found(NamedTuple):
-    """Labels as written. One-hot rows and votes are not `categories`, and no class is `seen`."""
+    """Labels as written. One-hot rows and votes are not `categories`."""
 
     sheet: Sheet
     columns: list[int]
@@ -32,14 +32,19 @@ class Targets(NamedTuple):
 def find(sheet: Sheet, of_scores: Sheet, options: ReadOptions) -> Found:
     if is_apart := sheet is not of_scores:
         sheet.flatten(of_scores.axes)
-    found = sheet.claim(columns.find_labels(sheet, options, alone=is_apart))
+    may_pair = options.multilabel and not options.label_columns
+    found = multilabel.paired(sheet, of_scores) if may_pair else []
+    found = sheet.claim(found or columns.find_labels(sheet, options, alone=is_apart))
     joined = join(sheet, of_scores, options) if is_apart else ""
     lists = [x for x in sheet.head[found[0]] if isinstance(x, list) and x]
     is_even = len(set(map(len, lists))) == 1 and len(lists[0]) > 1
     if len(found) > 1 or (is_even and cells.is_numeric(lists[0])):
-        return Found(sheet, found, None, [], joined)
-    categories = values.categories(sheet, found)
-    return Found(sheet, found, categories, labels.usable(categories, options), joined)
+        named = columns.classes_of(sheet, found, names.LABEL_PREFIXES, ())
+        return Found(sheet, found, None, list(named) if options.multilabel else [], joined)
+    seen = labels.usable(categories := values.categories(sheet, found), options)
+    if options.multilabel:
+        seen = list(dict.fromkeys(part for text in seen for part in multilabel.split(text)))
+    return Found(sheet, found, categories, seen, joined)
 
 
 def read(found: Found, of_scores: Sheet, scored: Scored, options: ReadOptions) -> Targets:
@@ -49,6 +54,11 @@ def read(found: Found, of_scores: Sheet, scored: Scored, options: ReadOptions) -
             raise ValueError(f"it has {count} labels for {len(scored.matrix)} rows")
         if scored.is_top_label:
             read = labels.from_top_label(found.categories, scored.predicted, options)
+        elif options.multilabel and found.categories:
+            classes = labels.spelled(found.seen, scored.classes, size, options)
+            read = multilabel.from_names(sheet, found.columns[0], classes, options)
+        elif options.multilabel:
+            read = multilabel.from_flags(sheet, found.columns, scored.classes, size, options)
         elif found.categories:
             read = labels.from_categories(sheet, found.categories, scored.classes, size, options)
         else:

@@ -49,10 +49,19 @@ def categories(sheet: Sheet, columns: Columns) -> Categories:
     return Categories([*texts, ""], np.hstack(parts), sheet.listing(columns, 2))
 
 
+def texts(sheet: Sheet, columns: Columns) -> pa.ChunkedArray:
+    """Each row's cells as one text."""
+    try:
+        parts = [pc.utf8_trim_whitespace(sheet.column(c).cast(pa.string())) for c in columns]
+    except pa.ArrowException as error:
+        raise ValueError(f"{sheet.listing(columns)} cannot be read as text ({error})") from error
+    return pa.chunked_array(pc.binary_join_element_wise(*parts, ", ", null_handling="replace"))
+
+
 def _entries(sheet: Sheet, column: int, ragged: bool) -> tuple[Any, Any]:
     """All of a column's values, and if its cells are lists, how many each has."""
     array = sheet.column(column)
-    if not (length := sheet.length(column)):
+    if not (length := sheet.length(column)) and [] not in sheet.head[column]:
         return array, None
     if array.type == pa.string() and any(map(cells.is_numeric, sheet.head[column])):
         words = pc.replace_substring_regex(_without_gaps(array), cells.LIST_MARKS, " ")
@@ -62,7 +71,7 @@ def _entries(sheet: Sheet, column: int, ragged: bool) -> tuple[Any, Any]:
             [list(map(str, x)) if isinstance(x, list) else None for x in cells.objects(array)]
         )
     lengths = np.asarray(pc.list_value_length(array).fill_null(0))
-    if not ragged and (bad := np.flatnonzero(lengths % length + (lengths > length))).size:
+    if not ragged and (bad := np.flatnonzero((lengths != length) & (lengths > 0))).size:
         raise ValueError(f"{_cell(sheet, column, bad[0])} is not a list of {length} numbers")
     return pc.list_flatten(array), lengths
 
