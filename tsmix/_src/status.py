@@ -1,10 +1,7 @@
-"""How a fit ended."""
+"""How a fit ended. It loads no JAX."""
 
 import enum
 from typing import SupportsInt
-
-import jax
-import jax.numpy as jnp
 
 
 class FitStatus(enum.IntEnum):
@@ -48,11 +45,3 @@ _MESSAGES = {
 def status_name(status: SupportsInt) -> str:
     """As JSON spells it."""
     return FitStatus(int(status)).name.lower()
-
-
-def first_status(*cases: tuple[jax.Array, FitStatus], default: FitStatus | jax.Array) -> jax.Array:
-    """The status of the first case that holds."""
-    status = jnp.asarray(default, jnp.int32)
-    for holds, value in reversed(cases):
-        status = jnp.where(holds, jnp.int32(value), status)
-    return status

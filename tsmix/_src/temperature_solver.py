@@ -13,9 +13,10 @@ import jax.numpy as jnp
 
 from tsmix._src.checks import arguments, validity
 from tsmix._src.checks.examples import Examples
+from tsmix._src.checks.validity import first_status
 from tsmix._src.losses import label_gap
 from tsmix._src.rowwise import row_sums, sum_rows, varying_like, weighted_sum
-from tsmix._src.status import FitStatus, first_status
+from tsmix._src.status import FitStatus
 
 _MAX_PASSES = 100
 # Above this many logits, a fit to every 16th row brings the start within a pass or two.

@@ -1,7 +1,6 @@
 """Cross-validation of methods, and of chains of them, on the host."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,12 +11,11 @@ from tsmix._src.blocks import row_blocks
 from tsmix._src.calibrators import kernels, tempering
 from tsmix._src.calibrators.labels import are_counts
 from tsmix._src.calibrators.methods import find_method
-from tsmix._src.calibrators.record import Fit, Settings
+from tsmix._src.calibrators.record import Chain, Fit, Settings
 from tsmix._src.checks.examples import Examples
 
 FOLDS = 5
 Made = TypeVar("Made")
-Chain = tuple[str, ...]  # methods, each fitted to the logits that the one before it gives
 
 
 class CrossValidation:
@@ -51,8 +49,10 @@ class CrossValidation:
         for name, (params, _) in zip(chain, self.fits(chain, without), strict=True):
             method = find_method(name)
             # A blend's members are compiled already, and each fold may blend other ones.
-            apply = method.apply if method.blend else functools.partial(kernels.apply, method)
-            logits = apply(params, logits)
+            if method.blend:
+                logits = method.apply(kernels.JAX, params, logits)
+            else:
+                logits = kernels.apply(method, params, logits)
         return logits
 
     def once(self, key: tuple, make: Callable[[], Made]) -> Made:

@@ -1,13 +1,24 @@
 """The compiled fit and apply of any method: one program each for a method and a shape."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from tsmix._src import temperature_solver
+from tsmix._src.calibrators.arrays import Array, Arrays
 from tsmix._src.calibrators.record import Fit, Method, Params, Settings
 from tsmix._src.checks import arguments, validity
 from tsmix._src.checks.examples import Examples
-from tsmix._src.status import FitStatus, first_status
+from tsmix._src.checks.validity import first_status
+from tsmix._src.rowwise import row_sums
+from tsmix._src.status import FitStatus
+from tsmix._src.temperature import divide_logits
+
+jax.tree_util.register_dataclass(Settings)  # here, since records load no JAX
 
 # Apart from the fits, so that one compiled fit serves rows with and without masks and weights.
 weighted_rows = jax.jit(Examples.rows)
@@ -38,7 +49,34 @@ def apply(method: Method, params: Params, logits: jax.Array) -> jax.Array:
         for name, value in params.items()
     }
     rows = logits.reshape(-1, logits.shape[-1])
-    if "clip" in params:
-        rows = jnp.maximum(jax.nn.log_softmax(rows), jnp.log(params["clip"]))
-    calibrated = method.apply(params, rows).reshape(logits.shape)
-    return validity.poison(calibrated, validity.valid_logits(logits))
+    return Arrays.calibrate(JAX, method, params, rows).reshape(logits.shape)
+
+
+class _JaxArrays(Arrays):
+    calibrate = staticmethod(apply)
+    stop_gradient = staticmethod(jax.lax.stop_gradient)
+    temper = staticmethod(divide_logits)
+    log_softmax = staticmethod(jax.nn.log_softmax)
+    logaddexp = staticmethod(jnp.logaddexp)
+    matmul = staticmethod(functools.partial(jnp.matmul, precision="highest"))
+
+    def nan_unless(self, valid: Array, values: Array) -> Array:
+        return validity.poison(values, valid)
+
+    def constant(self, values: list[float], like: Array) -> Array:
+        return jnp.asarray(values, like.dtype)
+
+    def as_index(self, values: Array) -> Array:
+        return values.astype(jnp.int32)
+
+    def loop(self, count: int, step: Callable[[Any, Array], Array], state: Array) -> Array:
+        return jax.lax.scan(lambda x, i: (step(i, x), None), state, np.arange(count, dtype="i4"))[0]
+
+    def add_at(self, target: Array, rows: Array, values: Array) -> Array:
+        return target.at[rows].add(values)
+
+    def row_sum(self, values: Array) -> Array:
+        return row_sums(values)[0][..., None]
+
+
+JAX = _JaxArrays(jnp)

@@ -1,22 +1,25 @@
-"""What a calibrator consists of."""
+"""What a calibrator consists of. It loads no JAX."""
 
 import dataclasses
+import importlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-import jax
-import numpy as np
+from tsmix._src.calibrators.arrays import Array, Arrays, Params
 
-from tsmix._src.checks.examples import Examples
-
-Params = dict[str, jax.Array]
-Fit = tuple[Params, jax.Array]  # with a FitStatus
+Fit = tuple[Params, Array]  # with a FitStatus
+Chain = tuple[str, ...]  # methods, each fitted to the logits that the one before it gives
 
 
-@jax.tree_util.register_dataclass
+def _one() -> Array:
+    import numpy as np  # which would double the time of `--help`
+
+    return np.ones((), np.float32)
+
+
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    regularization: Any = dataclasses.field(default_factory=lambda: np.ones((), np.float32))
+    regularization: Any = dataclasses.field(default_factory=_one)
     num_bins: int = dataclasses.field(default=15, metadata={"static": True})
 
 
@@ -24,17 +27,26 @@ class Stored(NamedTuple):
     """A fitted array. In `shape`, "K" is the classes; other names are shared lengths."""
 
     shape: tuple[str | int, ...] = ()
-    allows: Callable[[np.ndarray], Any] = np.isfinite
+    allows: Callable[[Array], Any] = lambda values: True  # of finite values, in NumPy
     holds_classes: bool = False
     since: int = 2  # the first file format that has it
 
 
-def positive(values: np.ndarray) -> np.ndarray:
+def positive(values: Array) -> Array:
     return values > 0
 
 
-def share(values: np.ndarray) -> np.ndarray:
+def share(values: Array) -> Array:
     return (values >= 0) & (values <= 1.01)  # soft labels may sum to slightly over 1
+
+
+def from_fits(module: str, name: str = "fit") -> Callable[..., Any]:
+    """A function in `fits/`, which is imported, and JAX with it, only when it is called."""
+
+    def call(*arguments: Any) -> Any:
+        return getattr(importlib.import_module(f"{__package__}.fits.{module}"), name)(*arguments)
+
+    return call
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,8 +58,10 @@ class Method:
       label: Its name in a sentence.
       fit: A pure function of `[N, K]` rows with weights, where a masked row weighs 0. Whatever it
         makes of bad values is thrown away.
-      apply: From its arrays and `[N, K]` logits to logits.
+      apply: From `xp`, its arrays and `[N, K]` logits to logits, in any array library.
       arrays: What `fit` gives and a file stores; or a function of the names that a file holds.
+      rank: Its place in the list, the simplest first. Of those that do equally well, `diagnose`
+        names the earliest.
       serves: Whether `diagnose` and `auto` should try it on so many rows and classes.
       needs_support: Whether a true class of probability zero is an error.
       has_prior: Whether the weights' sum matters.
@@ -59,9 +73,10 @@ class Method:
 
     name: str
     label: str
-    fit: Callable[[Examples, Settings], Fit]
-    apply: Callable[[Params, jax.Array], jax.Array]
+    fit: Callable[[Any, Settings], Fit]
+    apply: Callable[[Arrays, Params, Array], Array]
     arrays: Mapping[str, Stored] | Callable[[Collection[str]], Mapping[str, Stored]]
+    rank: float = 10
     serves: Callable[[float, int], bool] = lambda rows, classes: rows >= 2 * classes
     needs_support: bool = False
     has_prior: bool = True

@@ -1,8 +1,7 @@
-"""Tempered log-probabilities, from which the richer calibrators start, and their exact zeros.
+"""The temperature from which the richer fits start, and their labels of probability zero.
 
 No function of the logits' sizes can move a probability of zero. So a fit leaves out the labels that
-fall on one, and counts them; a row with a zero then gets that `smoothing` share of the uniform
-prediction.
+fall on one, and counts them, which gives the `smoothing` that a row with a zero gets.
 """
 
 import dataclasses
@@ -11,18 +10,17 @@ import jax
 import jax.numpy as jnp
 
 from tsmix._src import temperature_solver
+from tsmix._src.calibrators.kernels import JAX
+from tsmix._src.calibrators.methods import _tempered
 from tsmix._src.calibrators.record import Settings
 from tsmix._src.checks import arguments
 from tsmix._src.checks.examples import Examples
 from tsmix._src.losses import pick
 from tsmix._src.status import FitStatus
-from tsmix._src.temperature import divide_logits
 
 
 def log_probs(logits: jax.Array, unit: jax.Array) -> jax.Array:
-    logits = arguments.widen(logits)
-    shifted = logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True))
-    return jax.nn.log_softmax(divide_logits(shifted, unit))
+    return _tempered.log_probs(JAX, arguments.widen(logits), unit)
 
 
 def best_unit(possible: Examples) -> tuple[jax.Array, jax.Array]:
@@ -54,18 +52,6 @@ def without_impossible(rows: Examples, settings: Settings) -> tuple[Examples, ja
     # If no label is possible, every row counts as right, and a fit leaves the logits as they are.
     weights = jnp.where(weights.sum() > 0, weights, rows.weights)
     return dataclasses.replace(rows, labels=labels, weights=weights), smoothing
-
-
-def with_uniform_share(logits: jax.Array, share: jax.Array) -> jax.Array:
-    uniform = jnp.log(share / logits.shape[-1])
-    return jnp.logaddexp(jnp.log1p(-share) + jax.nn.log_softmax(logits), uniform)
-
-
-def without_zeros(logits: jax.Array, smoothing: jax.Array) -> jax.Array:
-    exposed = jnp.isneginf(logits).any(-1, keepdims=True) & (smoothing > 0)
-    return jnp.where(
-        exposed, with_uniform_share(logits, jnp.where(smoothing > 0, smoothing, 0.5)), logits
-    )
 
 
 def settled(status: jax.Array, converged: jax.Array) -> jax.Array:

@@ -1,8 +1,7 @@
 """Conversion of arguments, and the checks that need no look at an array's values."""
 
 import math
-import numbers
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -10,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from tsmix._src.checks import tensors
+from tsmix._src.checks.options import require_choice as require_choice
+from tsmix._src.checks.options import require_int as require_int
 
 ArrayLike: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
 INT32 = np.iinfo(np.int32)
@@ -91,19 +92,6 @@ def require_shape(name: str, array: Any, shape: tuple[int, ...]) -> None:
         raise ValueError(
             f"{name} must have shape {shape}, one value per example, not {array.shape}"
         )
-
-
-def require_int(name: str, value: Any, minimum: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be a Python integer (static under jit), not {value!r}")
-    if int(value) < minimum:
-        raise ValueError(f"{name} must be at least {minimum}, not {value}")
-    return int(value)
-
-
-def require_choice(name: str, value: Any, choices: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
 def positive_scalar(name: str, value: Any) -> Any:

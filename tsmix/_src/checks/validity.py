@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from tsmix._src.checks.arguments import is_floating, widen
+from tsmix._src.status import FitStatus
 
 
 def simplex_tolerance(dtype: Any) -> float:
@@ -64,3 +65,11 @@ def poison(tree: Any, valid: jax.Array) -> Any:
         return leaf * factor + (factor - 1)  # XLA turns a product with a one-hot 0 into plain 0
 
     return jax.tree.map(spoil, tree)
+
+
+def first_status(*cases: tuple[jax.Array, FitStatus], default: FitStatus | jax.Array) -> jax.Array:
+    """The status of the first case that holds."""
+    status = jnp.asarray(default, jnp.int32)
+    for holds, value in reversed(cases):
+        status = jnp.where(holds, jnp.int32(value), status)
+    return status

@@ -1,64 +1,27 @@
-"""Isotonic regression: a rising curve for each class.
-
-Its knots are log-odds, which tell margins apart that float32 probabilities round to 1. Between
-knots it is straight in the probability.
-"""
-
-from collections.abc import Callable
+"""Each class's rising curve, by pooling adjacent violators."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tsmix._src.calibrators import per_class
-from tsmix._src.calibrators.record import Fit, Method, Params, Settings, Stored, share
+from tsmix._src.calibrators.fits import per_class
+from tsmix._src.calibrators.kernels import JAX
+from tsmix._src.calibrators.methods.isotonic import log_odds
+from tsmix._src.calibrators.record import Fit, Params, Settings
 from tsmix._src.checks import arguments
 from tsmix._src.checks.examples import Examples
 from tsmix._src.losses import soft_labels
-from tsmix._src.metrics.forecasts import class_probabilities
 from tsmix._src.rowwise import varying_like
 
-_CERTAIN = 1e30  # stands for infinite log-odds, which JSON cannot hold
 
-
-def _fit(rows: Examples, settings: Settings) -> Fit:
+def fit(rows: Examples, settings: Settings) -> Fit:
     outcomes = soft_labels(rows.labels, rows.num_classes, rows.weights.dtype)
     knots, values, fitted, support = jax.lax.map(
         lambda column: _pool(column[0], column[1], rows.weights),
-        (_log_odds(rows.scores).T, outcomes.T),
+        (log_odds(JAX, arguments.widen(rows.scores)).T, outcomes.T),
     )
     curves = {"knots": knots, "values": values}
     return per_class.fit_blend(curves, fitted.T, support.T, rows, settings)
-
-
-def _apply(params: Params, logits: jax.Array) -> jax.Array:
-    interpolate: Callable[..., jax.Array]
-    if "unit" in params:
-        interpolate, points = _interpolate, _log_odds(logits)
-    else:  # the knots of format 1 are probabilities
-        interpolate, points = jnp.interp, class_probabilities(logits)
-    scores = jax.vmap(interpolate, (1, 0, 0), 1)(points, params["knots"], params["values"])
-    return per_class.blend(params, jnp.maximum(scores, 0), logits)  # rounding can undershoot
-
-
-def _log_odds(logits: jax.Array) -> jax.Array:
-    logits = arguments.widen(logits)
-    gaps = logits - logits.max(-1, keepdims=True)
-    first = jax.nn.one_hot(gaps.argmax(-1), gaps.shape[-1], dtype=bool)
-    gaps = jnp.maximum(gaps, -_CERTAIN)
-    rest = jax.nn.logsumexp(jnp.where(first, -jnp.inf, gaps), axis=-1, keepdims=True)
-    others = jnp.maximum(jnp.exp(rest) - jnp.exp(gaps), 0)
-    return jnp.where(first, -rest, gaps - jnp.log1p(others))
-
-
-def _interpolate(points: jax.Array, knots: jax.Array, values: jax.Array) -> jax.Array:
-    above = jnp.clip(jnp.searchsorted(knots, points, side="right"), 1, len(knots) - 1)
-    low, high = knots[above - 1], knots[above]
-    points = jnp.clip(points, low, high)
-    # (p - p_low) / (p_high - p_low), in a form that is exact near 0 and near 1.
-    way = jnp.exp(jax.nn.log_sigmoid(points) - jax.nn.log_sigmoid(high))
-    way *= jnp.expm1(low - points) / jnp.where(low < high, jnp.expm1(low - high), 1)
-    return values[above - 1] + way * (values[above] - values[above - 1])
 
 
 def _pool(scores: jax.Array, outcomes: jax.Array, weights: jax.Array) -> tuple[jax.Array, ...]:
@@ -94,22 +57,8 @@ def _pool(scores: jax.Array, outcomes: jax.Array, weights: jax.Array) -> tuple[j
     return knots, means[ends // 2], means[own], pools[own, 1]
 
 
-def _compact(params: Params) -> Params:
+def compact(params: Params) -> Params:
     """The padding repeats each curve's last knot."""
     knots = np.asarray(params["knots"])
     length = max(np.sum(knots < knots[:, -1:], axis=1).max() + 1, 2)
     return params | {name: params[name][:, :length] for name in ("knots", "values")}
-
-
-METHOD = Method(
-    "isotonic",
-    "isotonic regression",
-    _fit,
-    _apply,
-    {
-        "knots": Stored(("K", "knots"), lambda knots: np.diff(knots) >= 0, since=1),
-        "values": Stored(("K", "knots"), share, since=1),
-        **per_class.BLEND_ARRAYS,
-    },
-    compact=_compact,
-)

@@ -1,24 +1,17 @@
-"""A blend of other methods' probabilities, with shares that cross-validation finds.
+"""Which members a blend has, and their shares, by cross-validation."""
 
-This is stacking (Wolpert, 1992), in the form that maximises the held-out likelihood of a mixture.
-A member is a chain of methods, such as `curve+vector`. Its share is stored as `curve+vector.share`,
-and its arrays as `curve+vector.curve.slopes` and so on.
-"""
-
-import functools
 import math
-from collections.abc import Collection, Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tsmix._src.calibrators import kernels, tempering
+from tsmix._src.calibrators import tempering
 from tsmix._src.calibrators.folds import FOLDS, Chain, CrossValidation, deal
 from tsmix._src.calibrators.labels import label_entries
-from tsmix._src.calibrators.methods import METHODS, find_method
-from tsmix._src.calibrators.record import Fit, Method, Params, Settings, Stored, positive, share
-from tsmix._src.checks import arguments
+from tsmix._src.calibrators.methods import find_method
+from tsmix._src.calibrators.methods.auto import field
+from tsmix._src.calibrators.record import Fit, Settings
 from tsmix._src.checks.examples import Examples
 
 # Each with the numbers of classes that it is tried at. The first is the one to fall back on.
@@ -38,20 +31,20 @@ _SMALL_SHARE, _SMALL_LOSS = 0.1, 1e-3
 _EM_STEPS = 200
 
 
-def _fit(rows: Examples, settings: Settings) -> Fit:
-    return _from_folds(CrossValidation(rows, settings, deal(rows)), None)
+def fit(rows: Examples, settings: Settings) -> Fit:
+    return from_folds(CrossValidation(rows, settings, deal(rows)), None)
 
 
-def _from_folds(folds: CrossValidation, without: int | None) -> Fit:
+def from_folds(folds: CrossValidation, without: int | None) -> Fit:
     """With a fold left out, the other folds' held-out rows choose the shares."""
     shares = _choose(folds, [fold for fold in range(FOLDS) if fold != without])
     dtype = folds.rows.weights.dtype
     _, smoothing = tempering.without_impossible(folds.rows, folds.settings)
     params = {"smoothing": smoothing}
     for chain, value in shares.items():
-        params[_key(chain, "share")] = jnp.asarray(value, dtype)
+        params[field(chain, "share")] = jnp.asarray(value, dtype)
         for name, (arrays, _) in zip(chain, folds.fits(chain, without), strict=True):
-            params |= {_key(chain, name, key): array for key, array in arrays.items()}
+            params |= {field(chain, name, key): array for key, array in arrays.items()}
     return params, folds.fits(max(shares, key=shares.__getitem__), without)[0][1]
 
 
@@ -113,73 +106,3 @@ def _mixture(probs: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float]
         counts = shares * (probs @ (weights / (shares @ probs))) + _PRIOR_ROWS
         shares = counts / counts.sum()
     return shares, -np.average(np.log(shares @ probs), weights=weights)
-
-
-def _apply(params: Params, logits: jax.Array) -> jax.Array:
-    def weighted(chain: Chain) -> jax.Array:
-        calibrated = logits
-        for name in chain:
-            calibrated = kernels.apply(find_method(name), _own(params, chain, name), calibrated)
-        return jax.nn.log_softmax(calibrated) + jnp.log(params[_key(chain, "share")])
-
-    blended = functools.reduce(jnp.logaddexp, map(weighted, _chains(params)))
-    return tempering.without_zeros(blended, params["smoothing"])
-
-
-def _key(chain: Chain, *parts: str) -> str:
-    return ".".join(("+".join(chain), *parts))
-
-
-def _chains(names: Collection[str]) -> list[Chain]:
-    return [
-        tuple(x.removesuffix(".share").split("+")) for x in sorted(names) if x.endswith(".share")
-    ]
-
-
-def _stages(names: Collection[str]) -> Iterator[tuple[Chain, str]]:
-    return ((chain, name) for chain in _chains(names) for name in chain)
-
-
-def _own(params: Params, chain: Chain, name: str) -> Params:
-    prefix = _key(chain, name, "")
-    return {key.removeprefix(prefix): x for key, x in params.items() if key.startswith(prefix)}
-
-
-def _arrays(names: Collection[str]) -> dict[str, Stored]:
-    arrays = {_key(chain, "share"): Stored(allows=positive) for chain in _chains(names)}
-    if not arrays:
-        raise ValueError("the blend has no member")
-    for chain, name in _stages(names):
-        arguments.require_choice("a member", name, [x for x in METHODS if x != METHOD.name])
-        for key, stored in find_method(name).stored(()).items():
-            # Each member's lengths are its own.
-            shape = [
-                x if x == "K" or isinstance(x, int) else _key(chain, name, x) for x in stored.shape
-            ]
-            arrays[_key(chain, name, key)] = stored._replace(shape=tuple(shape))
-    return arrays | {"smoothing": Stored(allows=share)}
-
-
-def _compact(params: Params) -> Params:
-    for chain, name in _stages(params):
-        own = find_method(name).compact(_own(params, chain, name))
-        params = params | {_key(chain, name, key): array for key, array in own.items()}
-    return params
-
-
-def _blend(params: Params) -> dict[str, float]:
-    shares = {"+".join(chain): float(params[_key(chain, "share")]) for chain in _chains(params)}
-    return dict(sorted(shares.items(), key=lambda item: -item[1]))
-
-
-METHOD = Method(
-    "auto",
-    "a cross-validated blend",
-    _fit,
-    _apply,
-    _arrays,
-    serves=lambda rows, classes: True,
-    compact=_compact,
-    from_folds=_from_folds,
-    blend=_blend,
-)

@@ -1,9 +1,4 @@
-"""Tempered probabilities, then a map that says which classes share their mass.
-
-An interpolating network is sure of one class of an overlapping pair, and ranks the other with all
-the rest. No function of the logits' sizes repairs that, but the labels show the partner. Class j
-keeps a share of its probability, hands `shares[j]` to `partners[j]`, and spreads `spread[j]` over
-all classes: a sparse form of the transition matrix of learning with noisy labels.
+"""The overlap map, from counts of pairs of classes.
 
 The map is counted, not searched for. Each label is credited to its own class and to the row's
 likeliest other classes. The counts are smoothed as those of word pairs are in language models,
@@ -22,10 +17,11 @@ from tsmix._src import temperature_solver
 from tsmix._src.calibrators import tempering
 from tsmix._src.calibrators.labels import label_entries, one_row
 from tsmix._src.calibrators.newton import minimise_bfgs
-from tsmix._src.calibrators.record import Fit, Method, Params, Settings, Stored, positive, share
+from tsmix._src.calibrators.record import Fit, Params, Settings
 from tsmix._src.checks.examples import Examples
+from tsmix._src.checks.validity import first_status
 from tsmix._src.rowwise import map_rows, varying_like
-from tsmix._src.status import FitStatus, first_status
+from tsmix._src.status import FitStatus
 
 _SOURCES = 3  # classes of a row that may have handed its label their mass
 _MAX_PARTNERS = 16
@@ -64,7 +60,7 @@ class _Evidence(NamedTuple):
     left_out: jax.Array  # [N, L], the part of that weight which is one row's
 
 
-def _fit(rows: Examples, settings: Settings) -> Fit:
+def fit(rows: Examples, settings: Settings) -> Fit:
     possible, _ = tempering.without_impossible(rows, settings)
     temperature, status = tempering.best_unit(possible)
     # Where classes are swapped, the best temperature is infinite, and the map needs a finite one.
@@ -92,21 +88,6 @@ def _fit(rows: Examples, settings: Settings) -> Fit:
         "spread": jnp.maximum(leak - shares.sum(1), leak * 1e-6),
     }
     return params, first_status((~converged, FitStatus.NOT_CONVERGED), default=FitStatus.CONVERGED)
-
-
-def _apply(params: Params, logits: jax.Array) -> jax.Array:
-    probs = jnp.exp(tempering.log_probs(logits, params["unit"])).T
-    spread, size = params["spread"][:, None], len(probs)
-    kept = jnp.maximum(1 - params["shares"].sum(1, keepdims=True) - spread, 0)
-    spilt = spread * probs
-    mapped = kept * probs + (spilt.sum(0, keepdims=True) - spilt) / (size - 1)
-
-    def hand_on(mapped: jax.Array, column: tuple) -> tuple[jax.Array, None]:
-        partners, shares = column
-        return mapped.at[partners].add(shares[:, None] * probs), None
-
-    mapped, _ = jax.lax.scan(hand_on, mapped, (params["partners"].T, params["shares"].T))
-    return jnp.log(jnp.maximum(mapped.T, jnp.finfo(mapped.dtype).tiny))
 
 
 def _gather(rows: Examples, unit: jax.Array) -> _Evidence:
@@ -229,21 +210,6 @@ def _largest(
     return table(labels), table(-negated)
 
 
-def _compact(params: Params) -> Params:
+def compact(params: Params) -> Params:
     width = max(1, np.count_nonzero(params["shares"], axis=1).max())
     return params | {name: params[name][:, :width] for name in ("partners", "shares")}
-
-
-METHOD = Method(
-    "overlap",
-    "an overlap map",
-    _fit,
-    _apply,
-    {
-        "unit": Stored(allows=positive),
-        "partners": Stored(("K", "partners"), holds_classes=True),
-        "shares": Stored(("K", "partners"), lambda x: share(x) & share(x.sum(1, keepdims=True))),
-        "spread": Stored(("K",), share),
-    },
-    compact=_compact,
-)

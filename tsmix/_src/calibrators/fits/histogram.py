@@ -1,16 +1,16 @@
-"""Histogram binning: each class's frequency in equal-width bins of its probability."""
+"""Each class's frequency in each bin."""
 
 import jax
 import jax.numpy as jnp
 
-from tsmix._src.calibrators import per_class
-from tsmix._src.calibrators.record import Fit, Method, Params, Settings, Stored, share
+from tsmix._src.calibrators.fits import per_class
+from tsmix._src.calibrators.record import Fit, Settings
 from tsmix._src.checks.examples import Examples
 from tsmix._src.metrics.bins import bin_means, bin_sums, equal_width_index
-from tsmix._src.metrics.forecasts import Forecasts, class_probabilities, map_forecasts
+from tsmix._src.metrics.forecasts import Forecasts, map_forecasts
 
 
-def _fit(rows: Examples, settings: Settings) -> Fit:
+def fit(rows: Examples, settings: Settings) -> Fit:
     num_bins = settings.num_bins
 
     def frequencies(forecasts: Forecasts) -> tuple[jax.Array, ...]:
@@ -25,18 +25,3 @@ def _fit(rows: Examples, settings: Settings) -> Fit:
 
     (values, fitted, support), _ = map_forecasts(frequencies, rows, "classwise")
     return per_class.fit_blend({"values": values}, fitted.T, support.T, rows, settings)
-
-
-def _apply(params: Params, logits: jax.Array) -> jax.Array:
-    # The fit's own arithmetic, so that a calibration row lands in its bin.
-    index = equal_width_index(class_probabilities(logits), params["values"].shape[-1])
-    return per_class.blend(params, jnp.take_along_axis(params["values"].T, index, axis=0), logits)
-
-
-METHOD = Method(
-    "histogram",
-    "histogram binning",
-    _fit,
-    _apply,
-    {"values": Stored(("K", "bins"), share, since=1), **per_class.BLEND_ARRAYS},
-)

@@ -1,27 +1,16 @@
-"""What isotonic regression and histogram binning share: a free curve for each class.
-
-The K curves' values are normalised to sum to 1. With few rows a class they are mostly noise, so
-they get only the share `trust` of the prediction, which minimises a leave-one-out NLL; the rest is
-a temperature's. A small `smoothing` share of the uniform prediction is then mixed in, since an
-estimate of exactly 0 makes one new mistake cost an infinite NLL.
-"""
+"""How far to trust a free curve for each class, by a leave-one-out NLL."""
 
 import jax
 import jax.numpy as jnp
 
 from tsmix._src.calibrators import tempering
+from tsmix._src.calibrators.kernels import JAX
 from tsmix._src.calibrators.labels import label_entries, one_row
-from tsmix._src.calibrators.record import Fit, Params, Settings, Stored, positive, share
+from tsmix._src.calibrators.methods._per_class import normalised
+from tsmix._src.calibrators.record import Fit, Params, Settings
 from tsmix._src.checks.examples import Examples
 from tsmix._src.losses import soft_labels
 from tsmix._src.status import FitStatus
-
-# A file of format 1 has no temperature: its curves have all the trust.
-BLEND_ARRAYS = {
-    "smoothing": Stored(allows=share, since=1),
-    "unit": Stored(allows=positive),
-    "trust": Stored(allows=share),
-}
 
 
 def fit_blend(
@@ -40,7 +29,7 @@ def fit_blend(
     labels, shares = label_entries(rows)
     rival, plain = (
         jnp.take_along_axis(probs, labels, axis=1, mode="clip") + 1 / (total + 1) / rows.num_classes
-        for probs in (_normalised(left_out, tempered), tempered)
+        for probs in (normalised(JAX, left_out, tempered), tempered)
     )
 
     def halve(step: jax.Array, low: jax.Array) -> jax.Array:
@@ -52,18 +41,3 @@ def fit_blend(
     trust = jnp.where(prior > 0, best / (best + prior * (1 - best)), 1)
     params = curves | {"smoothing": smoothing, "unit": unit, "trust": trust}
     return params, jnp.int32(FitStatus.CONVERGED)
-
-
-def blend(params: Params, scores: jax.Array, logits: jax.Array) -> jax.Array:
-    """The calibrated logits, from the curves' values."""
-    probs = _normalised(scores, jax.nn.softmax(logits))
-    if "trust" in params:
-        tempered = jnp.exp(tempering.log_probs(logits, params["unit"]))
-        probs = params["trust"] * probs + (1 - params["trust"]) * tempered
-    smoothing = params["smoothing"]
-    return jnp.log((1 - smoothing) * probs + smoothing / logits.shape[-1])
-
-
-def _normalised(scores: jax.Array, otherwise: jax.Array) -> jax.Array:
-    total = scores.sum(-1, keepdims=True)
-    return jnp.where(total > 0, scores / jnp.where(total > 0, total, 1), otherwise)

@@ -1,0 +1,73 @@
+"""The `xp` that a calibrator's `apply` is written against.
+
+It is an array library's namespace, as the array API standard has it, and the few operations that
+the standard lacks. Those are written here in the standard's terms. A library that has a faster or
+a safer one of its own puts that in a subclass.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+Array: TypeAlias = Any
+Params: TypeAlias = dict[str, Array]
+
+
+class Arrays:
+    def __init__(self, namespace: Any) -> None:
+        self.namespace = namespace
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.namespace, name)
+
+    def calibrate(self, method: Any, params: Params, logits: Array) -> Array:
+        """A `Method` on `[N, K]` logits of the parameters' dtype. A bad row becomes NaN."""
+        valid = self.all(logits < math.inf, axis=1) & self.any(logits > -math.inf, axis=1)
+        if "clip" in params:
+            logits = self.maximum(self.log_softmax(logits), self.log(params["clip"]))
+        return self.nan_unless(valid[:, None], method.apply(self, params, logits))
+
+    def nan_unless(self, valid: Array, values: Array) -> Array:
+        """By a product, so that gradients are NaN too."""
+        ones = self.ones_like(valid, dtype=values.dtype)
+        return values * self.where(valid, ones, math.nan)
+
+    def constant(self, values: list[float], like: Array) -> Array:
+        return self.asarray(values, dtype=like.dtype, device=like.device)
+
+    def as_index(self, values: Array) -> Array:
+        return self.astype(values, self.int64)
+
+    def stop_gradient(self, values: Array) -> Array:
+        return values
+
+    def temper(self, logits: Array, temperature: Array) -> Array:
+        return logits / temperature
+
+    def loop(self, count: int, step: Callable[[Any, Array], Array], state: Array) -> Array:
+        for index in range(count):
+            state = step(index, state)
+        return state
+
+    def add_at(self, target: Array, rows: Array, values: Array) -> Array:
+        """Adds `values[i]` to `target[rows[i]]`, where `rows` may repeat. It may reuse `target`."""
+        hits = self.arange(target.shape[0], device=rows.device)[:, None] == rows[None, :]
+        return target + self.matmul(self.astype(hits, values.dtype), values)
+
+    def row_sum(self, values: Array) -> Array:
+        return self.sum(values, axis=-1, keepdims=True)
+
+    def below_top(self, logits: Array) -> Array:
+        return logits - self.stop_gradient(self.max(logits, axis=-1, keepdims=True))
+
+    def log_softmax(self, logits: Array) -> Array:
+        gaps = self.below_top(logits)
+        return gaps - self.log(self.row_sum(self.exp(gaps)))
+
+    def logaddexp(self, first: Array, second: Array) -> Array:
+        """ONNX's own underflows, and PyTorch's has a NaN gradient where both are `-inf`."""
+        top = self.stop_gradient(self.maximum(first, second))
+        empty = top == -math.inf
+        shift = self.where(empty, 0.0, top)
+        total = self.exp(first - shift) + self.exp(second - shift)
+        return top + self.log(self.where(empty, 1.0, total))

@@ -1,0 +1,1 @@
+"""The fits, in JAX. A record in `methods/` names its own, which is loaded when it is called."""
