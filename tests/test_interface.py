@@ -16,7 +16,7 @@ LAYERS = [
     {"temperature_stream", "temperature_table"},
     {"calibrators", "metrics"},
     {"models", "data"},
-    {"training", "plots", "io", "theory", "diagnosis"},
+    {"training", "plots", "io", "theory", "diagnosis", "estimators"},
     {"report"},
     {"cli"},
 ]

@@ -1,6 +1,7 @@
 """Calibration in JAX: d-Mixup, temperature scaling, calibrators and metrics.
 
-The modules `data`, `models`, `plot`, `storage`, `theory` and `training` are loaded on first use.
+The modules `data`, `models`, `plot`, `sklearn`, `storage`, `theory` and `training` are loaded on
+first use.
 """
 
 import importlib as _importlib
@@ -65,10 +66,11 @@ __all__ = [
 
 __version__ = "0.1.0"
 _MODULES = ("data", "models", "plot", "storage", "theory", "training")
+_OPTIONAL = ("sklearn",)  # kept out of dir(), or help(tsmix) would need them installed
 
 
 def __getattr__(name: str) -> _typing.Any:
-    if name in _MODULES:
+    if name in _MODULES + _OPTIONAL:
         return _importlib.import_module(f"{__name__}.{name}")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

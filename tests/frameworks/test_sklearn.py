@@ -1,0 +1,136 @@
+import pickle
+
+import numpy as np
+import pytest
+import sklearn
+from numpy.testing import assert_allclose
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.datasets import make_classification
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.metrics import log_loss
+from sklearn.model_selection import GridSearchCV, GroupKFold, TimeSeriesSplit
+from sklearn.naive_bayes import GaussianNB
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC, LinearSVC
+from sklearn.utils.estimator_checks import check_estimator
+
+from tests.support import reference
+from tests.support.pages import run_page
+from tsmix.sklearn import CalibratedClassifier
+
+X, NUMBERS = make_classification(400, 6, n_informative=4, n_classes=3, flip_y=0.1, random_state=0)
+Y = np.array(["emu", "cat", "dog"])[NUMBERS]
+WEIGHTS = np.random.default_rng(0).integers(0, 4, 400)
+
+
+def tempered(estimator, **options):
+    return CalibratedClassifier(estimator, method="temperature", **options)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("method", ["temperature", pytest.param("auto", marks=pytest.mark.slow)])
+def test_the_estimator_checks(method):
+    results = check_estimator(CalibratedClassifier(LogisticRegression(), method=method))
+    assert sum(result["status"] == "passed" for result in results) > 50
+
+
+@pytest.mark.parametrize(
+    "estimator", [LinearSVC(), FrozenEstimator(LinearSVC().fit(X[::2], Y[::2]))], ids=str
+)
+def test_a_temperature_is_scikit_learns(estimator):
+    ours = tempered(estimator).fit(X, Y, sample_weight=WEIGHTS)
+    if isinstance(estimator, FrozenEstimator):
+        scores, labels = estimator.decision_function(X), np.searchsorted(ours.classes_, Y)
+        expected = reference.softmax(scores / reference.temperature(scores, labels, WEIGHTS))
+    else:
+        peer = CalibratedClassifierCV(estimator, method="temperature", ensemble=False)
+        expected = peer.fit(X, Y, sample_weight=WEIGHTS).predict_proba(X)
+    again = pickle.loads(pickle.dumps(ours))
+    assert_allclose(again.predict_proba(X), expected, atol=1e-5)
+    assert (again.predict(X) == np.array(["cat", "dog", "emu"])[expected.argmax(1)]).all()
+
+
+def test_two_classes_with_a_precomputed_kernel():
+    y = Y == "cat"
+    direct = tempered(SVC(kernel="linear")).fit(X, y).predict_proba(X)
+    assert log_loss(y, direct) < log_loss(y, np.full(400, y.mean())) - 0.05
+    kernel = X @ X.T
+    assert_allclose(
+        tempered(SVC(kernel="precomputed")).fit(kernel, y).predict_proba(kernel), direct
+    )
+
+
+def test_weights_and_groups_reach_a_pipeline_with_or_without_routing():
+    groups, cv = np.arange(400) % 7, GroupKFold(3)
+    inner = make_pipeline(StandardScaler(with_std=False, with_mean=False), LinearSVC())
+    splits = list(cv.split(X, Y, groups))
+    peer = CalibratedClassifierCV(LinearSVC(), method="temperature", cv=splits, ensemble=False)
+    expected = peer.fit(X, Y, sample_weight=WEIGHTS).predict_proba(X)
+    found = tempered(inner, cv=cv).fit(X, Y, sample_weight=WEIGHTS, groups=groups)
+    assert_allclose(found.predict_proba(X), expected, atol=1e-5)
+    with sklearn.config_context(enable_metadata_routing=True):
+        model = tempered(LinearSVC().set_fit_request(sample_weight=True), cv=cv)
+        model.fit(X, Y, sample_weight=WEIGHTS, groups=groups)
+    assert_allclose(model.predict_proba(X), expected, atol=1e-5)
+    with pytest.warns(UserWarning, match="only the calibrator is weighted"):
+        tempered(KNeighborsClassifier()).fit(X, Y, sample_weight=WEIGHTS)
+
+
+def test_a_search_over_a_pipeline():
+    model = make_pipeline(StandardScaler(), tempered(KNeighborsClassifier(), cv=TimeSeriesSplit(3)))
+    grid = {"calibratedclassifier__estimator__n_neighbors": [1, 15]}
+    search = GridSearchCV(model, grid, scoring="neg_log_loss", cv=2, error_score="raise").fit(X, Y)
+    assert search.best_index_ == 1
+    assert (-search.cv_results_["mean_test_score"] < np.log(3)).all()  # in spite of the zeros
+
+
+def test_a_class_that_a_fold_never_sees():
+    y = np.where(Y == "cat", "dog", Y)
+    y[0] = "ant"
+    with pytest.warns(UserWarning, match="least populated class"):
+        model = tempered(RandomForestClassifier(10, random_state=0)).fit(X[:300], y[:300])
+    assert model.classes_.tolist() == ["ant", "dog", "emu"]
+    assert log_loss(y[300:], model.predict_proba(X[300:]), labels=model.classes_) < 0.55
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "error", "message"),
+    [
+        (CalibratedClassifier(SVC(), method="sigmoid"), {}, ValueError, "method must be one of"),
+        (tempered(SVC(), cv="prefit"), {}, ValueError, "FrozenEstimator"),
+        (tempered(SVC(decision_function_shape="ovo")), {}, TypeError, "='ovr'"),
+        (tempered(LinearRegression()), {"y": NUMBERS}, TypeError, "needs scores"),
+        (tempered(SVC()), {"sample_weight": -WEIGHTS}, ValueError, "sample_weight must"),
+        (tempered(FrozenEstimator(SVC().fit(X, NUMBERS))), {}, ValueError, "y has 'cat'"),
+    ],
+)
+def test_bad_input(model, options, error, message):
+    with pytest.raises(error, match=message):
+        model.fit(X, **{"y": Y} | options)
+
+
+def test_naive_bayes_far_tails_do_not_decide_the_temperature():
+    x = np.column_stack([X, Y == "cat"])  # a feature that no other class has, but for one row
+    x[np.argmax(Y == "dog"), -1] = 1
+    assert GaussianNB().fit(x, Y).predict_log_proba(x).min() < -1e6
+    peer = CalibratedClassifierCV(GaussianNB(), method="temperature", ensemble=False).fit(x, Y)
+    ours = tempered(GaussianNB()).fit(x, Y)
+    assert_allclose(ours.predict_proba(x), peer.predict_proba(x), atol=1e-3)
+
+
+def test_the_default_on_too_few_rows_to_choose_by_is_a_temperature():
+    model = CalibratedClassifier(LinearSVC(), cv=2).fit(X[:18], Y[:18])
+    assert model.calibrator_.blend == {"temperature": 1.0}
+    expected = tempered(LinearSVC(), cv=2).fit(X[:18], Y[:18]).predict_proba(X)
+    assert_allclose(pickle.loads(pickle.dumps(model)).predict_proba(X), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("method", ["isotonic", pytest.param("auto", marks=pytest.mark.slow)])
+def test_the_page(method):
+    names = run_page("scikit-learn", [('method="auto"', f"method={method!r}")])
+    assert names["before"] > 2 and names["after"] < 0.5
+    assert 2 < names["temperature"] < 20

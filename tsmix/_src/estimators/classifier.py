@@ -1,0 +1,219 @@
+"""The scikit-learn estimator."""
+
+import dataclasses
+import warnings
+from typing import Any, Self
+
+import jax
+import numpy as np
+from scipy import special
+from sklearn import get_config
+from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.model_selection import check_cv
+from sklearn.pipeline import Pipeline
+from sklearn.utils import check_array, column_or_1d, get_tags, indexable, metadata_routing
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, has_fit_parameter
+
+from tsmix._src.calibrators.calibrator import Calibrator, apply_calibrator, fit_calibrator
+from tsmix._src.calibrators.methods import METHODS, find_method
+from tsmix._src.checks import arguments
+from tsmix._src.estimators.scores import held_out_logits, is_frozen, logits_of, response_of
+from tsmix._src.status import FitStatus
+
+_TINY_PROBABILITY = 1e-12  # as in scikit-learn's temperature scaling
+_FEWEST_ROWS, _FEWEST_VALUES = 512, 2**13  # padding stops at whichever comes first
+
+
+class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
+    """A classifier whose probabilities tsmix calibrates, in place of `CalibratedClassifierCV`.
+
+    One calibrator is fitted to the estimator's cross-validated scores, and the estimator is then
+    fitted to all the rows. A `FrozenEstimator` is left as it is, and all the rows calibrate it.
+
+    Args:
+      estimator: A classifier with `decision_function` or `predict_proba`.
+      method: As for `tsmix.fit_calibrator`.
+      cv: The number of stratified folds, a splitter, or a list of `(train, test)` rows.
+
+    Attributes:
+      classes_: The labels, in the order of the columns of `predict_proba`.
+      estimator_: The fitted estimator.
+      calibrator_: A `tsmix.Calibrator` of NumPy arrays, for `tsmix.save_calibrator`.
+      n_features_in_, feature_names_in_: The estimator's, if it has them.
+
+    Example:
+      >>> from sklearn.naive_bayes import GaussianNB
+      >>> from tsmix.sklearn import CalibratedClassifier
+      >>> X, y = [[0], [1], [2], [3]] * 20, ["cat", "dog", "cat", "dog"] * 20
+      >>> model = CalibratedClassifier(GaussianNB(), method="temperature").fit(X, y)
+      >>> model.predict([[0], [3]]).tolist()
+      ['cat', 'dog']
+    """
+
+    def __init__(self, estimator: Any, *, method: str = "auto", cv: Any = 5) -> None:
+        self.estimator = estimator
+        self.method = method
+        self.cv = cv
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Self:
+        """Fits the estimator and its calibrator.
+
+        Args:
+          X: Whatever the estimator takes.
+          y: One label a row, of any type.
+          sample_weight: Counts, for both fits: a weight of 2 is a repeated row.
+          **params: `groups` for the splitter, and the rest for the estimator's `fit`. With
+            metadata routing on, they go where they are requested.
+
+        Returns:
+          This classifier.
+
+        Raises:
+          ValueError: For a bad option, label or weight, or a single class.
+          TypeError: If the estimator gives no scores.
+        """
+        arguments.require_choice("method", self.method, METHODS)
+        if isinstance(self.cv, str):
+            raise ValueError(f"cv cannot be {self.cv!r}; wrap a fitted one in FrozenEstimator")
+        y = check_array(column_or_1d(y, warn=True), ensure_2d=False, dtype=None, input_name="y")
+        check_classification_targets(y)
+        X, y = indexable(X, y)
+        weights = _checked_weights(sample_weight, len(y))
+        frozen = is_frozen(self.estimator)
+        classes = np.asarray(self.estimator.classes_) if frozen else np.unique(y)
+        labels = _encoded(y, classes)
+        if frozen:
+            fitted, rows = self.estimator, np.arange(len(y))
+            logits = logits_of(fitted, X, classes)
+        else:
+            for_fit, for_split = self._routed(None if sample_weight is None else weights, params)
+            fitted = clone(self.estimator).fit(X, y, **for_fit)
+            splits = check_cv(self.cv, y, classifier=True).split(X, y, **for_split)
+            rows, logits = held_out_logits(self.estimator, X, y, classes, splits, for_fit)
+        margins = response_of(fitted) == "decision_function"
+        self.calibrator_ = _calibrator(logits, labels[rows], weights[rows], self.method, margins)
+        self.classes_, self.estimator_ = classes, fitted
+        return self
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithms of `predict_proba`."""
+        check_is_fitted(self)
+        logits = logits_of(self.estimator_, X, self.classes_)
+        with jax.enable_x64():
+            calibrated = apply_calibrator(self.calibrator_, _filled_up(logits))
+        return special.log_softmax(np.asarray(calibrated)[: len(logits)], 1)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The calibrated probabilities `[N, K]`, in the order of `classes_`."""
+        return np.exp(self.predict_log_proba(X))
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The likeliest class after calibration, which may not be the estimator's own."""
+        best = self.predict_proba(X).argmax(1)
+        return self.classes_[best]
+
+    @property
+    def n_features_in_(self) -> int:
+        return self.estimator_.n_features_in_
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        return self.estimator_.feature_names_in_
+
+    def get_metadata_routing(self) -> Any:
+        """Where the arguments of `fit` go, if scikit-learn's metadata routing is on."""
+        router = metadata_routing.MetadataRouter(owner=self).add_self_request(self)
+        for name, part, method in ("estimator", self.estimator, "fit"), ("cv", self.cv, "split"):
+            mapping = metadata_routing.MethodMapping().add(caller="fit", callee=method)
+            router.add(method_mapping=mapping, **{name: part})
+        return router
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags = dataclasses.replace(get_tags(self.estimator).input_tags)
+        return tags
+
+    def _routed(self, weights: np.ndarray | None, params: dict[str, Any]) -> tuple[dict, dict]:
+        """The arguments of the estimator's `fit`, and of the splitter's `split`."""
+        if get_config()["enable_metadata_routing"]:
+            routed = metadata_routing.process_routing(self, "fit", sample_weight=weights, **params)
+            return routed.estimator.fit, routed.cv.split
+        for_split = {"groups": params.pop("groups")} if "groups" in params else {}
+        if weights is None:
+            return params, for_split
+        prefix, last = "", self.estimator
+        while isinstance(last, Pipeline):
+            name, last = last.steps[-1]
+            prefix += f"{name}__"
+        if has_fit_parameter(last, "sample_weight"):
+            return {f"{prefix}sample_weight": weights} | params, for_split
+        warnings.warn(
+            f"{type(last).__name__}.fit has no sample_weight, so only the calibrator is weighted",
+            stacklevel=3,
+        )
+        return params, for_split
+
+
+def _checked_weights(sample_weight: Any, count: int) -> np.ndarray:
+    if sample_weight is None:
+        return np.ones(count)
+    weights = np.asarray(arguments.as_array("sample_weight", sample_weight), np.float64)
+    weights = weights if weights.ndim else np.full(count, weights)
+    arguments.require_shape("sample_weight", weights, (count,))
+    if not (((weights >= 0) & (weights < np.inf)).all() and weights.any()):
+        raise ValueError("sample_weight must be finite and not negative, and not all zero")
+    return weights
+
+
+def _encoded(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    if len(classes) < 2:
+        raise ValueError(f"y must hold at least two classes, but has one class: {classes}")
+    numbers = {name: number for number, name in enumerate(classes.tolist())}
+    names, rows = np.unique(y, return_inverse=True)
+    if unknown := [name for name in names.tolist() if name not in numbers]:
+        raise ValueError(f"y has {unknown[0]!r}, but the estimator's classes are {classes}")
+    return np.array([numbers[name] for name in names.tolist()])[rows]
+
+
+def _calibrator(
+    logits: np.ndarray, labels: np.ndarray, weights: np.ndarray, method: str, margins: bool
+) -> Calibrator:
+    logits, labels, weights = (x[weights > 0] for x in (logits, labels, weights))
+    if not len(labels):
+        raise ValueError("cv holds out no row whose sample_weight is above zero")
+    clip, log_probs = {}, special.log_softmax(logits, 1)
+    if floor := _least_probability(log_probs, method, margins):
+        logits, clip = np.maximum(log_probs, np.log(floor)), {"clip": np.float64(floor)}
+    padded = _filled_up(logits)
+    with jax.enable_x64():  # scikit-learn's precision
+        fit = fit_calibrator(
+            padded,
+            np.resize(labels, len(padded)),
+            weights=np.pad(weights, (0, len(padded) - len(weights))),
+            method=method,
+        )
+    if fit.status == FitStatus.NOT_CONVERGED:
+        warnings.warn(FitStatus.NOT_CONVERGED.message, ConvergenceWarning, stacklevel=3)
+    return jax.tree.map(np.array, dataclasses.replace(fit, params=fit.params | clip))
+
+
+def _least_probability(log_probs: np.ndarray, method: str, margins: bool) -> float:
+    """What smaller probabilities are raised to, or 0 to leave them."""
+    zeros = np.isneginf(log_probs)
+    least = np.exp(log_probs[~zeros].min())
+    # Naive Bayes gives true classes e**-1e9. One such row would decide a temperature.
+    if not margins and (least < _TINY_PROBABILITY or not zeros.any()):
+        return _TINY_PROBABILITY
+    # A forest's 0 means less than one vote. Its least probability stands for that vote.
+    if zeros.any() and find_method(method).needs_support:
+        return max(least / 2, float(np.finfo(np.float32).tiny))
+    return 0
+
+
+def _filled_up(logits: np.ndarray) -> np.ndarray:
+    """Repeats rows up to a round number, so that a search or a server seldom compiles again."""
+    count, size = logits.shape
+    step = max(min(_FEWEST_ROWS, _FEWEST_VALUES // size), 2 ** count.bit_length() // 8, 1)
+    return np.resize(logits, (count + -count % step, size))

@@ -1,0 +1,12 @@
+"""A calibrated classifier for scikit-learn. It needs the extra `sklearn`."""
+
+try:
+    from tsmix._src.estimators.classifier import CalibratedClassifier
+except ModuleNotFoundError as error:
+    if (error.name or "").partition(".")[0] != "sklearn":
+        raise
+    raise ModuleNotFoundError(
+        'tsmix.sklearn needs scikit-learn: pip install "tsmix[sklearn]"', name=error.name
+    ) from None
+
+__all__ = ["CalibratedClassifier"]
