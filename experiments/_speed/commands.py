@@ -1,6 +1,8 @@
 """The `tsmix` command as a whole process: its time and its peak memory."""
 
 import statistics
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -17,9 +19,17 @@ _CASES = (
     ("evaluate", 10_000, 10, "npz"),
     ("evaluate", 10_000, 10, "csv"),
     ("evaluate", 10_000_000, 10, "npz"),
-    ("evaluate", 10_000_000, 10, "csv"),
+    ("evaluate", 10_000_000, 10, "csv"),  # its target is set by the row above
     ("diagnose", 10_000, 100, "npz"),
 )
+
+# The reading alone is timed, with no interpreter to start.
+_READ_CSV = """
+import sys, time, pyarrow.csv
+start = time.perf_counter()
+pyarrow.csv.read_csv(sys.argv[1])
+print(time.perf_counter() - start)
+"""
 
 
 def time_commands(repeats: int) -> Table:
@@ -31,7 +41,17 @@ def time_commands(repeats: int) -> Table:
             turns = repeats if num_rows * num_classes < 10**6 else 1
             title = f"{command}, {num_rows:,} x {num_classes}, .{suffix}"
             rows.append((title, *_time([command, str(path)], turns)))
+            if suffix == "csv" and num_rows >= 10**6:
+                rows += _csv_target(path, npz_seconds=float(rows[-2][1]))
     return Table("The command line", ("tsmix", "Time, s", "Peak memory, GB"), rows)
+
+
+def _csv_target(path: Path, npz_seconds: float) -> list[tuple[str, str, str]]:
+    seconds = float(subprocess.check_output([sys.executable, "-c", _READ_CSV, path]))
+    return [
+        ("pyarrow alone, reading that .csv", f"{seconds:.2f}", ""),
+        ("Target for it: twice pyarrow, plus the .npz", f"{2 * seconds + npz_seconds:.2f}", "2.00"),
+    ]
 
 
 def _write(path: Path, logits: np.ndarray, labels: np.ndarray) -> None:

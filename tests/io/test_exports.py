@@ -27,6 +27,7 @@ RANKED, GUESS = np.take(NAMES, RANKS), np.take(NAMES, TOP)
 P, Y = PROBS[:, :2].sum(1), (LABELS < 2) * 1
 SURE, SAID = np.maximum(P, 1 - P), (P > 0.5) * 1
 IDS = np.array([f"item{row}" for row in range(N)])
+ORDINALS = ["first", "2nd", "3rd", "fourth"]
 TABLES = ["csv", "tsv", "jsonl", "json", "parquet"]
 
 
@@ -95,6 +96,11 @@ EVERY_CLASS = {
     | per_class("top", FALLING, [f"{k}_score" for k in "1234"])
     | {"label": TRUTH},
     "numbered labels": per_class("label_", RANKED) | per_class("conf_", FALLING) | {"y": TRUTH},
+    "ordinals": per_class("", RANKS, [f"{x}_class" for x in ORDINALS])
+    | per_class("", FALLING, [f"{x}_prob" for x in ORDINALS])
+    | {"label": LABELS},
+    "one in capitals": {"labels": [*RANKED[:-1], np.char.upper(RANKED[-1])], "scores": FALLING}
+    | {"label": TRUTH},
     "unusual words": per_class("species", RANKED) | per_class("p", FALLING) | {"y": TRUTH},
     "zero-shot": {"labels": RANKED, "scores": FALLING, "label": TRUTH},
     "Vertex": {"displayNames": RANKED, "confidences": FALLING, "target": TRUTH},
@@ -173,6 +179,10 @@ ASKED = {
     "'score' could be either logits or percentages": {"score": 100 * P, "label": Y},
     "'score' could be either logits or logarithms": {"score": np.log(P), "label": Y},
     "'confidence' may be the predicted class's": {"confidence": SURE, "label": Y},
+    "'prob' is never below a half": {"decision": SAID, "prob": SURE, "label": Y},
+    "missing or NaN prediction": {"ids": RANKS[:, :2], "y": LABELS}
+    | {"probs": [*FALLING[:-1, :2], [None, 0.1]]},
+    "give `multilabel`": {"logits": LOGITS, "labels": RANKS[:, :2]},
     "'pred' disagrees": {"probs": PROBS[:, ::-1], "pred": TOP, "label": LABELS},
     "'y_pred' disagrees": {"prob": 1 - P, "y_pred": SAID, "label": Y},
     "in 'labels', row": {"logits": LOGITS, "labels": SEVERAL},
@@ -199,6 +209,11 @@ def test_the_answers_to_those_questions(tmp_path):
         assert_allclose(found.labels, SEVERAL / SEVERAL.sum(1, keepdims=True))
     stale = encode("csv", {"probs": PROBS, "pred": 3 - TOP, "label": LABELS})
     assert_allclose(load(tmp_path, stale, predicted_column="none").scores, PROBS)
+    mixed = {"label": np.take(["NEG", "POS"], SAID), "prob": SURE, "gold": Y}
+    found = load(tmp_path, encode("csv", mixed), predicted_column="label", classes=["NEG", "POS"])
+    assert_array_equal(found.labels, Y == SAID)
+    high = load(tmp_path, encode("csv", {"prob": SURE, "label": Y}), predicted_column="none")
+    assert_array_equal(high.scores[:, 1], SURE)
     odd = encode("csv", {"$R-kind": GUESS, "$RC-kind": FALLING[:, 0], "label": TRUTH})
     found = load(tmp_path, odd, predicted_column="$R-kind", score_columns=["$RC-kind"])
     assert_array_equal(found.labels, TOP == LABELS)
@@ -208,6 +223,8 @@ def test_the_answers_to_those_questions(tmp_path):
     ("columns", "message"),
     [
         ({"prob": 1 - P, "label": Y}, "far below chance"),
+        ({"score": np.log(P / 2), "label": Y * (P > 0.9)}, "never above 0"),
+        ({"prob": SURE, "label": SURE > 0.6}, "never below a half"),
         ({"logits": PROBS, "label": LABELS}, "sum to 1 in every row"),
         ({"probs": FALLING, "label": LABELS}, "by rank"),
     ],
@@ -225,6 +242,8 @@ def test_weights(suffix, tmp_path):
         assert_array_equal(found.weights, P)
         assert f"weighted by {name!r}" in found.reading
     assert load(tmp_path, encode(suffix, plain | {"weight": -P}), no_weights=True).weights is None
+    found = load(tmp_path, encode(suffix, {"probs": PROBS, "y": LABELS, "birth_weight": P}))
+    assert found.weights is None and "not weighted by 'birth_weight'" in found.reading
     found = load(tmp_path, encode(suffix, plain | {"exposure": P * Y}), weight_column="exposure")
     assert_array_equal(found.weights, P[Y > 0])
     assert_array_equal(found.scores, LOGITS[Y > 0])

@@ -36,6 +36,8 @@ LAYOUTS = {
     "named by the labels": {"logits": LOGITS} | per_class("label_", FLAGS, NAMES),
     "lists of names": per_class("logit_", LOGITS, NAMES) | {"labels": TAGS},
     "joined names": per_class("", PROBS, NAMES) | {"labels": list(map("|".join, TAGS))},
+    "spaced indices": per_class("p_", PROBS, NAMES)
+    | {"labels": [" ".join(map(str, row)) for row in INDICES]},
     "named indices": per_class("log_prob_", np.log(PROBS), NAMES) | {"labels": INDICES},
     "ranked": {"labels": np.take(NAMES, RANKS), "scores": -np.sort(-PROBS), "gold": TAGS},
     "unnamed flags": {"logits": LOGITS, "labels": FLAGS},

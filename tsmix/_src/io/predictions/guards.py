@@ -30,9 +30,8 @@ def require_agreement(data: PredictionFile, scored: Scored, options: ReadOptions
     if (predicted := scored.predicted) is None:
         return
     rows, codes = (sample(x, data.scores) for x in (data.scores, predicted.codes[data.kept, 0]))
-    positions = [str(options.first_label + x) for x in range(rows.shape[1])]
-    readings = (labels.indices(predicted, x, options)[codes] for x in (scored.classes, positions))
-    guess = max(readings, key=lambda x: (x >= 0).sum())
+    classes = labels.spelled(predicted.texts, scored.classes, rows.shape[1], options)
+    guess = labels.indices(predicted, classes, options)[codes]
     rows, guess = rows[guess >= 0], guess[guess >= 0]
     wrong = np.sum(rows[np.arange(len(rows)), guess] < rows.max(axis=1))
     if rows.shape[1] == 2:  # at whatever threshold
@@ -46,8 +45,22 @@ def require_agreement(data: PredictionFile, scored: Scored, options: ReadOptions
         )
 
 
-def warn_if_odd(data: PredictionFile, path: str) -> None:
+def doubt(data: PredictionFile, scored: Scored, options: ReadOptions, path: str) -> None:
+    """Warns of an unlikely reading, and refuses one that the labels speak against as well."""
     rows, doubts = sample(data.scores, data.scores), []
+    is_lone = data.binary and len(rows) >= 30 and not scored.is_named
+    low, high = rows[:, 1].min(), rows[:, 1].max()
+    if is_lone and data.kind == "probs" and 0.5 <= low < high and not scored.predicted:
+        text = (
+            f"{scored.name} is never below a half, as if it were the predicted class's; name that "
+            "class's column with `predicted_column`, and the true one's with `label_columns`, or "
+            "if it is always the same class's, give `predicted_column=none`"
+        )
+        doubts += [] if options.predicted_column else [text]
+        if doubts and np.ndim(data.labels) == 1 and np.mean(data.scores[:, 1] - data.labels) > 0.1:
+            raise ValueError(text)
+    if is_lone and data.kind == "logits" and high <= 0 and not scored.is_said:
+        doubts.append(f"{scored.name} is never above 0; give `kind=log_probs` or `kind=logits`")
     if data.kind == "logits" and rows.min() >= 0 and np.allclose(rows.sum(axis=1), 1, atol=0.02):
         doubts.append("its logits sum to 1 in every row; for probabilities, give `kind=probs`")
     if data.labels is not None:
@@ -57,5 +70,5 @@ def warn_if_odd(data: PredictionFile, path: str) -> None:
             doubts.append(f"the accuracy, {right:.1%}, is far below chance; check `classes`")
     if len(rows) >= 30 and rows.shape[1] > 2 and (rows[:, 1:] <= rows[:, :-1]).all():
         doubts.append("every row's scores fall; if they go by rank, they need their classes too")
-    for doubt in doubts:
-        warnings.warn(f"{path}: {doubt}", stacklevel=2)
+    for text in doubts:
+        warnings.warn(f"{path}: {text}", stacklevel=2)

@@ -42,6 +42,11 @@ def usable(column: Categories, options: ReadOptions) -> list[str]:
     return list(itertools.compress(column.texts, indices(column, (), options) == UNKNOWN))
 
 
+def given_classes(options: ReadOptions) -> list[str]:
+    given = options.classes[0].split(",") if len(options.classes) == 1 else options.classes
+    return list(map(cells.label_text, given))
+
+
 def binary_classes(seen: Sequence[str], named: Sequence[str]) -> list[str]:
     """The two classes of a lone score. Its name may give one of them."""
     words = {cells.folded(text): text for text in seen or named}
@@ -54,7 +59,8 @@ def binary_classes(seen: Sequence[str], named: Sequence[str]) -> list[str]:
 
 def is_first(name: str, classes: Sequence[str]) -> bool:
     (index,) = match([name], classes)
-    return index == 0 or (index < 0 and cells.folded(name) in names.BINARY)
+    is_negative = cells.folded(name) in names.BINARY or names.matches("no[nt]?_.+", name)
+    return index == 0 or (index < 0 and is_negative)
 
 
 def spelled(seen: Sequence[str], classes: list[str], size: int, options: ReadOptions) -> list[str]:
@@ -139,9 +145,16 @@ def from_top_label(
     if not (truth and predicted) or (truth.codes[:, 1:] >= 0).any():
         raise ValueError("top-label rows need one true label each, not several")
     true, guessed = usable(truth, options), usable(predicted, options)
-    classes = list({cells.folded(text): text for text in true + guessed}.values())
+    both = [list({cells.folded(text): text for text in true + guessed}.values())] * 2
     if len({any(map(cells.is_integer, x)) for x in (true, guessed) if x}) > 1:
-        raise ValueError(f"of {truth.name} and {predicted.name}, one has names and one numbers")
-    label, guess = (indices(x, classes, options)[x.codes[:, 0]] for x in (truth, predicted))
+        given = given_classes(options)
+        both = [spelled(seen, given, len(given), options) for seen in (true, guessed)]
+        if min(match(true, both[0]) + match(guessed, both[1])) < 0:
+            raise ValueError(
+                f"of {truth.name} and {predicted.name}, one has names and one numbers; list the "
+                "names in order with `classes`"
+            )
+    pairs = zip((truth, predicted), both, strict=True)
+    label, guess = (indices(x, classes, options)[x.codes[:, 0]] for x, classes in pairs)
     right = np.select([label < 0, guess == MISSING], [label, MISSING], label == guess)
     return right, right, f"compared with {predicted.name}"

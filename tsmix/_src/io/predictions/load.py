@@ -13,7 +13,12 @@ from .scored import Scored, event_of, read_scores
 from .sheet import Sheet
 from .source import display_name, naming, open_sheet
 
-_WORDS = {"probs": "probabilities", "log_probs": "log-probabilities", "percent": "percentages"}
+_WORDS = {
+    "logits": "logits",
+    "probs": "probabilities",
+    "log_probs": "log-probabilities",
+    "percent": "percentages",
+}
 
 
 def load(
@@ -57,7 +62,7 @@ def read(
             guards.require_support(data, sheet.among(data.kept))
         if data.kind != "top_label" and not data.multilabel:
             guards.require_agreement(data, scored, options)
-            guards.warn_if_odd(data, display_name(sheet.path))
+            guards.doubt(data, scored, options, display_name(sheet.path))
         groups = None if groups is None else groups[data.kept]
         return dataclasses.replace(data, groups=groups, ids=keys.ids(sheet, data.kept))
 
@@ -79,6 +84,8 @@ def _usable_rows(
         check = functools.partial(multilabel.checked, is_logits)
     matrix, clipped = check(scored.matrix[rows], options.clip, sheet.among(kept))
     what = f"{matrix.shape[1]:,} {'yes-or-no labels' if options.multilabel else 'classes'}"
+    why = "as asked" if options.kind else "by name"
+    why = why if scored.is_said else "by their values"
     if scored.is_top_label:
         what = "the predicted class"
     elif binary:
@@ -97,7 +104,7 @@ def _usable_rows(
             "dropped_ignored": int(ignored.sum()),
             "clipped": clipped,
         },
-        f"{_WORDS.get(scored.written, 'logits')} of {what} from {scored.note}{targets.note}",
+        f"{_WORDS[scored.written]} of {what} from {scored.name} ({why}){targets.note}",
         None if targets.weights is None else targets.weights[rows],
         scored.written,
         order if order is None or binary else order[rows],

@@ -54,6 +54,8 @@ def from_names(sheet: Sheet, column: int, classes: list[str], options: ReadOptio
             return [], labels.MISSING
         else:
             texts = split(str(cell))
+            if len(texts) == 1 and labels.match(texts, classes)[0] < 0 and texts[0] not in ignored:
+                texts = texts[0].split()
         if ignored & {*texts}:
             return [], labels.IGNORED
         found = labels.match(texts, classes)

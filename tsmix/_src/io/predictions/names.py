@@ -7,7 +7,7 @@ _PRED = "(?:y|class|pred|predict(?:ed|ions?)?|scored)"
 # In order of preference, by what they say of their values.
 SCORES = {
     "logits": f"(?:{_PRED}_?)?logits?|log_?odds",
-    "log_probs": f"(?:{_PRED}_?)?log_?(?:{_PROB}|p|softmax)",
+    "log_probs": f"(?:{_PRED}_?)?(?:log|ln)_?(?:{_PROB}|p|softmax)",
     "probs": f"(?:{_PRED}_?)?{_PROB}|softmax|p",
     "top_label": f"(?:{_PRED}_?)?conf(?:idences?)?|(?:max|top_?1?)_?(?:{_PROB}|score|conf)",
     "unsaid": f"(?:{_PRED}_?)?scores?|outputs?|predictions?|(?:y_?)?preds?",
@@ -27,7 +27,7 @@ PREDICTED = (
 )
 # These are predicted classes only if they hold the labels' values.
 MAYBE_PREDICTED = rf"response|.+_{_GUESS}|pred(?:icted|iction)_(?!.*(correct|right|error|id$))\D+"
-_WHOSE = "sample|sampling|case|instance|example|row|obs|survey|importance"
+_WHOSE = "sample|sampling|case|instance|example|row|obs|survey|importance|event|freq(?:uency)?"
 WEIGHT = f"(?:(?:{_WHOSE})_?)?(?:weights?|wts?|wgt)"
 RANKED = ".*(label|class|categor|ind(ex|ices)|idx|top|rank|pred|name).*"
 BINARY = {"0": "1", "no": "yes", "n": "y", "negative": "positive", "neg": "pos", "f": "t"}
@@ -47,9 +47,10 @@ def matches(pattern: str, name: str) -> bool:
 def class_of(pattern: str, name: str) -> str | None:
     """The class in a name such as `prob_cat`, `logit0`, `P(y=cat)`, `.pred_cat` or `cat_prob`."""
     prefix = r"\.?(?:{})".format(pattern.replace("_?", r"[\s_.-]?"))
+    gap = r"(?:[\s_.:-]|(?-i:(?<=[a-z])(?=[A-Z])))"
     forms = (
         rf"{prefix}[\s_.:-]?(?:class[\s_]?)?(\d+)|{prefix}(?:\s?\(|\[)(?:\w+\s?=)?(.+)[)\]]"
-        rf"|{prefix}[\s_.:-](?:class=)?(.+)|(.+?)[\s_.:-]{prefix}"
+        rf"|{prefix}{gap}(?:class=)?(.+)|(?:class[\s_]?(?=\d))?(.+?){gap}{prefix}"
     )
     match = re.fullmatch(forms, name[:1000].strip(), re.IGNORECASE | re.DOTALL)
     if not match or matches(f"{pattern}|{_GUESS}_(is_)?correct", name):

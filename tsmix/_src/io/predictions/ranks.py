@@ -14,6 +14,7 @@ from .sheet import Sheet
 from .values import Categories
 
 _MANY_ROWS = 8  # so many are not all sorted by chance
+_RANK = re.compile(r"\d+(st|nd|rd|th)?|first|second|third|fourth|fifth", re.IGNORECASE)
 
 
 class Ranked(NamedTuple):
@@ -26,7 +27,7 @@ class Ranked(NamedTuple):
 def find_ranks(sheet: Sheet, options: ReadOptions) -> Ranked | None:
     runs = collections.defaultdict(list)
     for column, name in enumerate(sheet.names):
-        runs[column if sheet.length(column) else re.sub(r"\d+", "#", name)].append(column)
+        runs[column if sheet.length(column) else _RANK.sub("#", name)].append(column)
     groups = [x for x in runs.values() if len(x) > 1 or sheet.length(x[0])]
     whole = [x for x in groups if columns.is_classes(sheet, x[0])]
     real = [x for x in groups if x not in whole]
@@ -72,6 +73,8 @@ def unrank(
     if matrix.shape != ranked.codes.shape:
         raise ValueError("its rows list different numbers of classes and of scores")
     found = [text for text in ranked.texts if text]
+    if len(alike := {cells.folded(text): text for text in found}) == matrix.shape[1]:
+        found = list(alike.values())
     if all(map(cells.is_integer, found)):
         found.sort(key=int)
     elif (ranked.codes != ranked.codes[0]).any():
@@ -84,7 +87,10 @@ def unrank(
         placed = np.full_like(matrix, np.nan)
         np.put_along_axis(placed, order.clip(-1), matrix, axis=1)
         return placed, classes, order, None
-    best = np.arange(len(matrix)), np.nan_to_num(matrix, nan=-np.inf).argmax(axis=1)
+    # A listed class's NaN comes out on top, and so makes its row a missing one.
+    is_listed = np.array([not cells.is_missing(text) for text in ranked.texts])[ranked.codes]
+    matrix = np.where(np.isnan(matrix) & ~is_listed & is_listed[:, :1], -np.inf, matrix)
+    best = np.arange(len(matrix)), matrix.argmax(axis=1)
     return matrix[best][:, None], [], None, ranked._replace(codes=ranked.codes[best][:, None])
 
 

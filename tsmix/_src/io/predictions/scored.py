@@ -18,17 +18,18 @@ class Scored(NamedTuple):
     classes: list[str]
     order: np.ndarray | None
     written: str
-    note: str
+    name: str
     predicted: values.Categories | None
     is_top_label: bool
+    is_named: bool  # whether the header gives a class
+    is_said: bool  # whether the header or the user gives the kind
 
 
 def read_scores(
     sheet: Sheet, options: ReadOptions, ranked: ranks.Ranked | None, seen: Sequence[str]
 ) -> Scored:
     """`seen` are names that the classes are known to have."""
-    given = options.classes[0].split(",") if len(options.classes) == 1 else options.classes
-    given = list(map(cells.label_text, given))
+    given = labels.given_classes(options)
     words = dict.fromkeys(map(cells.folded, given or seen))
     of_predicted = columns.find_predicted(sheet, options, words)
     found = ranked.scores if ranked else columns.find_scores(sheet, options, words, of_predicted)
@@ -36,6 +37,8 @@ def read_scores(
     kind = options.kind or {"unsaid": None, "top_label": "probs"}.get(said or "", said)
     named = {} if ranked else columns.classes_of(sheet, found, names.SCORES.get(said or ""), words)
     classes = given if set(given) == set(named) else list(named)
+    if seen and not given and tuple(map(cells.folded, classes[::-1])) in names.BINARY.items():
+        classes.reverse()  # a label of 1 is a yes, wherever its column stands
     found = [named[name] for name in classes] or found
     matrix, name = values.numbers(sheet, found, ragged=bool(ranked)), sheet.listing(found, 2)
     with np.errstate(over="ignore"):
@@ -64,7 +67,6 @@ def read_scores(
     written = scores.find_kind(each, kind, is_top or is_named or len(classes) > 1, name)
     if is_top and written == "logits":
         raise ValueError(f"{name}: a top class's logit alone gives no probability; save them all")
-    why = {kind: "by name", options.kind: "as asked"}.get(written, "by their values")
 
     size = max(2, matrix.shape[1])
     if given and not is_top and not len(given) == len(set(given)) == size:
@@ -79,7 +81,10 @@ def read_scores(
     else:
         classes = given or classes or stored
     matrix = scores.converted(each, written).reshape(matrix.shape)
-    return Scored(matrix, found, classes, order, written, f"{name} ({why})", predicted, is_top)
+    is_said = written == kind
+    return Scored(
+        matrix, found, classes, order, written, name, predicted, is_top, is_named, is_said
+    )
 
 
 def event_of(scored: Scored, options: ReadOptions) -> int:

@@ -92,7 +92,8 @@ def require_range(probs: np.ndarray, clip: float | None, place: Place) -> None:
         raise ValueError(
             f"{place(row)} has the probability {(value := f'{probs[row, column]:.6g}')}, outside "
             f"[0, 1]; if it marks a gap, give `missing_value={value}` `drop_missing`; if it is "
-            "rounding, `clip`; if these are other values, `kind=logits` or `kind=percent`"
+            "rounding, `clip`; if these are other values, `kind=logits`, `kind=log_probs` or "
+            "`kind=percent`"
         )
 
 

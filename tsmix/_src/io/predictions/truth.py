@@ -50,6 +50,10 @@ def find(sheet: Sheet, of_scores: Sheet, options: ReadOptions) -> Found:
 def read(found: Found, of_scores: Sheet, scored: Scored, options: ReadOptions) -> Targets:
     sheet, size = found.sheet, max(2, scored.matrix.shape[1])
     with naming(sheet.path):
+        is_short = not found.categories and 0 < sheet.length(found.columns[0]) < size
+        if is_short and (columns.head(sheet, found.columns) > 1).any() and not options.votes:
+            # Too few for a count of each class, so they list the true ones.
+            found = found._replace(categories=values.categories(sheet, found.columns))
         if (count := len(sheet.column(found.columns[0]))) != len(scored.matrix):
             raise ValueError(f"it has {count} labels for {len(scored.matrix)} rows")
         if scored.is_top_label:
@@ -72,6 +76,8 @@ def read(found: Found, of_scores: Sheet, scored: Scored, options: ReadOptions) -
                 weights, status = _weights(owner, column, status, options)
                 note += f"; rows weighted by {owner.listing(column)}"
                 return Targets(targets, status, weights, note)
+    if not options.no_weights and (unused := of_scores.matching("w|(.+_)?weights?(_.+)?")):
+        note += f"; not weighted by {of_scores.listing(unused, 2)}"
     return Targets(targets, status, None, note)
 
 
