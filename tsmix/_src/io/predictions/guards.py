@@ -57,7 +57,8 @@ def doubt(data: PredictionFile, scored: Scored, options: ReadOptions, path: str)
             "if it is always the same class's, give `predicted_column=none`"
         )
         doubts += [] if options.predicted_column else [text]
-        if doubts and np.ndim(data.labels) == 1 and np.mean(data.scores[:, 1] - data.labels) > 0.1:
+        true = data.labels
+        if doubts and true is not None and true.ndim == 1 and rows[:, 1].mean() > true.mean() + 0.1:
             raise ValueError(text)
     if is_lone and data.kind == "logits" and high <= 0 and not scored.is_said:
         doubts.append(f"{scored.name} is never above 0; give `kind=log_probs` or `kind=logits`")

@@ -37,7 +37,11 @@ def read_scores(
     kind = options.kind or {"unsaid": None, "top_label": "probs"}.get(said or "", said)
     named = {} if ranked else columns.classes_of(sheet, found, names.SCORES.get(said or ""), words)
     classes = given if set(given) == set(named) else list(named)
-    if seen and not given and tuple(map(cells.folded, classes[::-1])) in names.BINARY.items():
+    if (
+        seen
+        and not given
+        and [*map(cells.folded, classes[::-1])] in map(list, names.BINARY.items())
+    ):
         classes.reverse()  # a label of 1 is a yes, wherever its column stands
     found = [named[name] for name in classes] or found
     matrix, name = values.numbers(sheet, found, ragged=bool(ranked)), sheet.listing(found, 2)
