@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tsmix
 from tests.support import reference
 from tests.support.files import encode, load, per_class, read, write
+from tsmix._src.cli import main as cli
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -36,37 +37,19 @@ def objects(label, score, k=4):
     return [[{label: x, score: p} for x, p in zip(*row, strict=True)] for row in rows]
 
 
-def test_the_sample_exports(shared_data, monkeypatch):
+def test_the_sample_exports(shared_data, monkeypatch, capsys):
     """Files written apart from this reader, with figures worked out apart from it."""
     monkeypatch.chdir(shared_data.parent / "exports")
-    options = {
-        "scores_by_id.csv": {"labels": "labels_by_id.csv"},
-        "hash_rows.csv": {"classes": ["no", "yes"]},
-        "percent.csv": {"kind": "percent"},
-    }
+    answers = {"percent.csv": ["--kind", "percent"]}
     for case in json.loads(Path("right.json").read_text())["cases"]:
-        name, right = case["arguments"][0], case["right"]
+        command, right = ["evaluate", *case["arguments"], "--json"], case["right"]
         if case["may_ask"]:
-            with pytest.raises(ValueError, match="give `"):
-                read(name)
+            assert cli.main(command) == 2
+            assert "give --" in capsys.readouterr().err
         if right:
-            found = figures(read(name, **options.get(name, {})))
-            assert {key: found[key] for key in right} == pytest.approx(right, abs=3e-6), name
-
-
-def figures(found):
-    probs, n = reference.softmax(found.logits(slice(None))), len(found.labels)
-    weights = np.ones(n) if found.weights is None else found.weights
-    confidence, right = probs.max(1), probs.argmax(1) == found.labels
-    if found.kind == "top_label":
-        confidence, right = probs[:, 1], found.labels
-    gaps = np.bincount(np.ceil(15 * confidence).astype(int), weights * (confidence - right))
-    return {
-        "n": n,
-        "accuracy": np.average(right, weights=weights),
-        "ece": np.abs(gaps).sum() / weights.sum(),
-        "nll": -np.average(np.log(probs[range(n), found.labels]), weights=weights),
-    }
+            assert cli.main(command + answers.get(command[1], [])) == 0
+            found = json.loads(capsys.readouterr().out)
+            assert {key: found[key] for key in right} == pytest.approx(right, abs=3e-6), command
 
 
 EVERY_CLASS = {

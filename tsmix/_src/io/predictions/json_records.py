@@ -27,8 +27,8 @@ class JsonSheet(Sheet):
         rows = ([record.get(key, "") for key in self._keys] for record in self._records())
         super().__init__(self._keys, text_fields(rows, len(self._keys)))
 
-    def _records(self) -> Iterator[dict[str, Any]]:
-        decode, self._at = json.JSONDecoder(parse_float=_Typed).decode, 1
+    def _records(self, number: type = str) -> Iterator[dict[str, Any]]:
+        decode, self._at = json.JSONDecoder(parse_float=number).decode, 1
         items: Any = self._text.lines(2**30) if self._is_array else self._text.lines()
         try:
             for item in decode("".join(filter(is_content, items))) if self._is_array else items:
@@ -45,7 +45,7 @@ class JsonSheet(Sheet):
         return f"{self._unit} {self._at}"
 
     def rewrite(self, file: IO[bytes], columns: Columns, new: np.ndarray, kept: np.ndarray) -> None:
-        out, records = self._text.writer(file), itertools.compress(self._records(), kept)
+        out, records = self._text.writer(file), itertools.compress(self._records(_Typed), kept)
         # JSON has no infinity; such a logit is probability 0 all the same.
         for row, (record, values) in enumerate(zip(records, new.clip(-1e38, 1e38), strict=True)):
             for column, value in zip(columns, values.tolist(), strict=True):

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import pyarrow as pa
 
 from . import guards, keys, labels, multilabel, ranks, scores, truth
 from .contents import PredictionFile, ReadOptions
@@ -26,7 +27,10 @@ def load(
 ) -> PredictionFile:
     with open_sheet(path, options, progress) as sheet:
         sheet.is_disposable = True
-        return read(sheet, options, allow_impossible=allow_impossible)
+        data = read(sheet, options, allow_impossible=allow_impossible)
+    del sheet
+    pa.default_memory_pool().release_unused()  # NumPy and XLA cannot reuse what Arrow keeps
+    return data
 
 
 def read(

@@ -100,14 +100,17 @@ def text_fields(rows: Iterator[Sequence[Any]], width: int) -> list[pa.ChunkedArr
     blocks, count = [], 0
     while block := list(itertools.islice(rows, min(1024, 1 + 2**19 // (width or 1)))):
         limits.require(count := count + len(block) * width, "values")
-        blocks.append([pa.array(map(_utf8, x), pa.string()) for x in zip(*block, strict=True)])
+        blocks.append(list(map(_text_array, zip(*block, strict=True))))
     return list(map(pa.chunked_array, zip(*blocks, strict=True)))
 
 
-def _utf8(cell: Any) -> bytes:
-    """JSON can hold half an emoji, but Arrow cannot."""
-    text = cell if isinstance(cell, str) else "" if cell is None else json.dumps(cell, default=str)
-    return text.encode(errors="replace")
+def _text_array(column: Sequence[Any]) -> pa.Array:
+    with contextlib.suppress(pa.ArrowException, UnicodeError):
+        return pa.array(column, pa.string()).fill_null("")
+    dump = json.JSONEncoder(default=str).encode
+    texts = (x if isinstance(x, str) else "" if x is None else dump(x) for x in column)
+    # JSON can hold half an emoji, but Arrow cannot.
+    return pa.array((text.encode(errors="replace") for text in texts), pa.string())
 
 
 @contextlib.contextmanager
