@@ -16,6 +16,7 @@ from tsmix._src.metrics.table import METRICS
 
 KEYS = "ece", "adaptive_ce", "average_ce", "maximum_ce", "smooth_ce"
 TRUE_ECES = 0, 0.01, 0.04, 0.15
+TRIALS = {50: 100, 200: 200, 2000: 150, 20_000: 100}  # for each number of rows
 _POOL = 100_000
 _EVEN = (np.arange(_POOL) + 0.5) / _POOL
 
@@ -117,9 +118,9 @@ def coverage_and_width(shape, true_ece, rows, trials, num_bins=15):
     return np.mean((lows <= truths) & (truths <= highs), axis=0), np.mean(highs - lows, axis=0)
 
 
-def main(sizes=(200, 2000, 20_000), trials=400):
-    settings = list(itertools.product(sizes, TRUE_ECES))
-    results = [[coverage_and_width(x, ece, n, trials) for n, ece in settings] for x in SHAPES]
+def main():
+    settings = list(itertools.product(TRIALS, TRUE_ECES))
+    results = [[coverage_and_width(x, ece, n, TRIALS[n]) for n, ece in settings] for x in SHAPES]
     coverage, width = np.moveaxis(np.array(results), 2, 0)
     by_setting = [
         [f"{n:,}", str(ece), *(f"{c:.1%}, {w:.3f}" for c, w in zip(*cells, strict=True))]
