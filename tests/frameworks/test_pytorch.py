@@ -69,6 +69,13 @@ def test_rows_of_batches_are_those_of_cross_entropy():
     assert_array_equal(narrow, rows["logits"].astype(jax.numpy.bfloat16))
 
 
+def test_what_needs_as_rows_says_so():
+    with pytest.raises(ValueError, match=r"axis 1, use tsmix\.as_rows"):
+        tsmix.accuracy(torch.zeros(2, 4, 5, 6), torch.zeros(2, 5, 6).long())
+    with pytest.raises(ValueError, match="as_rows joins a list of batches"):
+        tsmix.accuracy([torch.zeros(3, 4), torch.zeros(2, 4)], [0] * 5)
+
+
 def test_the_page():
     names = run_page("pytorch")
     assert names["temperature"] == pytest.approx(3, rel=0.05)

@@ -25,7 +25,9 @@ def as_array(name: str, value: Any) -> Any:
         except jax.errors.TracerArrayConversionError:
             value = jnp.asarray(value)  # a list that holds tracers
         except ValueError as error:
-            raise ValueError(f"{name} must be a rectangular array: {error}") from None
+            batches = isinstance(value, list | tuple) and getattr(value[0], "ndim", 0) > 1
+            cause = "tsmix.as_rows joins a list of batches" if batches else error
+            raise ValueError(f"{name} must be a rectangular array: {cause}") from None
         if not value.dtype.isnative:
             value = value.astype(value.dtype.newbyteorder("="))
     if not (is_floating(value) or is_integral(value)):

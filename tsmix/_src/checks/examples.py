@@ -179,10 +179,12 @@ def as_labels(value: Any, scores_shape: tuple[int, ...], scores_name: str) -> An
     looks_binary = labels.ndim == len(scores_shape) == 1 and not arguments.is_floating(labels)
     if labels.shape == scores_shape and not looks_binary:
         return arguments.as_floats("labels", labels)
+    channels_first = len(scores_shape) > 2 and labels.shape == (scores_shape[0], *scores_shape[2:])
     raise ValueError(
         f"labels of shape {labels.shape} do not fit {scores_name} {scores_shape}: "
         f"give integers of shape {scores_shape[:-1]} or soft labels of shape {scores_shape}"
         + (f"; {_binary_remedy(scores_name)}" if looks_binary else "")
+        + ("; for classes on axis 1, use tsmix.as_rows" if channels_first else "")
     )
 
 
