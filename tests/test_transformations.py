@@ -173,7 +173,6 @@ CALLED_WITH_ANOTHER = {
     *(tsmix.compute_metrics, tsmix.merge_metrics, training.init_state, training.make_train_step),
     *(training.predict, training.reestimate_batch_stats, training.train),
 }
-TESTED_BESIDE_THEIR_CODE = {"diagnose"}
 TAKE_NO_BATCH = {
     "load",
     *("init_metrics", "sample_simplex", "sample_gaussians", "sample_overlapping"),
@@ -211,9 +210,9 @@ def by_rows(kind):
 def test_no_public_function_is_left_out():
     modules = map(importlib.import_module, FACES)
     public = {name: getattr(module, name) for module in modules for name in module.__all__}
-    tested = {*CALLS, *CALLED_WITH_ANOTHER}
+    tested = {*CALLS, *CALLED_WITH_ANOTHER, tsmix.diagnose}
     others = {name for name, x in public.items() if is_function(x) and x not in tested}
-    assert others <= TAKE_NO_BATCH | TESTED_BESIDE_THEIR_CODE, "give it a call in this file"
+    assert others <= TAKE_NO_BATCH, "give it a call in this file"
 
 
 @every_mesh
@@ -223,6 +222,17 @@ def test_a_sharded_batch_gives_the_one_device_answer(function, kind):
     assert_same(result, on_one_device(function))
     for leaf in jax.tree.leaves(result) if function in ROWWISE else ():
         assert leaf.sharding.is_equivalent_to(by_rows(kind), leaf.ndim)
+
+
+@pytest.mark.slow  # it compiles every calibrator
+@every_mesh
+def test_diagnose_takes_a_sharded_batch(kind):
+    diagnose, sharding = scored(tsmix.diagnose), by_rows(kind)
+    expected = diagnose(SimpleNamespace(**BATCH))
+    with jax.set_mesh(sharding.mesh):
+        found = diagnose(SimpleNamespace(**jax.device_put(BATCH, sharding)))
+    assert found.verdict == expected.verdict
+    assert_allclose(jax.tree.leaves(found), jax.tree.leaves(expected), atol=1e-4)
 
 
 @each_of(TRACEABLE)
