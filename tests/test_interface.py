@@ -17,7 +17,7 @@ LAYERS = [
     {"calibrators", "metrics"},
     {"models", "data"},
     {"training", "plots", "io", "theory", "diagnosis", "estimators"},
-    {"report"},
+    {"report", "serving"},
     {"cli"},
 ]
 

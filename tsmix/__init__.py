@@ -1,7 +1,7 @@
 """Calibration in JAX: d-Mixup, temperature scaling, calibrators and metrics.
 
-The modules `data`, `models`, `plot`, `sklearn`, `storage`, `theory` and `training` are loaded on
-first use.
+The modules `data`, `models`, `plot`, `serve`, `sklearn`, `storage`, `theory` and `training` are
+loaded on first use.
 """
 
 import importlib as _importlib
@@ -65,7 +65,7 @@ __all__ = [
 ]
 
 __version__ = "0.1.0"
-_MODULES = ("data", "models", "plot", "storage", "theory", "training")
+_MODULES = ("data", "models", "plot", "serve", "storage", "theory", "training")
 _OPTIONAL = ("sklearn",)  # kept out of dir(), or help(tsmix) would need them installed
 
 

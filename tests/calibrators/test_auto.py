@@ -61,5 +61,9 @@ def test_real_models(name, gain, shared_data):
     with np.load(shared_data / "predictions" / f"{name}.npz") as arrays:
         logits, labels = np.float32(arrays["logits"]), np.int32(arrays["label"])
     order = np.random.default_rng(0).permutation(len(labels))
-    rows = logits[order], labels[order], 500
+    rows = (
+        logits[order],
+        labels[order],
+        500 if logits.shape[1] == 100 else 200,
+    )  # shapes that are compiled
     assert fresh_nll("auto", *rows) < fresh_nll("temperature", *rows) - gain

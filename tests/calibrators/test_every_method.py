@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tsmix
 from tests.support import reference
-from tests.support.calibrators import biased, calibrated, every_method, fresh_nll
+from tests.support.calibrators import applied, biased, calibrated, every_method, fitted, fresh_nll
 from tsmix import FitStatus, apply_calibrator, fit_calibrator
 
 RICHER = pytest.mark.parametrize("method", tsmix.CALIBRATORS[1:])
@@ -40,7 +40,7 @@ def test_soft_labels_teach_the_posterior(method):
     posterior = reference.softmax(logits / 3)
     calibrator = fit_calibrator(logits, np.float32(posterior), method=method)
     new, _ = biased(1)
-    assert reference.kl(apply_calibrator(calibrator, new), reference.softmax(new / 3)) < 0.01
+    assert reference.kl(applied(calibrator, new), reference.softmax(new / 3)) < 0.01
 
 
 @TRACEABLE
@@ -54,14 +54,17 @@ def test_fitting_inside_vmap_and_shard_map(method):
     mesh, spec = Mesh(np.array(jax.devices()[:2]), ("d",)), PartitionSpec("d")
     mapped = jax.shard_map(jax.vmap(fit_and_apply), mesh=mesh, in_specs=spec, out_specs=spec)
     found, statuses = jax.jit(mapped)(logits, labels)
-    expected = [fit_and_apply(logits[x], labels[x])[0] for x in range(3)]
+    expected = [
+        applied(fit_calibrator(z, y, method=method), z)
+        for z, y in zip(logits[:3], labels, strict=False)
+    ]
     assert_allclose(reference.softmax(found[:3]), reference.softmax(expected), atol=5e-4)
     assert np.isnan(found[3]).all() and statuses[3] == FitStatus.INVALID
 
 
 @every_method
 def test_applying_under_jit_and_vmap(method):
-    calibrator, (new, _) = fit_calibrator(*biased(0), method=method), biased(1)
+    calibrator, (new, _) = fitted(method), biased(1)
     mapped = jax.jit(jax.vmap(apply_calibrator, (None, 0)))(calibrator, new)
     assert_allclose(reference.softmax(mapped), calibrated(calibrator, new), atol=1e-6)
 
@@ -79,9 +82,9 @@ def test_a_true_class_of_probability_zero_gets_some_mass(method, seen):
     logits[range(seen), labels[:seen]] = -np.inf
     calibrator = fit_calibrator(logits, labels, method=method)
     new, truth = biased(1)
-    clean = reference.losses(apply_calibrator(calibrator, new), truth)
+    clean = reference.losses(applied(calibrator, new), truth)
     new[range(5), truth[:5]] = -np.inf
-    losses = reference.losses(apply_calibrator(calibrator, new), truth)
+    losses = reference.losses(applied(calibrator, new), truth)
     assert calibrator.converged and losses[:5].max() < 15
     assert_allclose(losses[5:], clean[5:], atol=1e-6)
 
@@ -108,7 +111,7 @@ def test_weights_that_cannot_be_counts_get_a_warning_with_the_remedy(method):
 @every_method
 def test_bad_values(method):
     logits, labels = biased(0)
-    calibrator = fit_calibrator(logits, labels, method=method)
+    calibrator = fitted(method)
     with pytest.raises(ValueError, match="label 4 in row"):
         fit_calibrator(logits, labels + 1, method=method)
     with pytest.raises(ValueError, match="no example is left"):
@@ -145,7 +148,7 @@ def test_degenerate_rows_give_finite_probabilities(method, kind):
 
 @every_method
 def test_a_saved_calibrator_comes_back_exactly(method, tmp_path):
-    calibrator = fit_calibrator(*biased(0), method=method)
+    calibrator = fitted(method)
     tsmix.save_calibrator(tmp_path / "c.json", calibrator)
     chex.assert_trees_all_equal(tsmix.load_calibrator(tmp_path / "c.json"), calibrator)
     assert [path.name for path in tmp_path.iterdir()] == ["c.json"]

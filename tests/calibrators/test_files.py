@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import tsmix
 from tests.support import reference
-from tests.support.calibrators import biased, calibrated
+from tests.support.calibrators import biased
 from tsmix import fit_calibrator
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -18,7 +18,11 @@ STORED = sorted(x for x in FIXTURES.glob("calibrators-format-*/*.json") if x.ste
 def test_every_format_opens_predicts_as_it_did_and_is_saved_again_whole(path, tmp_path):
     recorded = json.loads(path.with_stem("expected").read_text())
     calibrator = tsmix.load_calibrator(path)
-    assert_allclose(calibrated(calibrator, recorded["logits"]), recorded[path.stem], atol=1e-5)
+    assert_allclose(
+        reference.softmax(tsmix.apply_calibrator(calibrator, recorded["logits"])),
+        recorded[path.stem],
+        atol=1e-5,
+    )
     tsmix.save_calibrator(tmp_path / "c.json", calibrator)
     chex.assert_trees_all_equal(tsmix.load_calibrator(tmp_path / "c.json"), calibrator)
 

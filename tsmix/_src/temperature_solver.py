@@ -1,4 +1,4 @@
-"""The minimiser of the NLL over the temperature. Nothing here is differentiated.
+"""The minimiser of the NLL over the temperature. Its search is never differentiated.
 
 Call `top - z` a logit's gap. The NLL is convex in 1/T, and at its minimum the mean gap that the
 tempered model expects, A(T), equals the labels' mean gap, G. A rises with T from 0 to the plain
@@ -6,6 +6,8 @@ mean of the gaps, so comparing G with those two ends tells whether a finite opti
 log(A / G) = 0 is solved in log T, where it is nearly straight, by Halley's method in a bracket.
 """
 
+import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -64,7 +66,18 @@ def solve(rows: Examples) -> tuple[jax.Array, jax.Array, jax.Array]:
     return temperature, jnp.where(survey.valid & jnp.isposinf(gap), jnp.inf, nll), status
 
 
+@jax.custom_jvp
 def survey_rows(rows: Examples) -> Survey:
+    return _survey_by(sum_rows, rows)
+
+
+@survey_rows.defjvp
+def _survey_rows_jvp(primals: tuple, tangents: tuple) -> tuple:
+    """For the linear calibrators. `sum_rows` cannot differentiate what a function closes over."""
+    return jax.jvp(lambda rows: _survey_by(operator.call, rows), primals, tangents)
+
+
+def _survey_by(summed: Callable[..., tuple], rows: Examples) -> Survey:
     total = rows.weights.sum()
 
     def sums(weights: jax.Array, logits: jax.Array, labels: jax.Array) -> tuple:
@@ -72,7 +85,7 @@ def survey_rows(rows: Examples) -> Survey:
         means = [weighted_sum(value, weights / total) for value in values]
         return means, validity.count_bad(valid, weights)
 
-    (gap, mean_gap, error), bad_rows = sum_rows(sums, rows.weights, rows.scores, rows.labels)
+    (gap, mean_gap, error), bad_rows = summed(sums, rows.weights, rows.scores, rows.labels)
     return Survey(gap, mean_gap, error, validity.all_valid(bad_rows, total))
 
 

@@ -35,6 +35,9 @@ class Arrays:
     def constant(self, values: list[float], like: Array) -> Array:
         return self.asarray(values, dtype=like.dtype, device=like.device)
 
+    def positions(self, count: int, like: Array) -> Array:
+        return self.arange(count, device=like.device)
+
     def as_index(self, values: Array) -> Array:
         return self.astype(values, self.int64)
 
@@ -51,7 +54,7 @@ class Arrays:
 
     def add_at(self, target: Array, rows: Array, values: Array) -> Array:
         """Adds `values[i]` to `target[rows[i]]`, where `rows` may repeat. It may reuse `target`."""
-        hits = self.arange(target.shape[0], device=rows.device)[:, None] == rows[None, :]
+        hits = self.positions(target.shape[0], rows)[:, None] == self.as_index(rows)[None, :]
         return target + self.matmul(self.astype(hits, values.dtype), values)
 
     def row_sum(self, values: Array) -> Array:

@@ -106,7 +106,7 @@ def fit_calibrator(
         params, status = kernels.fit(record, rows, settings)
     elif concrete:
         valid_rows = checked((rows, kernels.are_valid(rows, settings)), examples)
-        params, status = record.fit(valid_rows, settings)
+        params, status = record.fit(jax.device_get(valid_rows), settings)
     else:
         raise TypeError(
             f"method={method!r} cross-validates on the host, and cannot be fitted under jit, "

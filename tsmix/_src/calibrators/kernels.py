@@ -1,5 +1,6 @@
 """The compiled fit and apply of any method: one program each for a method and a shape."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -15,23 +16,28 @@ from tsmix._src.checks import arguments, validity
 from tsmix._src.checks.examples import Examples
 from tsmix._src.checks.validity import first_status
 from tsmix._src.rowwise import row_sums
+from tsmix._src.sharding import kernel
 from tsmix._src.status import FitStatus
 from tsmix._src.temperature import divide_logits
 
 jax.tree_util.register_dataclass(Settings)  # here, since records load no JAX
 
-# Apart from the fits, so that one compiled fit serves rows with and without masks and weights.
-weighted_rows = jax.jit(Examples.rows)
+
+@kernel(like=lambda examples: examples.scores)
+def weighted_rows(examples: Examples) -> Examples:
+    """Apart from the fits, so that one compiled fit serves any mask, weights and narrow dtype."""
+    rows = examples.rows()
+    return dataclasses.replace(rows, scores=arguments.widen(rows.scores))
 
 
-@jax.jit
+@kernel()
 def are_valid(rows: Examples, settings: Settings) -> jax.Array:
     strength = settings.regularization
     allowed = (strength == 0) | validity.is_positive(strength)
     return allowed & temperature_solver.survey_rows(rows).valid
 
 
-@jax.jit(static_argnums=0)
+@kernel(static_argnums=0)
 def fit(method: Method, rows: Examples, settings: Settings) -> Fit:
     valid = are_valid(rows, settings)
     params, status = method.fit(rows, settings)
@@ -41,7 +47,7 @@ def fit(method: Method, rows: Examples, settings: Settings) -> Fit:
     return validity.poison(params, status != FitStatus.INVALID), status
 
 
-@jax.jit(static_argnums=0)
+@kernel(like=lambda method, params, logits: logits, static_argnums=0)
 def apply(method: Method, params: Params, logits: jax.Array) -> jax.Array:
     logits = arguments.widen(logits)
     params = {
@@ -65,6 +71,9 @@ class _JaxArrays(Arrays):
 
     def constant(self, values: list[float], like: Array) -> Array:
         return jnp.asarray(values, like.dtype)
+
+    def positions(self, count: int, like: Array) -> Array:
+        return jnp.arange(count, dtype=jnp.int32)
 
     def as_index(self, values: Array) -> Array:
         return values.astype(jnp.int32)

@@ -34,7 +34,7 @@ def are_counts(weights: jax.Array | np.ndarray) -> jax.Array | np.bool_:
 
 def one_row(weights: jax.Array) -> jax.Array:
     """The weight that leaving a row out takes away: one of its repeats, or else all of it."""
-    return jnp.where(are_counts(weights), jnp.minimum(weights, 1), weights)
+    return jnp.where(are_counts(weights) & (weights > 1), 1, weights)
 
 
 def effective_rows(weights: np.ndarray) -> float:

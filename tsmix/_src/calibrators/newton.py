@@ -1,5 +1,6 @@
 """Newton's method with a line search, for many parameters and for few."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +21,8 @@ Pair = Callable[[jax.Array], tuple[jax.Array, jax.Array]]
 def minimise(objective: Loss, curvature: Callable[[Any], Any], start: Any) -> tuple[Any, jax.Array]:
     """A convex function's minimiser, and whether it converged.
 
-    `curvature` gives the Hessian's diagonal, as a pytree like `start`.
+    `curvature` gives the Hessian's diagonal, as a pytree like `start`. The minimiser is
+    differentiated implicitly: the gradient stays zero as what `objective` closes over moves.
     """
     first, unravel = ravel_pytree(start)
     eps = float(jnp.finfo(first.dtype).eps)
@@ -28,14 +30,30 @@ def minimise(objective: Loss, curvature: Callable[[Any], Any], start: Any) -> tu
     def loss(point: jax.Array) -> jax.Array:
         return objective(unravel(point))
 
+    def diagonal(point: jax.Array) -> jax.Array:
+        return ravel_pytree(curvature(unravel(point)))[0] + eps
+
     def propose(point: jax.Array) -> tuple[jax.Array, jax.Array]:
         gradient, hessian_times = jax.linearize(jax.grad(loss), point)
-        diagonal = ravel_pytree(curvature(unravel(point)))[0] + eps
-        direction = _conjugate_gradients(lambda v: hessian_times(v) + eps * v, -gradient, diagonal)
+        direction = _conjugate_gradients(
+            lambda v: hessian_times(v) + eps * v, -gradient, diagonal(point)
+        )
         return gradient, direction
 
-    point, converged = _descend(loss, propose, first)
-    return unravel(point), converged
+    def solve(_: Any, point: jax.Array) -> tuple[jax.Array, jax.Array]:
+        point, converged = _descend(loss, propose, point)
+        return point, converged.astype(point.dtype)  # `custom_root` wants a tangent for it
+
+    def respond(hessian_times: Callable[[jax.Array], jax.Array], push: jax.Array) -> jax.Array:
+        exactly = functools.partial(
+            _conjugate_gradients, diagonal=diagonal(first), tolerance=eps**1.5
+        )
+        return jax.lax.custom_linear_solve(
+            lambda v: hessian_times(v) + eps * v, push, exactly, symmetric=True
+        )
+
+    point, converged = jax.lax.custom_root(jax.grad(loss), first, solve, respond, has_aux=True)
+    return unravel(point), converged > 0
 
 
 def minimise_dense(loss: Loss, derivatives: Pair, start: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -116,7 +134,10 @@ def _descend(loss: Loss, propose: Pair, start: jax.Array) -> tuple[jax.Array, ja
 
 
 def _conjugate_gradients(
-    matrix_times: Callable[[jax.Array], jax.Array], target: jax.Array, diagonal: jax.Array
+    matrix_times: Callable[[jax.Array], jax.Array],
+    target: jax.Array,
+    diagonal: jax.Array,
+    tolerance: float = 1e-4,
 ) -> jax.Array:
     """Stops by the preconditioned residual, which does not depend on the parameters' units."""
     size = jnp.sum(target**2 / diagonal)
@@ -132,7 +153,7 @@ def _conjugate_gradients(
         return solution + length * direction, residual, turned, new_size, steps + 1
 
     return jax.lax.while_loop(
-        lambda state: (state[3] > 1e-4 * size) & (state[4] < _MAX_CG_STEPS),
+        lambda state: (state[3] > tolerance * size) & (state[4] < _MAX_CG_STEPS),
         advance,
         varying_like(size, (jnp.zeros_like(target), target, target / diagonal, size, jnp.int32(0))),
     )[0]

@@ -16,6 +16,7 @@ from tsmix._src.calibrators.record import Settings
 from tsmix._src.checks import arguments
 from tsmix._src.checks.examples import Examples
 from tsmix._src.losses import pick
+from tsmix._src.sharding import kernel
 from tsmix._src.status import FitStatus
 
 
@@ -29,7 +30,7 @@ def best_unit(possible: Examples) -> tuple[jax.Array, jax.Array]:
     return temperature, status
 
 
-@jax.jit
+@kernel(like=lambda rows, settings: rows.scores)
 def without_impossible(rows: Examples, settings: Settings) -> tuple[Examples, jax.Array]:
     """The rows less the labels of probability zero, and the `smoothing` that makes up for them."""
     zero, top = jnp.isneginf(rows.scores), rows.scores.argmax(-1)

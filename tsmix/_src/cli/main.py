@@ -65,4 +65,8 @@ def _parser() -> Parser:
         metavar="NATS",
         help="the fall in NLL that matters (default: 0.01)",
     )
+
+    export = command("export", "write a calibrator as a model for ONNX runtimes")
+    export.add_argument("calibrator", metavar="CALIBRATOR", help="a file from tsmix fit")
+    export.add_argument("--out", required=True, metavar="ONNX", help="where to save the model")
     return parser

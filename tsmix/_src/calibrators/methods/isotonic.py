@@ -34,7 +34,7 @@ def _apply(xp: Arrays, params: Params, logits: Array) -> Array:
 
 def log_odds(xp: Arrays, logits: Array) -> Array:
     gaps = logits - xp.max(logits, axis=-1, keepdims=True)
-    classes = xp.as_index(xp.constant(list(range(logits.shape[-1])), logits))
+    classes = xp.positions(logits.shape[-1], logits)
     first = classes[None, :] == xp.as_index(xp.argmax(gaps, axis=-1, keepdims=True))
     gaps = xp.clip(gaps, min=-_CERTAIN)
     behind = xp.where(first, -math.inf, gaps)

@@ -1,0 +1,68 @@
+import copy
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import tsmix
+from tests.support import reference
+from tsmix import serve
+
+torch = pytest.importorskip("torch")
+
+
+class Calibrated(torch.nn.Module):
+    def __init__(self, path):
+        super().__init__()
+        self.calibrate = serve.load(path)
+
+    def forward(self, logits):
+        return self.calibrate(logits)
+
+
+def test_tensors(case):
+    model, logits = Calibrated(case.path), torch.from_numpy(case.logits)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = model(logits)
+    assert found.dtype == torch.float32
+    case.check(found.numpy())
+    case.check(copy.deepcopy(model)(logits.reshape(10, 20, -1)).reshape(200, -1).numpy())
+    assert model(logits[:0]).shape == logits[:0].shape
+    assert model(logits.to("meta")).device.type == "meta"
+    half = logits[40:-3].bfloat16()
+    assert torch.equal(model(half), model(half.float()))
+
+
+def test_gradients_are_those_of_jax_even_after_inference(case):
+    calibrate, logits = serve.load(case.path), torch.tensor(case.logits[:-3], requires_grad=True)
+    with torch.inference_mode():
+        calibrate(logits)
+    calibrate(logits).softmax(-1)[:, 0].sum().backward()
+    calibrator = tsmix.load_calibrator(case.path)
+    first = jax.grad(lambda z: jax.nn.softmax(tsmix.apply_calibrator(calibrator, z))[:, 0].sum())
+    assert logits.grad.isfinite().all()
+    assert_allclose(logits.grad, jax.jit(first)(case.logits[:-3]), rtol=1e-3, atol=1e-5)
+
+
+def test_one_export_serves_every_batch_size(case):
+    model, logits = Calibrated(case.path), torch.from_numpy(case.logits)
+    batch = {0: torch.export.Dim("batch")}
+    exported = torch.export.export(model, (logits[:5],), dynamic_shapes=(batch,)).module()
+    case.check(exported(logits).numpy())
+    case.check(exported(logits[:1]).numpy(), slice(1))
+    case.check(model(logits).numpy())  # nothing of the trace was kept
+
+
+@pytest.mark.parametrize("name", ["blend", "clipped-blend", "2-auto"])  # all methods among them
+def test_it_compiles_as_one_graph(folder, name):
+    torch.compiler.reset()
+    model = Calibrated(folder / f"{name}.json")
+    logits = torch.from_numpy(reference.predictions(0)[0])
+    found = torch.compile(model, fullgraph=True, backend="eager")(logits)
+    assert_allclose(found, model(logits), atol=1e-6)
+
+
+def test_a_wrong_number_of_classes_is_refused(folder):
+    with pytest.raises(ValueError, match=r"3 classes .* fitted to 4"):
+        serve.load(folder / "2-curve.json")(torch.from_numpy(np.zeros((4, 3))))

@@ -1,0 +1,106 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import tsmix
+from tests.support import formulas, reference
+from tsmix import serve
+
+
+def test_the_documented_formulas_give_our_numbers(case):
+    by_hand = formulas.calibrate(case.document, case.logits[:-3])
+    assert_allclose(reference.softmax(case.expected[:-3]), reference.softmax(by_hand), atol=1e-5)
+    wide = serve.load(case.path)(np.float64(case.logits[:-3]))
+    assert wide.dtype == np.float64
+    assert_allclose(wide, by_hand, rtol=1e-6, atol=1e-6)
+
+
+def test_numpy(case):
+    calibrate, before = serve.load(case.path), case.logits.copy()
+    with np.errstate(all="raise"):
+        found = calibrate(case.logits)
+    assert type(found) is np.ndarray and found.dtype == np.float32
+    case.check(found)
+    assert np.isnan(found[-3:]).all() and not np.isnan(found[:-3]).any()
+    assert_array_equal(case.logits, before)
+    case.check(calibrate(case.logits[50]), 50)
+    assert_array_equal(calibrate(case.logits.reshape(10, 20, -1)), found.reshape(10, 20, -1))
+    assert calibrate(case.logits[:0]).shape == case.logits[:0].shape
+
+
+def test_jax(case):
+    found = serve.load(case.path)(jax.device_put(case.logits))
+    assert isinstance(found, jax.Array)
+    assert_array_equal(found, case.expected)
+
+
+def test_under_jit(folder):
+    calibrate, (logits, _) = serve.load(folder / "2-overlap.json"), reference.predictions(0)
+    assert_allclose(jax.jit(calibrate)(logits), calibrate(logits), atol=1e-5)
+
+
+def test_a_library_that_has_only_the_standard(case):
+    xp = pytest.importorskip("array_api_strict")
+    with np.errstate(all="ignore"):
+        found = serve.load(case.path)(xp.asarray(case.logits))
+    assert found.dtype == xp.float32
+    case.check(np.from_dlpack(found))
+
+
+def test_many_rows_go_in_blocks(folder):
+    calibrate, (logits, _) = serve.load(folder / "2-overlap.json"), reference.predictions(0)
+    assert_allclose(calibrate(np.tile(logits, (1400, 1)))[-200:], calibrate(logits), atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, jax.numpy.bfloat16, np.int64])
+def test_narrow_logits_are_widened(folder, dtype):
+    calibrate, logits = serve.load(folder / "2-curve.json"), np.array([[9, 0, -3, 2]], dtype)
+    assert calibrate(logits).dtype == np.float32
+    assert_array_equal(calibrate(logits), calibrate(np.float32(logits)))
+
+
+@pytest.mark.parametrize("array", [np.asarray, jax.device_put])
+def test_logits_of_another_shape_or_kind_are_refused(folder, array):
+    calibrate = serve.load(folder / "2-curve.json")
+    with pytest.raises(ValueError, match=r"3 classes .* fitted to 4"):
+        calibrate(array(np.zeros((4, 3))))
+    with pytest.raises(ValueError, match=r"K >= 2, not \(4, 1\)"):
+        serve.load(folder / "2-any-classes.json")(array(np.zeros((4, 1))))
+    with pytest.raises(TypeError, match="real numbers"):
+        calibrate(array(np.zeros((1, 4), np.complex64)))
+
+
+def test_it_gives_the_classes_and_refuses_what_load_calibrator_refuses(folder, tmp_path):
+    document, path = json.loads((folder / "2-curve.json").read_text()), tmp_path / "c.json"
+    assert serve.load(folder / "2-curve.json").classes is None
+    path.write_text(json.dumps(document | {"classes": list("abcd")}))
+    assert serve.load(path).classes == list("abcd")
+    path.write_text(json.dumps(document | {"unit": 0}))
+    for load in (serve.load, tsmix.load_calibrator):
+        with pytest.raises(ValueError, match=r"c\.json .* unit holds an impossible value"):
+            load(path)
+
+
+def test_it_needs_only_numpy_and_array_api_compat(python, folder):
+    script = """
+import pathlib, sys
+installed = {"array_api_compat", "numpy", "tsmix", *sys.stdlib_module_names}
+
+class Bare:
+    def find_spec(self, name, *_):
+        top = name.split(".")[0]
+        assert top not in ("jax", "jaxlib")
+        if top[0] != "_" and top not in installed:
+            raise ModuleNotFoundError(name)
+
+sys.meta_path.insert(0, Bare())
+import numpy, tsmix.serve
+for path in pathlib.Path(sys.argv[1]).iterdir():
+    size = 3 if path.name.startswith("1") else 4
+    assert numpy.isfinite(tsmix.serve.load(path)([[1.0] * size])).all()
+"""
+    run = python("-c", script, folder)
+    assert run.returncode == 0, run.stderr
