@@ -39,13 +39,16 @@ def api_page(module: Any) -> str:
     name = module.__name__
     names = sorted(module.__all__, key=lambda x: (isinstance(getattr(module, x), type), x))
     parts = [f"{name}\n{'=' * len(name)}", f".. automodule:: {name}"]
-    parts.append(".. autosummary::\n   :signatures: none\n" + "".join(f"\n   {x}" for x in names))
+    listed = "".join(f"\n   {x}" for x in names if callable(getattr(module, x)))
+    parts.append(f".. autosummary::\n   :signatures: none\n{listed}")
     for x in names:
         if isinstance(value := getattr(module, x), type):
             constants = "\n   :undoc-members:" * issubclass(value, enum.Enum)
             parts.append(f".. autoclass:: {x}\n   :members:{constants}")
-        else:
+        elif callable(value):
             parts.append(f".. autofunction:: {x}")
+        else:
+            parts.append(f".. data:: {x}\n   :value: {value!r}")
     return "\n\n".join(parts) + "\n"
 
 

@@ -7,7 +7,7 @@ from experiments._study.allocator import keep_freed_memory
 from tsmix._src.console.command import Parser, integer, run_command
 from tsmix._src.console.tables import Table, markdown, print_report
 
-_PARTS = ("library", "language", "commands", "step", "images", "run")
+_PARTS = ("library", "calibrators", "language", "commands", "step", "images", "run")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,6 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = parser.parse_args(argv)
 
     def benchmark() -> None:
+        from experiments._speed.calibrators import time_calibrators
         from experiments._speed.commands import time_commands
         from experiments._speed.input_pipeline import time_input_pipeline
         from experiments._speed.language_model import time_language_model
@@ -32,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if "library" in flags.only:
             report += time_library(1_000_000, 10, flags.repeats)
             report += time_library(50_000, 1_000, flags.repeats)
+        if "calibrators" in flags.only:
+            report += time_calibrators(flags.repeats)
         if "language" in flags.only:
             report += time_language_model(flags.repeats)
         if "commands" in flags.only:

@@ -32,7 +32,7 @@ def entries(section):
     return {name for head in heads for name in re.findall(r"\w+", head)}
 
 
-@pytest.mark.parametrize("name", [name for name in PUBLIC if name not in CLASSES])
+@pytest.mark.parametrize("name", [x for x in PUBLIC if callable(PUBLIC[x]) and x not in CLASSES])
 def test_a_function_has_its_arguments_its_result_and_an_example(name):
     found, signature = sections(PUBLIC[name]), inspect.signature(PUBLIC[name])
     assert entries(found.get("Args", "")) == set(signature.parameters)
