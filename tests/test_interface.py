@@ -15,7 +15,7 @@ LAYERS = [
     {"temperature", "temperature_solver", "mixing", "objective"},
     {"temperature_stream", "temperature_table"},
     {"calibrators", "metrics"},
-    {"models", "data"},
+    {"models", "data", "audit"},
     {"training", "plots", "io", "theory", "diagnosis", "estimators"},
     {"report", "serving"},
     {"cli"},

@@ -130,11 +130,14 @@ SUMMARIES = {
 TRACEABLE = ROWWISE | SUMMARIES
 # These work on the host, or give Python numbers.
 ON_HOST = {
+    tsmix.audit: lambda b: tsmix.audit(b.logits, b.labels, mask=b.mask, groups=b.labels)["groups"],
+    tsmix.compare: lambda b: tsmix.compare(b.logits, b.rivals, b.labels, mask=b.mask)["raw"],
     tsmix.evaluate: scored(tsmix.evaluate),
     tsmix.fit_temperature_from_batches: lambda b: tsmix.fit_temperature_from_batches(
         [(b.logits, b.labels), {"logits": b.rivals, "labels": b.labels, "mask": b.mask}]
     ),
     plot.confidence_histogram: drawn(plot.confidence_histogram),
+    plot.event_diagram: drawn(plot.event_diagram),
     plot.reliability_diagram: drawn(plot.reliability_diagram),
     plot.smooth_reliability_diagram: drawn(plot.smooth_reliability_diagram),
     theory.check_erm_interpolator: lambda b: vars(
@@ -174,7 +177,7 @@ CALLED_WITH_ANOTHER = {
     *(training.predict, training.reestimate_batch_stats, training.train),
 }
 TAKE_NO_BATCH = {
-    "load",
+    *("load", "save_report"),
     *("init_metrics", "sample_simplex", "sample_gaussians", "sample_overlapping"),
     *("load_calibrator", "load_images", "load_predictions", "load_variables", "save_calibrator"),
     *("save_variables", "locked", "read_json", "replacing", "write_json", "overlapping_supports"),

@@ -1,11 +1,14 @@
 """The names of `tsmix`, apart so that `tsmix --help` need not import JAX."""
 
 # ruff: noqa: F401
+from tsmix._src.audit.audit import audit
 from tsmix._src.calibrators.calibrator import Calibrator, apply_calibrator, fit_calibrator
 from tsmix._src.calibrators.methods import METHODS as CALIBRATORS
 from tsmix._src.checks.examples import Confidences, Probabilities
+from tsmix._src.diagnosis.compare import compare
 from tsmix._src.diagnosis.confusions import Confusion
-from tsmix._src.diagnosis.diagnose import Candidate, Diagnosis, diagnose
+from tsmix._src.diagnosis.diagnose import diagnose
+from tsmix._src.diagnosis.result import Candidate, Diagnosis
 from tsmix._src.io.calibrator_files import load_calibrator, save_calibrator
 from tsmix._src.io.predictions.public import load_predictions
 from tsmix._src.logits import logits_from_binary, logits_from_probs
@@ -36,6 +39,7 @@ from tsmix._src.metrics.streaming import (
     update_metrics,
 )
 from tsmix._src.mixing import mix_examples, mixup, mixup_loss
+from tsmix._src.report.page import save_report
 from tsmix._src.rows import as_rows
 from tsmix._src.simplex import sample_simplex
 from tsmix._src.status import FitStatus

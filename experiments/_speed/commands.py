@@ -43,7 +43,19 @@ def time_commands(repeats: int) -> Table:
             rows.append((title, *_time([command, str(path)], turns)))
             if suffix == "csv" and num_rows >= 10**6:
                 rows += _csv_target(path, npz_seconds=float(rows[-2][1]))
+    rows += _time_groups(repeats)
     return Table("The command line", ("tsmix", "Time, s", "Peak memory, GB"), rows)
+
+
+def _time_groups(repeats: int) -> list[tuple[str, str, str]]:
+    logits, labels = overconfident_model(200_000, 10)
+    groups = np.random.default_rng(0).choice(20, len(labels), p=np.arange(1, 21) / 210)
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(path := str(Path(folder, "groups.npz")), logits=logits, labels=labels, site=groups)
+        return [
+            ("evaluate, 200,000 x 10, .npz", *_time(["evaluate", path], repeats)),
+            ("The same in 20 groups", *_time(["evaluate", path, "--by", "site"], repeats)),
+        ]
 
 
 def _csv_target(path: Path, npz_seconds: float) -> list[tuple[str, str, str]]:

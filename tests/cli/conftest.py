@@ -22,7 +22,7 @@ def run(capsys, tmp_path, monkeypatch):
             assert out == "" and len(err.splitlines()) == 1
             return err
         if "--json" not in arguments:
-            assert max(map(len, out.splitlines())) <= 100
+            assert all(len(x) <= 100 or x.startswith("  tsmix ") for x in out.splitlines())
             return " ".join(out.split())
         result = json.loads(out, parse_constant=pytest.fail)
         assert result.keys() >= KEYS

@@ -9,8 +9,8 @@ import itertools
 import numpy as np
 from scipy import ndimage, optimize, special
 
-from tests.support.models import as_file
-from tsmix._src.cli.measure import measure
+from tests.support.models import measure
+from tsmix._src.audit.rows import Rows
 from tsmix._src.console.tables import Table, markdown
 from tsmix._src.metrics.table import METRICS
 
@@ -102,7 +102,7 @@ def draw(shape, true_ece, rows, random, num_bins=15):
     elif shape == "mistakes weigh 4":
         weights = 4.0 - 3 * labels
     seen = bin_gaps[np.unique(_bin(c, num_bins))]
-    data = as_file("probs", np.stack([1 - c, c], axis=1), labels, weights)
+    data = Rows("probs", np.stack([1 - c, c], axis=1), labels, weights)
     return data, errors | {"average_ce": seen.mean(), "maximum_ce": seen.max()}
 
 

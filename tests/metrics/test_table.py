@@ -11,8 +11,8 @@ from pytest import approx
 
 import tsmix
 from tests.support import reference
-from tests.support.models import as_file
-from tsmix._src.cli.measure import measure
+from tests.support.models import measure
+from tsmix._src.audit.rows import Rows
 from tsmix._src.metrics.table import ERRORS, KEYS, METRICS
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -44,7 +44,7 @@ def streamed(logits, labels):
 
 
 def measured(kind, scores, labels, weights=None, mode="top_label"):
-    return measure(as_file(kind, scores, labels, weights), 15, mode=mode, seed=0)
+    return measure(Rows(kind, scores, labels, weights), 15, mode=mode, seed=0)
 
 
 def spoiled(values):

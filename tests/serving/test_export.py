@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from tests.support import formulas
 from tsmix import serve
 from tsmix._src.cli.main import main
 
@@ -63,3 +64,15 @@ def test_a_failure_is_one_line_and_keeps_the_old_file(
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_several_labels_are_exported_and_follow_the_documented_formula(
+    folder, session_of, tmp_path
+):
+    document = json.loads((folder / "2-curve.json").read_text()) | {"num_classes": 3}
+    document |= {"label_slopes": [1, 0.5, 2], "label_biases": [0.25, -1, 0]}
+    (path := tmp_path / "c.json").write_text(json.dumps(document))
+    log_odds = np.float32([[1, -2, np.inf], [-np.inf, 30, -4]])
+    expected = formulas.calibrate(document, log_odds)
+    assert_allclose(session_of(path).run(None, {"logits": log_odds})[0], expected, atol=2e-5)
+    assert_allclose(serve.load(path)(log_odds), expected, atol=2e-5)

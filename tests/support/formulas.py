@@ -9,7 +9,17 @@ def calibrate(fields, logits):
         return np.array([_row(fields, z) for z in np.float64(logits)])
 
 
+def _labels(f, z):
+    if "clip" in f:
+        z = z.clip(-np.log(1 / f["clip"] - 1), np.log(1 / f["clip"] - 1))
+    moved = np.where(np.isfinite(z), z * f["label_slopes"] + f["label_biases"], z)
+    shared = {key: x for key, x in f.items() if key not in ("clip", "label_slopes")}
+    return np.array([np.diff(_row(shared, np.minimum([-t, t], 0)))[0] for t in moved])
+
+
 def _row(f, z):
+    if "label_slopes" in f:
+        return _labels(f, z)
     if "clip" in f:
         z = np.maximum(log_softmax(z), np.log(f["clip"]))
     method, size, smoothing = f["method"], len(z), f.get("smoothing", 0)

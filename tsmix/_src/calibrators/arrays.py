@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from tsmix._src.calibrators import multilabel
+
 Array: TypeAlias = Any
 Params: TypeAlias = dict[str, Array]
 
@@ -22,6 +24,8 @@ class Arrays:
 
     def calibrate(self, method: Any, params: Params, logits: Array) -> Array:
         """A `Method` on `[N, K]` logits of the parameters' dtype. A bad row becomes NaN."""
+        if multilabel.SLOPES in params:
+            return multilabel.apply(self, method, params, logits)
         valid = self.all(logits < math.inf, axis=1) & self.any(logits > -math.inf, axis=1)
         if "clip" in params:
             logits = self.maximum(self.log_softmax(logits), self.log(params["clip"]))

@@ -2,13 +2,16 @@
 
 import dataclasses
 import warnings
+from typing import Any
 
 import jax
 import numpy as np
 
 from tsmix._src.calibrators import kernels
+from tsmix._src.calibrators.fits.multilabel import pool
 from tsmix._src.calibrators.labels import effective_rows
 from tsmix._src.calibrators.methods import METHODS, find_method
+from tsmix._src.calibrators.multilabel import SLOPES
 from tsmix._src.calibrators.record import Settings
 from tsmix._src.checks import arguments
 from tsmix._src.checks.arguments import ArrayLike
@@ -40,6 +43,11 @@ class Calibrator:
         return self.status == FitStatus.CONVERGED
 
     @property
+    def multilabel(self) -> bool:
+        """Whether it maps the log-odds of `num_classes` labels, and not the logits of classes."""
+        return SLOPES in self.params
+
+    @property
     def blend(self) -> dict[str, float]:
         """What `"auto"` chose: each member's share of the probabilities, the largest first.
 
@@ -59,6 +67,7 @@ def fit_calibrator(
     weights: ArrayLike | None = None,
     regularization: jax.typing.ArrayLike = 1.0,
     num_bins: int = 15,
+    multilabel: bool = False,
 ) -> Calibrator:
     """Fits a map from logits to calibrated logits, on rows that the model was not trained on.
 
@@ -75,6 +84,10 @@ def fit_calibrator(
       weights: Non-negative counts `[...]`; their sum sets how much the prior matters.
       regularization: Multiplies the method's prior; 0 removes it. `"temperature"` has none.
       num_bins: The equal-width bins of `"histogram"`.
+      multilabel: Whether each column is a yes-or-no forecast of its own. `logits` are then log-odds
+        `[..., L]`, here and in `apply_calibrator`, and `labels` are 0 or 1 in the same shape. The
+        method is shared by all labels. With any but `"temperature"`, each label first gets its own
+        slope and bias, for which a rare label leans on the others.
 
     Returns:
       The calibrator, for `apply_calibrator` and `save_calibrator`.
@@ -82,7 +95,7 @@ def fit_calibrator(
     Raises:
       ValueError: For a bad value or no example; with `"temperature"`, also for a true class of
         probability zero. Under a trace the arrays are NaN instead, and the status `INVALID`.
-      TypeError: If `"auto"` is fitted under a trace. It runs on the host.
+      TypeError: If `"auto"` or several labels are fitted under a trace. They run on the host.
 
     Warns:
       UserWarning: If the weights are too small to be counts, so that the prior would swamp them.
@@ -99,6 +112,14 @@ def fit_calibrator(
     record = find_method(method)
     strength = arguments.bounded_scalar("regularization", regularization, 0)
     settings = Settings(strength, arguments.require_int("num_bins", num_bins, 1))
+    if multilabel:
+        terms, (pairs, outcomes, shares) = pool(
+            (logits, labels, mask, weights), record, float(strength)
+        )
+        options: Any = {"method": method, "regularization": strength, "num_bins": num_bins}
+        shared = fit_calibrator(pairs, outcomes, weights=shares, **options)
+        params = shared.params | jax.device_put(terms)
+        return Calibrator(params, shared.status, method, len(terms[SLOPES]))
     examples = prepare(logits, labels, mask, weights)
     rows = kernels.weighted_rows(examples)
     concrete = all(map(arguments.is_concrete, jax.tree.leaves((rows, settings))))

@@ -1,6 +1,7 @@
 """Cross-validation of methods, and of chains of them, on the host."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -35,7 +36,9 @@ class CrossValidation:
 
     def held_rows(self, fold: int) -> np.ndarray:
         """The fold's rows, then others up to one length for all folds, which saves compiling."""
-        length = np.count_nonzero(self.held, axis=1).max()
+        count = self.held.shape[1]
+        usual = count // FOLDS + 2 * math.isqrt(count)  # so that other rows as many share it too
+        length = max(np.count_nonzero(self.held, axis=1).max(), usual)
         return np.argsort(self.held[fold] == 0, kind="stable")[:length]
 
     def fits(self, chain: Chain, without: int | None) -> tuple[Fit, ...]:

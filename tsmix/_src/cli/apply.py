@@ -18,16 +18,17 @@ from tsmix._src.calibrators.methods import find_method
 from tsmix._src.cli import files
 from tsmix._src.cli.calibrate import calibrated, class_order, without_clip
 from tsmix._src.cli.fit import calibrator_facts
-from tsmix._src.cli.measure import measure
+from tsmix._src.cli.measure import measure, scope_of
 from tsmix._src.console.progress import stage
-from tsmix._src.console.tables import Table
+from tsmix._src.console.tables import Part
 from tsmix._src.io.calibrator_files import load_with_classes
 from tsmix._src.io.predictions.contents import PredictionFile, ReadOptions
 from tsmix._src.io.predictions.load import read
 from tsmix._src.io.predictions.sheet import Sheet
 from tsmix._src.io.predictions.source import STANDARD_STREAM, naming, open_sheet
 from tsmix._src.metrics.table import KEYS
-from tsmix._src.report.output import before_and_after, show
+from tsmix._src.report.output import show
+from tsmix._src.report.parts import before_and_after
 
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".pq", ".npz", ".npy")
 
@@ -40,6 +41,9 @@ def run(flags: argparse.Namespace) -> None:
     calibrator, classes = load_with_classes(flags.calibrator)
     calibrator, clip = without_clip(calibrator, flags.clip)
     options = dataclasses.replace(files.read_options(flags), clip=clip)
+    if flags.multilabel and not calibrator.multilabel:
+        raise ValueError(f"{flags.calibrator} was fitted without --multilabel")
+    options = dataclasses.replace(options, multilabel=calibrator.multilabel)
     with contextlib.ExitStack() as stack:
         with stage("Reading") as progress:
             sheet = stack.enter_context(open_sheet(flags.file, options, progress))
@@ -50,21 +54,22 @@ def run(flags: argparse.Namespace) -> None:
         files.require_all_classes(flags.file, data)
         with naming(flags.file):
             order = _class_order(classes, calibrator.num_classes, data)
-        before = None if data.labels is None else measure(data, flags.bins).metrics
+            scope = None if data.labels is None else scope_of(data, flags)
+        before = scope and measure(data, scope)
         top = data.scores.argmax(axis=1)
         result = calibrated(calibrator, order, data)
         moved = np.count_nonzero(result.scores.argmax(axis=1) != top)
         after = dict.fromkeys(KEYS) | {"n": len(data.scores)}
-        if before is not None:
-            after = measure(result, flags.bins).metrics
+        if scope is not None:
+            after = measure(result, scope)
         new = _as_written(result.scores, data)
         with _writing(flags.out) as file, naming(flags.file):
             is_list = sheet.length(data.columns[0])
             sheet.rewrite(file, data.columns, new[:, None] if is_list else new, data.kept)
 
-    report: list[Table | str] = [files.reading_note(flags.file, data)]
-    if before is not None:
-        report.append(before_and_after("On these rows", before, after, flags.bins))
+    report: list[Part] = [files.reading_note(flags.file, data)]
+    if scope and before:
+        report += before_and_after("On these rows", before, after, scope)
     done = (
         f"Applied {find_method(calibrator.method).label} to {sheet.listing(data.columns, 2)}, "
         f"and wrote {flags.out}. Everything else is as it was"

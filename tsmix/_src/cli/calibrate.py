@@ -27,6 +27,16 @@ def class_order(classes: list[str] | None, size: int | None, data: PredictionFil
     return order
 
 
+def in_order_of(like: PredictionFile, data: PredictionFile) -> PredictionFile:
+    """`data`, with its classes named and ordered as another file's are."""
+    assert data.labels is not None
+    order = class_order(like.classes, like.scores.shape[1], data)
+    labels = np.argsort(order)[data.labels] if data.labels.ndim == 1 else data.labels[:, order]
+    return dataclasses.replace(
+        data, scores=data.scores[:, order], labels=labels, classes=like.classes, event=like.event
+    )
+
+
 def without_clip(calibrator: Calibrator, clip: float | None) -> tuple[Calibrator, float | None]:
     """Hands a stored clip to the reader, which clipped the rows that it was fitted to."""
     params = dict(calibrator.params)

@@ -13,7 +13,7 @@ from tsmix._src.io.predictions.contents import PredictionFile, ReadOptions
 from tsmix._src.io.predictions.load import load
 from tsmix._src.io.predictions.source import STANDARD_STREAM, display_name
 
-_INPUT_FLAGS = ("calibrator", "file", "labels", "test", "test_labels")
+_INPUT_FLAGS = ("calibrator", "file", "a", "b", "labels", "test", "test_labels")
 
 
 def read_options(flags: argparse.Namespace) -> ReadOptions:

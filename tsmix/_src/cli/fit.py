@@ -6,15 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from tsmix._src.audit.audit import score_questions, summarise
+from tsmix._src.audit.decisions import acted_on, decisions
 from tsmix._src.calibrators.calibrator import Calibrator, fit_calibrator
 from tsmix._src.calibrators.methods import find_method
 from tsmix._src.cli import files
 from tsmix._src.cli.calibrate import calibrated
-from tsmix._src.cli.measure import measure
+from tsmix._src.cli.measure import scope_of
 from tsmix._src.console.tables import Report
 from tsmix._src.io.calibrator_files import save_with_classes
 from tsmix._src.io.predictions.source import naming
-from tsmix._src.report.output import before_and_after, show
+from tsmix._src.report.output import show
+from tsmix._src.report.parts import before_and_after, decision_parts
 from tsmix._src.status import FitStatus, status_name
 
 
@@ -26,12 +29,19 @@ def run(flags: argparse.Namespace) -> None:
     )
     files.require_all_classes(flags.file, data)
     with naming(flags.file):
+        scope = scope_of(data, flags)
         calibrator = fit_calibrator(
-            *data.for_fitting(), method=method.name, weights=data.weights, num_bins=flags.bins
+            *data.for_fitting(),
+            method=method.name,
+            weights=data.weights,
+            num_bins=flags.bins,
+            multilabel=data.multilabel,
         )
-    before = measure(data, flags.bins).metrics
-    order = np.arange(data.scores.shape[1])
-    after = measure(calibrated(calibrator, order, data), flags.bins).metrics
+    raw = score_questions(data, scope)
+    result = calibrated(calibrator, np.arange(data.scores.shape[1]), data)
+    scored = score_questions(result, scope)
+    before, after = (summarise(x, scope, data.multilabel, None) for x in (raw, scored))
+    changes = decisions(acted_on(raw), acted_on(scored), scope.event is not None, flags.threshold)
     if flags.clip:
         params: Any = calibrator.params | {"clip": np.float32(flags.clip)}
         calibrator = dataclasses.replace(calibrator, params=params)
@@ -43,13 +53,17 @@ def run(flags: argparse.Namespace) -> None:
         outcome += f": T = {facts['temperature']:.5g}"
     if method.blend is not None:
         outcome += ": " + ", ".join(f"{x:.0%} {name}" for name, x in calibrator.blend.items())
+    if data.multilabel and not method.has_prior:
+        outcome += ", for all labels (--method auto gives each its own terms)"
     title = "On the fitted rows, which flatter a calibrator; tsmix diagnose uses held-out ones"
     report: Report = [
         files.reading_note(flags.file, data),
-        before_and_after(title, before, after, flags.bins),
+        *before_and_after(title, before, after, scope),
+        *decision_parts(changes, scope.event is not None),
         f"{outcome}. {facts['message']} Saved to {flags.out}.",
     ]
-    show(flags, after | facts | {"before": before} | files.reading_facts(data), report)
+    facts |= {"before": before, "decisions": changes, "mode": scope.mode}
+    show(flags, after | facts | files.reading_facts(data), report)
 
 
 def calibrator_facts(calibrator: Calibrator) -> dict[str, object]:

@@ -8,13 +8,22 @@ from tsmix._src.console.command import integer, number
 _FILE = ".npz, .npy, CSV, TSV, JSON or Parquet, gzipped or not; - is standard input"
 
 
-def add_input(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(multilabel=False, positive_class=None, by=None)  # where there is no flag
+def add_input(parser: argparse.ArgumentParser, *files: str) -> None:
+    """`files` name the arguments of a command that compares several; it has no --multilabel."""
+    parser.set_defaults(multilabel=False, by=None)  # where there is no flag
     add = parser.add_argument
-    add("file", metavar="FILE", help=_FILE)
+    for name in files or ["file"]:
+        add(name, metavar=name.upper(), help=_FILE)
     add("--json", action="store_true", help="print one JSON object in place of the tables")
     add("--bins", type=integer(1, 10_000), default=15, metavar="N", help="of the ECE (default: 15)")
     add("--seed", type=integer(0), default=0, metavar="N", help="of resamples and folds")
+    add("--positive-class", metavar="NAME", help="the event (default: the second of two classes)")
+    add(
+        "--mode",
+        choices=("top_label", "positive_class"),
+        default="top_label",
+        help="score the largest probability (default), or that of the event",
+    )
 
     add = parser.add_argument_group("how to read FILE, where its names do not say").add_argument
     add("--kind", choices=("logits", "probs", "log_probs", "percent"), help="what the values are")
@@ -29,6 +38,8 @@ def add_input(parser: argparse.ArgumentParser) -> None:
     )
     add("--labels", metavar="FILE", help="a file of labels, matched by id if there is one")
     add("--votes", action="store_true", help="read a row with several labels as votes")
+    if not files:
+        add("--multilabel", action="store_true", help="each column is its own yes-or-no forecast")
     add("--predicted-column", metavar="NAME", help="the predicted classes; none ignores them")
     add("--classes", nargs="+", default=(), metavar="NAME", help="the classes' names, in order")
     add("--first-label", type=int, choices=(0, 1), default=0, help="what labels count from")
@@ -61,3 +72,33 @@ def add_input(parser: argparse.ArgumentParser) -> None:
         metavar="P",
         help="raise every probability to at least P (default: 1e-6)",
     )
+
+
+def add_groups(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--by", metavar="COLUMN", help="also judge each group of rows")
+
+
+def add_threshold(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--threshold",
+        type=number(0, 1),
+        metavar="P",
+        help="at which you act (default: 0.5 for an event, or else 0.9)",
+    )
+
+
+def add_min_gain(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--min-gain",
+        type=number(1e-9, 1e9),
+        default=0.01,
+        metavar="NATS",
+        help="the fall in NLL that matters (default: 0.01)",
+    )
+
+
+def limit(text: str) -> tuple[str, float]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a limit such as ece=0.03")
+    return key, number(0, 1e300)(value)

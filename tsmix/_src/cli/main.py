@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from tsmix import __version__
 from tsmix._src.calibrators.methods import METHODS
-from tsmix._src.cli.input_flags import add_input
-from tsmix._src.console.command import Parser, number, run_command
+from tsmix._src.cli.input_flags import add_groups, add_input, add_min_gain, add_threshold, limit
+from tsmix._src.console.command import Parser, run_command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,15 +30,19 @@ def _parser() -> Parser:
 
     evaluate = command("evaluate", "score predictions, with intervals")
     add_input(evaluate)
+    add_groups(evaluate)
     evaluate.add_argument(
-        "--mode",
-        choices=("top_label", "positive_class"),
-        default="top_label",
-        help="score the largest probability (default), or that of the second of two classes",
+        "--fail-above",
+        nargs="+",
+        action="extend",
+        type=limit,
+        metavar="KEY=X",
+        help="exit 1 if a figure is over its limit, as in ece=0.03 nll=0.5 event.ece=0.01",
     )
 
     fit = command("fit", "fit a calibrator to held-out predictions")
     add_input(fit)
+    add_threshold(fit)
     fit.add_argument("--out", required=True, metavar="JSON", help="where to save the calibrator")
     fit.add_argument(
         "--method",
@@ -54,17 +58,18 @@ def _parser() -> Parser:
 
     diagnose = command("diagnose", "compare calibrators, and say which one the model needs")
     add_input(diagnose)
+    add_groups(diagnose)
+    add_threshold(diagnose)
+    add_min_gain(diagnose)
     add = diagnose.add_argument
     add("--test", metavar="FILE", help="score on these rows (default: cross-validate)")
     add("--test-labels", metavar="FILE", help="as --labels, for --test")
     add("--html", metavar="FILE", help="also write a self-contained report with diagrams")
-    add(
-        "--min-gain",
-        type=number(1e-9, 1e9),
-        default=0.01,
-        metavar="NATS",
-        help="the fall in NLL that matters (default: 0.01)",
-    )
+
+    compare = command("compare", "say which of two models is better, raw and calibrated")
+    add_input(compare, "a", "b")
+    add_min_gain(compare)
+    compare.add_argument("--method", choices=METHODS, default="auto", help="default: auto")
 
     export = command("export", "write a calibrator as a model for ONNX runtimes")
     export.add_argument("calibrator", metavar="CALIBRATOR", help="a file from tsmix fit")

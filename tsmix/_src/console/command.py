@@ -10,7 +10,7 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NoReturn
 
 
@@ -20,6 +20,20 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {printable(message)}\n")
+
+    def given(self, flags: argparse.Namespace, names: Container[str]) -> list[str]:
+        """The words that set those of the named flags that are not at their defaults."""
+        words = []
+        for action in (x for x in self._actions if x.dest in names):
+            flag, value = action.option_strings[-1], getattr(flags, action.dest)
+            if value == action.default:
+                continue
+            if value is True or action.nargs == "+":
+                words += [flag] + ([] if value is True else value)
+                continue
+            for text in map(str, value if isinstance(value, list) else [value]):
+                words += [f"{flag}={text}"] if text.startswith("-") else [flag, text]
+        return words
 
     def as_flags(self, message: str) -> str:
         """Spells the library's `name` and `name="value"`, in backticks, as this command's flags."""
@@ -37,13 +51,13 @@ class Parser(argparse.ArgumentParser):
 
 def run_command(
     parser: Parser,
-    command: Callable[[], None],
+    command: Callable[[], int | None],
     stopped: str = "The same command goes on from what was saved.",
 ) -> int:
-    """0 on success, 2 on bad input, 1 if training diverged, and 128 + N on signal N."""
+    """The command's own code or 0; 2 on bad input, 1 if training diverged, 128 + N on signal N."""
     try:
         with _plain_stops_and_warnings(parser):
-            command()
+            code = command()
         sys.stdout.flush()
     except BrokenPipeError:  # as under `| head`; Python would complain again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -59,7 +73,7 @@ def run_command(
     except KeyboardInterrupt as stop:
         note(f"Stopped. {stopped}")
         return 128 + (signal.SIGTERM if str(stop) == "SIGTERM" else signal.SIGINT)
-    return 0
+    return code or 0
 
 
 @contextlib.contextmanager

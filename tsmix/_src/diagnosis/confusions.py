@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from scipy import special
 
+from tsmix._src.audit.paired import difference_interval
 from tsmix._src.blocks import row_blocks
 from tsmix._src.checks.examples import Examples
-from tsmix._src.diagnosis.paired import difference_interval
 from tsmix._src.metrics.intervals import Interval
 
-_SHOWN, _NAMED = 6, 3
+_SHOWN, _NAMED, _DESCRIBED = 6, 3, 10
 _EXCESS, _FALSE_ALARM = 1.5, 0.01
 
 
@@ -74,6 +74,11 @@ class Mistakes:
                     chances[first, second] = special.gammainc(counts.sum(), expected.sum())
         limit = _FALSE_ALARM / math.comb(size, 2)
         return tuple(x for x in sorted(chances, key=chances.__getitem__) if chances[x] < limit)
+
+    def both_ways(
+        self, pairs: Sequence[tuple[int, int]]
+    ) -> tuple[tuple[Confusion, Confusion], ...]:
+        return tuple((self._describe(a, b), self._describe(b, a)) for a, b in pairs[:_DESCRIBED])
 
     def _forecasts(self, guess: int, truth: int) -> tuple[np.ndarray, np.ndarray]:
         chosen = np.flatnonzero(self._predicted == guess)

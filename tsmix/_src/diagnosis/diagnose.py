@@ -1,13 +1,15 @@
 """Answers whether one temperature is enough for a model."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
+from tsmix._src.audit.audit import EventMode, Scope, kept_groups
+from tsmix._src.audit.rows import Rows, host_rows
 from tsmix._src.calibrators import kernels, tempering
+from tsmix._src.calibrators.fits.multilabel import pooled_cells
 from tsmix._src.calibrators.folds import CrossValidation, deal
 from tsmix._src.calibrators.record import Settings
 from tsmix._src.checks import arguments
@@ -15,71 +17,14 @@ from tsmix._src.checks.arguments import ArrayLike
 from tsmix._src.checks.examples import Examples, prepare
 from tsmix._src.checks.faults import checked
 from tsmix._src.diagnosis import held_out
-from tsmix._src.diagnosis.confusions import Confusion, Mistakes, overlap_sentence
-from tsmix._src.diagnosis.paired import difference_interval
-from tsmix._src.diagnosis.sample import sample
-from tsmix._src.diagnosis.verdict import Verdict, decide, too_few
-from tsmix._src.losses import softmax_cross_entropy
-from tsmix._src.metrics.binned import expected_calibration_error
-from tsmix._src.metrics.bins import ReliabilityBins, reliability_bins
-from tsmix._src.metrics.intervals import Interval
-from tsmix._src.metrics.scores import accuracy, brier_score
+from tsmix._src.diagnosis.candidates import try_candidates
+from tsmix._src.diagnosis.confusions import overlap_sentence
+from tsmix._src.diagnosis.effects import with_effects
+from tsmix._src.diagnosis.result import Diagnosis
+from tsmix._src.diagnosis.sample import random_folds, sample, sample_labels
+from tsmix._src.diagnosis.verdict import decide, too_few
+from tsmix._src.metrics.scores import accuracy
 from tsmix._src.temperature import TemperatureFit, fit_temperature
-
-_STATIC = {"static": True}
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Candidate:
-    """One predictor's scores on the held-out rows.
-
-    Attributes:
-      accuracy: As `tsmix.accuracy`.
-      nll: Likewise.
-      brier: Likewise.
-      ece: Likewise; top-label.
-      gain: How much lower its NLL is than temperature scaling's, with a paired 95% interval.
-      bins: Its reliability diagram.
-      converged: Whether all of its fits found a finite optimum.
-    """
-
-    accuracy: float
-    nll: float
-    brier: float
-    ece: float
-    gain: Interval
-    bins: ReliabilityBins
-    converged: bool
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Diagnosis:
-    """The result of `diagnose`.
-
-    Attributes:
-      verdict: `"calibrated"`, `"temperature_suffices"`, `"needs_richer_calibrator"`,
-        `"uninformative"` or `"too_few_rows"`.
-      reason: Why, in a sentence or two.
-      method: The method to give `fit_calibrator`, where the verdict calls for one.
-      n: The held-out rows.
-      fit: The temperature of all calibration rows, less any whose true class has probability 0.
-      candidates: By name: `"raw"`, each calibrator that serves so many rows and classes, and
-        `"class_frequencies"`. Empty if there are too few rows or mistakes to fit to.
-      confusions: The most frequent mistakes first.
-      overlaps: The pairs of classes that are taken for each other far more often than a temperature
-        forecasts, the clearest first.
-    """
-
-    verdict: Verdict = dataclasses.field(metadata=_STATIC)
-    reason: str = dataclasses.field(metadata=_STATIC)
-    method: str | None = dataclasses.field(metadata=_STATIC)
-    n: int
-    fit: TemperatureFit
-    candidates: dict[str, Candidate]
-    confusions: tuple[Confusion, ...]
-    overlaps: tuple[tuple[int, int], ...] = dataclasses.field(default=(), metadata=_STATIC)
 
 
 def diagnose(
@@ -92,6 +37,12 @@ def diagnose(
     test_labels: ArrayLike | None = None,
     test_mask: ArrayLike | None = None,
     test_weights: ArrayLike | None = None,
+    groups: Any = None,
+    multilabel: bool = False,
+    positive_class: int | None = None,
+    classes: Sequence[object] | None = None,
+    mode: EventMode = "top_label",
+    threshold: float | None = None,
     min_gain: float = 0.01,
     num_bins: int = 15,
     seed: int = 0,
@@ -113,6 +64,10 @@ def diagnose(
       test_labels: Their labels.
       test_mask: Their mask.
       test_weights: Their weights.
+      groups: The group of each row that is scored: of the test rows, if there are any.
+      multilabel, positive_class, classes, mode: As for `audit`.
+      threshold: The probability at which predictions are acted on. By default it is 0.5 for an
+        event or a label, and 0.9 for the predicted class.
       min_gain: The fall in NLL that matters, in nats; or 5% of the NLL, if that is less.
       num_bins: For the ECE and the diagrams, which do not affect the verdict.
       seed: For the folds.
@@ -132,83 +87,84 @@ def diagnose(
     min_gain = float(arguments.positive_scalar("min_gain", min_gain))
     arguments.require_int("num_bins", num_bins, 1)
     random = np.random.default_rng(arguments.require_int("seed", seed, 0))
-    fit, data = _fit_and_sample(_valid_rows(logits, labels, mask, weights), random)
-    test = _test_rows(test_logits, test_labels, test_mask, test_weights, random)
-    scored = data if test is None else test
-    count, size = scored.scores.shape
-    if size != data.num_classes:
-        raise ValueError(f"test_logits has {size} classes, not {data.num_classes}")
-    for rows in (data, scored):
-        mistakes = len(rows.labels) * (1 - float(accuracy(rows.scores, rows.labels)))
-        if early := too_few(len(rows.labels), round(mistakes, 2)):
-            return Diagnosis(early[0], early[2], None, count, fit, {}, ())
+    if threshold is not None:
+        arguments.bounded_scalar("threshold", threshold, 0, 1)
+    scored = data = _sample((logits, labels, mask, weights), multilabel, random, fit=True)
+    if any(x is not None for x in (test_logits, test_labels, test_mask, test_weights)):
+        if test_logits is None or test_labels is None:
+            raise ValueError("test_logits and test_labels must be given together")
+        try:
+            scored = _sample(
+                (test_logits, test_labels, test_mask, test_weights), multilabel, random
+            )
+        except ValueError as error:
+            raise ValueError(f"in the test rows, {error}") from None
+    rows, (count, size) = scored.rows, scored.rows.scores.shape
+    if size != data.rows.scores.shape[1]:
+        raise ValueError(f"test_logits has {size} classes, not {data.rows.scores.shape[1]}")
+    groups = kept_groups(groups, labels if scored is data else test_labels, rows, scored.kept)
+    scope = Scope.of(rows, classes, mode, positive_class, num_bins, groups)
 
-    folds = CrossValidation(data, Settings(), deal(data, seed))
-    names, report = held_out.candidates(len(data.labels), size), on_progress or (lambda _: None)
-    losses: dict[str, np.ndarray] = {}
-    scores: dict[str, dict[str, Any]] = {}
-    for index, name in enumerate(names):
-        predictions, converged = held_out.predict_held_out(
-            name,
-            folds,
-            None if test is None else test.scores,
-            lambda share, done=index: report((done + share) / len(names)),  # type: ignore[misc]
-        )
-        row_losses, means, bins = _score(predictions, scored.labels, scored.weights, num_bins)
-        losses[name] = np.asarray(row_losses, np.float64)
-        scores[name] = {key: float(value) for key, value in means.items()}
-        scores[name] |= {"bins": bins, "converged": converged}
-        if name == held_out.BASELINE:
-            found = Mistakes(scored, predictions)
-            confusions, overlaps = found.most_frequent(), found.overlaps()
-            del found
-        report((index + 1) / len(names))
-    candidates = {
-        name: Candidate(
-            nll=float(np.average(losses[name], weights=scored.weights)),
-            gain=difference_interval(losses[held_out.BASELINE], losses[name], scored.weights),
-            **scores[name],
-        )
-        for name in names
-    }
-    verdict, method, reason = decide(losses, scored.weights, min_gain)
-    if len(data.labels) < 2 * size:
+    for part in (data.rows, rows):
+        if early := too_few(len(part.labels), round(_mistakes(part), 2)):
+            result = Diagnosis(early[0], early[2], None, count, data.fit, {}, ())
+            return with_effects(result, rows, None, scope, threshold, seed)
+
+    trial = _trial(data.rows, None if rows is data.rows else rows.scores, seed)
+    losses, candidates, found = try_candidates(trial, rows, scope, on_progress or (lambda _: None))
+    verdict, method, reason = decide(losses, np.asarray(rows.weights), min_gain)
+    if len(data.rows.labels) < 2 * size and not multilabel:
         reason += " With under two rows a class, no calibrator with terms per class was tried."
-    reason += overlap_sentence(overlaps, range(size))
-    return Diagnosis(verdict, reason, method, count, fit, candidates, confusions, overlaps)
+    reason += overlap_sentence(found["overlaps"], scope.classes)
+    result = Diagnosis(verdict, reason, method, count, data.fit, candidates, **found)
+    calibrated = method and dataclasses.replace(rows, scores=trial.predict(method)[0])
+    return with_effects(result, rows, calibrated or None, scope, threshold, seed)
 
 
-def _valid_rows(*arrays: Any) -> Examples:
+class _Sample(NamedTuple):
+    rows: Rows
+    kept: np.ndarray  # which of the caller's rows
+    fit: Any  # the temperature of them all, if asked for
+
+
+def _sample(
+    arrays: tuple[Any, Any, Any, Any],
+    multilabel: bool,
+    random: np.random.Generator,
+    fit: bool = False,
+) -> _Sample:
+    if multilabel:
+        columns, valid = host_rows(*arrays, multilabel=True)
+        some, kept = sample_labels(columns, random)
+        return _Sample(some, valid[kept], _temperature_of_labels(columns) if fit else None)
     examples = prepare(*arrays)
     rows = kernels.weighted_rows(examples)
-    return checked((rows, kernels.are_valid(rows, Settings())), examples)
+    rows = checked((rows, kernels.are_valid(rows, Settings())), examples)
+    temperature = _temperature(rows) if fit else None
+    rows, kept = sample(rows, random)
+    return _Sample(Rows("logits", rows.scores, rows.labels, rows.weights), kept, temperature)
 
 
-def _fit_and_sample(rows: Examples, random: np.random.Generator) -> tuple[TemperatureFit, Examples]:
+def _temperature(rows: Examples) -> TemperatureFit:
     possible, _ = tempering.without_impossible(rows, Settings())
-    fit = fit_temperature(possible.scores, possible.labels, weights=possible.weights)
-    return fit, sample(rows, random)
+    return fit_temperature(possible.scores, possible.labels, weights=possible.weights)
 
 
-def _test_rows(
-    logits: Any, labels: Any, mask: Any, weights: Any, random: np.random.Generator
-) -> Examples | None:
-    if all(array is None for array in (logits, labels, mask, weights)):
-        return None
-    if logits is None or labels is None:
-        raise ValueError("test_logits and test_labels must be given together")
-    try:
-        return sample(_valid_rows(logits, labels, mask, weights), random)
-    except ValueError as error:
-        raise ValueError(f"in the test rows, {error}") from None
+def _temperature_of_labels(rows: Rows) -> TemperatureFit:
+    weights = np.ones(len(rows.labels)) if rows.weights is None else rows.weights
+    logits, labels, weights = pooled_cells(rows.scores, rows.labels, weights, sampled=False)
+    return _temperature(Examples(logits, labels, None, weights, "logits"))
 
 
-@jax.jit(static_argnums=3)
-def _score(logits: jax.Array, labels: jax.Array, weights: jax.Array, num_bins: int) -> tuple:
-    scores = {
-        "accuracy": accuracy(logits, labels, weights=weights),
-        "brier": brier_score(logits, labels, weights=weights),
-        "ece": expected_calibration_error(logits, labels, weights=weights, num_bins=num_bins),
-    }
-    bins = reliability_bins(logits, labels, weights=weights, num_bins=num_bins)
-    return softmax_cross_entropy(logits, labels), scores, bins
+def _mistakes(rows: Rows) -> float:
+    if rows.multilabel:
+        return float(np.abs((rows.scores > 0) - rows.labels).sum())
+    return len(rows.labels) * (1 - float(accuracy(rows.scores, rows.labels)))
+
+
+def _trial(rows: Rows, test: np.ndarray | None, seed: int) -> held_out.Trial:
+    examples = Examples(rows.scores, rows.labels, None, rows.weights, "logits")
+    if rows.multilabel:
+        held = random_folds(examples.weights, np.random.default_rng(seed))
+        return held_out.LabelTrial(CrossValidation(examples, Settings(), held), test)
+    return held_out.Trial(CrossValidation(examples, Settings(), deal(examples, seed)), test)

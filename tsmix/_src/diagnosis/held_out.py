@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tsmix._src.calibrators.calibrator import Calibrator, apply_calibrator, fit_calibrator
 from tsmix._src.calibrators.folds import FOLDS, CrossValidation
 from tsmix._src.calibrators.methods import METHODS, find_method
 from tsmix._src.status import FitStatus
@@ -11,44 +12,77 @@ from tsmix._src.status import FitStatus
 RAW, FREQUENCIES = "raw", "class_frequencies"
 BASELINE, *RICHER = METHODS
 _LABELS = {RAW: "the raw model", FREQUENCIES: "class frequencies"}
+_FOR_LABELS = BASELINE, "vector", "auto"  # one number; two a label; and a shared shape too
 
 
 def label(name: str) -> str:
     return _LABELS.get(name) or find_method(name).label
 
 
-def candidates(rows: float, num_classes: int) -> list[str]:
-    return [RAW, *(x for x in METHODS if find_method(x).serves(rows, num_classes)), FREQUENCIES]
+class Trial:
+    """Fits to the folds' rows and predicts `test`; or without a test, cross-validates."""
+
+    def __init__(self, folds: CrossValidation, test: np.ndarray | None) -> None:
+        self._folds, self._logits, self._test = folds, np.asarray(folds.rows.scores), test
+
+    @property
+    def methods(self) -> list[str]:
+        return [x for x in METHODS if find_method(x).serves(*self._logits.shape)]
+
+    def predict(
+        self, name: str, on_progress: Callable[[float], None] = lambda _: None
+    ) -> tuple[np.ndarray, bool]:
+        """The held-out logits, and whether every fit converged."""
+        if name == RAW:
+            return self._logits if self._test is None else self._test, True
+        if self._test is not None:
+            return self._predict(name, None, self._test)
+        predictions, converged = np.empty_like(self._logits), True
+        for fold in range(FOLDS):
+            rows = self._folds.held_rows(fold)
+            calibrated, ok = self._predict(name, fold, self._logits[rows])
+            own = self._folds.held[fold, rows] > 0
+            predictions[rows[own]] = calibrated[own]
+            converged &= ok
+            on_progress((fold + 1) / FOLDS)
+        return predictions, converged
+
+    def _predict(
+        self, name: str, without: int | None, logits: np.ndarray
+    ) -> tuple[np.ndarray, bool]:
+        folds = self._folds
+        if name == FREQUENCIES:
+            labels, weights = np.asarray(folds.rows.labels), folds.weights(without)
+            size = logits.shape[1]
+            totals = np.bincount(labels, weights, size) if labels.ndim == 1 else weights @ labels
+            frequencies = np.log(totals + 0.5).astype(logits.dtype)  # no class is impossible
+            return np.broadcast_to(frequencies, logits.shape), True
+        ((_, status),) = folds.fits((name,), without)
+        calibrated = np.asarray(folds.predict((name,), without, logits))
+        return calibrated, int(status) == FitStatus.CONVERGED
 
 
-def predict_held_out(
-    name: str, folds: CrossValidation, test: np.ndarray | None, on_progress: Callable[[float], None]
-) -> tuple[np.ndarray, bool]:
-    """Logits for `test`, or else cross-validated ones; and whether every fit converged."""
-    logits = np.asarray(folds.rows.scores)
-    if name == RAW:
-        return logits if test is None else test, True
-    if test is not None:
-        return _predict(name, folds, None, test)
-    predictions, converged = np.empty_like(logits), True
-    for fold in range(FOLDS):
-        rows = folds.held_rows(fold)
-        calibrated, ok = _predict(name, folds, fold, logits[rows])
-        own = folds.held[fold, rows] > 0
-        predictions[rows[own]] = calibrated[own]
-        converged &= ok
-        on_progress((fold + 1) / FOLDS)
-    return predictions, converged
+class LabelTrial(Trial):
+    """For several labels, whose logits are log-odds."""
 
+    @property
+    def methods(self) -> list[str]:
+        return list(_FOR_LABELS)
 
-def _predict(
-    name: str, folds: CrossValidation, without: int | None, logits: np.ndarray
-) -> tuple[np.ndarray, bool]:
-    if name == FREQUENCIES:
-        labels, weights = np.asarray(folds.rows.labels), folds.weights(without)
-        size = logits.shape[1]
-        totals = np.bincount(labels, weights, size) if labels.ndim == 1 else weights @ labels
-        frequencies = np.log(totals + 0.5).astype(logits.dtype)  # no class is impossible
-        return np.broadcast_to(frequencies, logits.shape), True
-    ((_, status),) = folds.fits((name,), without)
-    return np.asarray(folds.predict((name,), without, logits)), int(status) == FitStatus.CONVERGED
+    def _predict(
+        self, name: str, without: int | None, logits: np.ndarray
+    ) -> tuple[np.ndarray, bool]:
+        labels, weights = self._folds.rows.labels, self._folds.weights(without)
+        if name == FREQUENCIES:
+            hits = weights @ labels
+            odds = ((hits + 0.5) / (weights.sum() - hits + 0.5)).astype(logits.dtype)
+            return np.broadcast_to(np.log(odds), logits.shape), True
+
+        def fit() -> Calibrator:
+            scores = self._logits
+            if find_method(name).needs_support:  # even odds, like certainty, bear on no temperature
+                scores = np.where(np.isinf(scores), 0, scores)
+            return fit_calibrator(scores, labels, method=name, weights=weights, multilabel=True)
+
+        calibrator = self._folds.once(("of labels", name, without), fit)
+        return np.asarray(apply_calibrator(calibrator, logits)), bool(calibrator.converged)

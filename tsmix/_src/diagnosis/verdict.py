@@ -6,8 +6,8 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from tsmix._src.audit.paired import mean_difference
 from tsmix._src.diagnosis.held_out import BASELINE, FREQUENCIES, RAW, RICHER, label
-from tsmix._src.diagnosis.paired import mean_difference
 
 Verdict: TypeAlias = Literal[
     "calibrated", "temperature_suffices", "needs_richer_calibrator", "uninformative", "too_few_rows"
@@ -32,12 +32,16 @@ def too_few(rows: int, mistakes: float) -> Decision | None:
     return "too_few_rows", None, f"{cause}."
 
 
+def gain_that_matters(nll: float, min_gain: float) -> float:
+    return min(min_gain, _RELATIVE_GAIN * nll)
+
+
 def decide(losses: Mapping[str, np.ndarray], weights: np.ndarray, min_gain: float) -> Decision:
     """`losses` holds each candidate's held-out NLL, row by row."""
 
     def compare(rivals: Sequence[str], baseline: str) -> list[_Gain]:
         level = 1 - 2 * _FALSE_ALARM / len(rivals)  # the best of several is luckier
-        threshold = min(min_gain, _RELATIVE_GAIN * mean(baseline))
+        threshold = gain_that_matters(mean(baseline), min_gain)
         found = (mean_difference(losses[baseline], losses[x], weights, level) for x in rivals)
         return [
             _Gain(rival, baseline, estimate, low, threshold)

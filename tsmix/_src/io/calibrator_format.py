@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tsmix._src.calibrators.methods import METHODS, find_method
+from tsmix._src.calibrators.multilabel import BIASES, SLOPES
 from tsmix._src.calibrators.record import Params, Stored
 from tsmix._src.checks.options import require_choice, require_int
 from tsmix._src.io.documents import read_json
@@ -14,6 +15,7 @@ from tsmix._src.status import FitStatus, status_name
 
 FORMAT = 2
 _STATUSES = {status_name(status): status for status in FitStatus if status != FitStatus.INVALID}
+_PER_LABEL = dict.fromkeys((SLOPES, BIASES), Stored(("K",)))
 _CLIP = {"clip": Stored(allows=lambda clip: (clip > 0) & (clip < 1))}
 
 
@@ -37,7 +39,16 @@ def read_calibrator(
 
 
 def stored_arrays(method: str, names: Collection[str]) -> dict[str, Stored]:
-    return {**find_method(method).stored(names), **(_CLIP if "clip" in names else {})}
+    arrays = dict(find_method(method).stored(names))
+    if SLOPES in names or BIASES in names:
+        arrays = {name: _of_two_classes(x) for name, x in arrays.items()} | _PER_LABEL
+    return arrays | (_CLIP if "clip" in names else {})
+
+
+def _of_two_classes(array: Stored) -> Stored:
+    """With several labels the file's K counts those, and the method's arrays are for no and yes."""
+    array = array._replace(shape=tuple(2 if x == "K" else x for x in array.shape))
+    return array._replace(allows=lambda x: x < 2) if array.holds_classes else array
 
 
 def _calibrator(document: dict[str, Any], held_as: Callable[[str], np.dtype]) -> CalibratorFile:
@@ -70,7 +81,7 @@ def _params(
         wanted = tuple(lengths.get(axis, axis) for axis in stored.shape)
         if value.shape != wanted:
             raise ValueError(f"{name} must have the shape {wanted}, not {value.shape}")
-        allowed = np.isin(value, np.arange(size)) if stored.holds_classes else stored.allows(value)
+        allowed = stored.allows(value) & (not stored.holds_classes or np.isin(value, range(size)))
         if not (np.isfinite(value).all() and np.all(allowed)):
             raise ValueError(f"{name} holds an impossible value")
         params[name] = value.astype(np.int32) if stored.holds_classes else value

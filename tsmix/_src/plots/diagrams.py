@@ -106,7 +106,7 @@ def draw_histogram(on_device: ReliabilityBins, ax: Axes | None, mode: Mode) -> A
     bins = _on_host(on_device)
     shares = bins.count / bins.count.sum()
     forecast, outcome = _axis_names(mode)
-    ax = _axes(ax)
+    ax = axes_or_new(ax)
     ax.bar(bins.edges[:-1], shares, np.diff(bins.edges), align="edge", color=BLUE, ec="white")
     for name, values, colour, style in (
         (f"Mean {forecast.split()[0].lower()}", bins.confidence, RED, "--"),
@@ -229,14 +229,14 @@ def _axis_names(mode: Mode) -> tuple[str, str]:
 
 
 def _unit_square(ax: Axes | None, mode: Mode) -> Axes:
-    ax = _axes(ax)
+    ax = axes_or_new(ax)
     forecast, outcome = _axis_names(mode)
     ax.axline((0, 0), (1, 1), color=GREY, linestyle="--", linewidth=1, label="Calibrated")
     ax.set(xlim=(0, 1), ylim=(0, 1), xlabel=forecast, ylabel=outcome)
     return ax
 
 
-def _axes(ax: Axes | None) -> Axes:
+def axes_or_new(ax: Axes | None) -> Axes:
     if ax is not None:
         return ax
     import matplotlib.pyplot as plt  # it picks a backend, so only when a figure is wanted

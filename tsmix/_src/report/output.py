@@ -1,12 +1,11 @@
 """What the commands print."""
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tsmix._src.atomic import strict_json
-from tsmix._src.console.tables import Report, Table, print_report
-from tsmix._src.metrics.table import METRICS
+from tsmix._src.console.tables import Report, print_report
 
 _JSON_FORMAT = 1
 
@@ -18,17 +17,15 @@ def show(flags: argparse.Namespace, facts: dict[str, Any], report: Report) -> No
         print_report(report, stderr=getattr(flags, "out", None) == "-")
 
 
-def figure(value: float | None) -> str:
-    return "n/a" if value is None else f"{value:.4f}" if abs(value) < 1e5 else f"{value:.3g}"
+def figure(value: float | None, digits: int = 4) -> str:
+    return "n/a" if value is None else f"{value:.{digits}f}" if abs(value) < 1e5 else f"{value:.3g}"
 
 
-def before_and_after(
-    title: str, before: Mapping[str, Any], after: Mapping[str, Any], num_bins: int
-) -> Table:
-    keys = "accuracy", "nll", "brier", "ece"
-    rows = [
-        [name, *(figure(metrics[key]) for key in keys)]
-        for name, metrics in (("Before", before), ("After", after))
-    ]
-    *labels, ece = (METRICS[key].label for key in keys)
-    return Table(title, ("", *labels, f"{ece}, top-label, {num_bins} bins"), rows)
+def signed(ends: Sequence[float], digits: int = 4) -> str:
+    """An estimate, then its interval."""
+    estimate, low, high = ("+" * (x >= 0) + figure(x + 0.0, digits) for x in map(float, ends))
+    return f"{estimate} ({low} to {high})"
+
+
+def mode_name(figures: Mapping[str, Any], mode: str) -> str:
+    return "mean of labels" if "labels" in figures else mode.replace("_", "-")

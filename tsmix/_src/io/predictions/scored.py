@@ -92,14 +92,16 @@ def read_scores(
 
 
 def event_of(scored: Scored, options: ReadOptions) -> int:
-    """Which of two classes `positive_class` names; by default, the second."""
+    """Which class `positive_class` names; by default, the second."""
     if not (event := _event(options)):
         return 1
-    if scored.matrix.shape[1] > 2 or scored.is_top_label or options.multilabel:
-        raise ValueError("`positive_class` needs the scores of exactly two classes")
-    (index,) = labels.match(event, labels.spelled(event, scored.classes, 2, options))
+    if scored.is_top_label or options.multilabel:
+        raise ValueError("`positive_class` is not for top-label rows, nor for `multilabel`")
+    size = max(scored.matrix.shape[1], 2)
+    (index,) = labels.match(event, labels.spelled(event, scored.classes, size, options))
     if index < 0:
-        known = " or ".join(map(cells.shown, labels.spelled((), scored.classes, 2, options)))
+        spelled = labels.spelled((), scored.classes, size, options)
+        known = " or ".join(map(cells.shown, spelled[:2])) + " or the like" * (size > 2)
         raise ValueError(f"`positive_class` is {cells.shown(event[0])}, not {known}; see `classes`")
     return index
 
