@@ -60,10 +60,10 @@ def apply(method: Method, params: Params, logits: jax.Array) -> jax.Array:
 
 class _JaxArrays(Arrays):
     calibrate = staticmethod(apply)
-    stop_gradient = staticmethod(jax.lax.stop_gradient)
+    stop_gradient: Any = staticmethod(jax.lax.stop_gradient)
     temper = staticmethod(divide_logits)
-    log_softmax = staticmethod(jax.nn.log_softmax)
-    logaddexp = staticmethod(jnp.logaddexp)
+    log_softmax: Any = staticmethod(jax.nn.log_softmax)
+    logaddexp: Any = staticmethod(jnp.logaddexp)
     matmul = staticmethod(functools.partial(jnp.matmul, precision="highest"))
 
     def nan_unless(self, valid: Array, values: Array) -> Array:
