@@ -1,6 +1,6 @@
 """`diagnose` on models that one temperature calibrates exactly.
 
-`python -m tests.diagnosis.simulation` prints the table in docs/calibrators.md.
+`python -m tests.diagnosis.simulation` prints the table in docs/command-line.md.
 """
 
 from typing import NamedTuple

@@ -55,6 +55,13 @@ def test_the_calibrators_page():
     assert float(names["probs"][0, guess ^ 1]) == pytest.approx(1 / 3, abs=0.1)
 
 
+def test_the_shipping_page():
+    exec(blocks("docs/shipping.md", "python"), names := {})
+    event = names["found"]["event"]
+    assert event["mean_forecast"] > 4 * event["rate"] > 0
+    assert len(names["found"]["failures"]) == 3  # all rows, and each country
+
+
 def test_the_readmes_python():
     exec(blocks("README.md", "python"), names := {})
     assert float(names["fit"].temperature) == pytest.approx(2.5, abs=0.15)

@@ -36,11 +36,11 @@ def map_rows(function: Callable[..., Any], *arrays: jax.Array) -> Any:
     return jax.lax.fori_loop(0, -(-count // block), fill, empty)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def sum_rows(function: Callable[..., Any], weights: jax.Array, *arrays: jax.Array) -> Any:
+def sum_blocks(function: Callable[..., Any], weights: jax.Array, *arrays: jax.Array) -> Any:
     """`function(weights, *arrays)` for a function that gives weighted sums over the rows.
 
-    It goes a block at a time, and stores nothing per row.
+    It goes a block at a time, and stores nothing per row, even for a derivative in what `function`
+    closes over. For a derivative in the arrays, use `sum_rows`.
     """
     count, block = weights.shape[0], _block_rows(arrays[0])
     if block == count:
@@ -51,7 +51,7 @@ def sum_rows(function: Callable[..., Any], weights: jax.Array, *arrays: jax.Arra
         shares, *parts = (jax.lax.dynamic_slice_in_dim(x, start, block) for x in (weights, *arrays))
         return function(jnp.where(jnp.arange(block) >= first - start, shares, 0), *parts)
 
-    sums = jax.lax.map(partial_sums, jnp.arange(0, count, block))
+    sums = jax.lax.map(jax.checkpoint(partial_sums, prevent_cse=False), jnp.arange(0, count, block))
     return jax.tree.map(lambda leaf: leaf.sum(0), sums)
 
 
@@ -60,6 +60,7 @@ def _whole_jvp(function: Callable[..., Any], primals: tuple, tangents: tuple) ->
     return jax.jvp(function, primals, tangents)
 
 
+sum_rows = jax.custom_jvp(sum_blocks, nondiff_argnums=(0,))
 map_rows.defjvp(_whole_jvp)
 sum_rows.defjvp(_whole_jvp)
 

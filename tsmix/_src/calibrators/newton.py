@@ -34,11 +34,12 @@ def minimise(objective: Loss, curvature: Callable[[Any], Any], start: Any) -> tu
         return ravel_pytree(curvature(unravel(point)))[0] + eps
 
     def propose(point: jax.Array) -> tuple[jax.Array, jax.Array]:
-        gradient, hessian_times = jax.linearize(jax.grad(loss), point)
-        direction = _conjugate_gradients(
-            lambda v: hessian_times(v) + eps * v, -gradient, diagonal(point)
-        )
-        return gradient, direction
+        def hessian_times(vector: jax.Array) -> jax.Array:
+            # `linearize` would keep several arrays as large as the logits.
+            return jax.jvp(jax.grad(loss), (point,), (vector,))[1] + eps * vector
+
+        gradient = jax.grad(loss)(point)
+        return gradient, _conjugate_gradients(hessian_times, -gradient, diagonal(point))
 
     def solve(_: Any, point: jax.Array) -> tuple[jax.Array, jax.Array]:
         point, converged = _descend(loss, propose, point)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
-from scipy import special
+import scipy
 
 from tsmix._src.audit.paired import difference_interval
 from tsmix._src.blocks import row_blocks
@@ -45,7 +45,7 @@ class Mistakes:
     def __init__(self, rows: Examples, tempered: np.ndarray) -> None:
         self._rows, self._tempered = rows, tempered
         self._norms = np.concatenate(
-            [special.logsumexp(tempered[x], 1) for x in row_blocks(tempered)]
+            [scipy.special.logsumexp(tempered[x], 1) for x in row_blocks(tempered)]
         )
         self._predicted = predicted = rows.scores.argmax(axis=1)
         labels, size = rows.labels, rows.num_classes
@@ -71,7 +71,7 @@ class Mistakes:
             if first < second and counts.min() > 0 and counts.sum() > 2:
                 expected = np.array([self._expected(first, second), self._expected(second, first)])
                 if np.all(counts > _EXCESS * expected):  # then Poisson's tail
-                    chances[first, second] = special.gammainc(counts.sum(), expected.sum())
+                    chances[first, second] = scipy.special.gammainc(counts.sum(), expected.sum())
         limit = _FALSE_ALARM / math.comb(size, 2)
         return tuple(x for x in sorted(chances, key=chances.__getitem__) if chances[x] < limit)
 

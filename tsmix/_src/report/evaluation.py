@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 import numpy as np
-from scipy import special
+import scipy
 
 from tsmix._src.audit.audit import Scope
 from tsmix._src.audit.figures import LEVEL, Figures
@@ -55,7 +55,9 @@ def event_strips(bins: list[Figures]) -> Table:
     values = np.array([[x[key] for key in keys] for x in bins])
     resolved = values[(values > 1e-6) & (values < 1 - 1e-6)]
     span = (resolved.min(), resolved.max()) if resolved.size else (1e-6, 1 - 1e-6)
-    places = np.interp(special.logit(values), special.logit(span), (0, _STRIP - 1)).round()
+    places = np.interp(
+        scipy.special.logit(values), scipy.special.logit(span), (0, _STRIP - 1)
+    ).round()
     rows = []
     for one, (low, high, rate, forecast) in zip(bins, places.astype(int), strict=True):
         strip = ["-" if low <= x <= high else " " for x in range(_STRIP)]

@@ -8,7 +8,7 @@ method is then fitted to the cells of all the labels together, as to two classes
 from typing import Any
 
 import numpy as np
-from scipy import special
+import scipy
 
 from tsmix._src.blocks import row_blocks
 from tsmix._src.calibrators.multilabel import BIASES, SLOPES
@@ -74,7 +74,7 @@ def _quadratic(
     for rows in row_blocks(log_odds):
         finite = np.isfinite(log_odds[rows])  # no slope moves the others
         x = np.clip(np.where(finite, log_odds[rows] / np.float64(unit), 0), -100, 100)
-        probs = special.expit(x * terms[:, 0] + terms[:, 1])
+        probs = scipy.special.expit(x * terms[:, 0] + terms[:, 1])
         noise, errors = finite * probs * (1 - probs), finite * (outcomes[rows] - probs)
         sums += [weights[rows] @ y for y in (noise * x * x, noise * x, noise, errors * x, errors)]
     curvature = sums[[0, 1, 1, 2]].T.reshape(-1, 2, 2)
@@ -101,7 +101,7 @@ def pooled_cells(
     log_odds, outcomes = log_odds.ravel(), outcomes.ravel()
     if sampled and len(weights) > _MAX_CELLS:
         # Priority sampling (Duffield, Lund and Thorup, 2007), which favours the surprising cells.
-        errors = np.abs(outcomes - special.expit(log_odds))
+        errors = np.abs(outcomes - scipy.special.expit(log_odds))
         worth = weights * (errors + errors.mean() + 1e-12)
         priority = worth / (1 - np.random.default_rng(0).random(len(worth)))
         first_out, *kept = np.argpartition(priority, -_MAX_CELLS - 1)[-_MAX_CELLS - 1 :]

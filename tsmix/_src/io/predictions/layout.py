@@ -6,8 +6,6 @@ import statistics
 from collections.abc import Iterable
 from typing import Any
 
-import clevercsv
-
 from . import cells, limits, names
 from .contents import ReadOptions
 from .text import Text
@@ -29,6 +27,8 @@ def _ends(row: list[str]) -> list[str]:
 
 def find_layout(text: Text, options: ReadOptions) -> tuple[str, list[str], int, int]:
     """The delimiter, the header if any, the number of columns, and the lines before the data."""
+    import clevercsv  # slow to load, and of no use to other formats
+
     lines, size = [], 0
     for line in text.lines():
         limits.require(max(map(line.count, ",;\t|")), "columns")

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 from . import cells, columns, labels, names, scores, values
 from .contents import ReadOptions
@@ -114,7 +114,7 @@ def is_top_label(
     if len(groups) == 2:
         low, high = sorted(groups.values(), key=np.mean)
         # One threshold parts the two predictions, and hardly by chance.
-        if low.max() <= high.min() and special.comb(low.size + high.size, low.size) > 1000:
+        if low.max() <= high.min() and scipy.special.comb(low.size + high.size, low.size) > 1000:
             return False
     # Where the first class is predicted, the second's probability would be below a half.
     firsts = [group for x, group in groups.items() if x not in names.BINARY.values()]
