@@ -13,6 +13,7 @@ from tsmix._src.audit.differences import differences
 from tsmix._src.audit.rows import Rows
 
 _POOL = 200_000
+KEYS = "nll", "ece", "smooth_ce"
 
 
 def _pool(classes, rare, size=_POOL):
@@ -40,7 +41,7 @@ def called_out(classes, rare, groups, rows, trials, sharper=1.0):
     return np.mean(found, axis=0)
 
 
-def difference_coverage(classes, sharper, noise, rows, trials, keys=("nll", "ece", "smooth_ce")):
+def difference_coverage(classes, sharper, noise, rows, trials, keys=KEYS):
     """A calibrated model A, against a B that is `sharper` and has `noise` of its own."""
     random, (a, labels) = np.random.default_rng(0), _pool(classes, False)
     b = sharper * (a + noise * random.normal(size=a.shape))
@@ -64,10 +65,11 @@ def difference_coverage(classes, sharper, noise, rows, trials, keys=("nll", "ece
 if __name__ == "__main__":
     for classes, rare in ((2, False), (2, True), (100, False)):
         for rows in (100, 1000):
-            first, others = called_out(classes, rare, 20, rows, 40, sharper=2)
+            first, others = called_out(classes, rare, 20, rows, 100, sharper=2)
             print(f"{classes=} {rare=} {rows=}: found {first:.0%}, false alarms {others:.0%}")
     for classes in (2, 100):
         for sharper, noise in ((1, 0.1), (1.1, 0.5), (2, 0)):
             for rows in (200, 5000):
-                found = difference_coverage(classes, sharper, noise, rows, 60)
+                keys = (*KEYS, "adaptive_ce", "average_ce", "maximum_ce")
+                found = difference_coverage(classes, sharper, noise, rows, 100, keys)
                 print(f"{classes=} {sharper=} {noise=} {rows=}: {found}", flush=True)

@@ -40,7 +40,7 @@ def test_the_differences_are_b_minus_a_and_paired():
 
 
 def test_the_intervals_cover_where_noise_lifts_only_one_error():
-    assert min(simulation.difference_coverage(4, 2, 0, 200, 30).values()) >= 0.9
+    assert min(simulation.difference_coverage(4, 2, 0, 200, 100).values()) >= 0.9
 
 
 def test_bad_input_names_the_model():

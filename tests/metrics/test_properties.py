@@ -100,7 +100,7 @@ def test_narrow_floats_and_soft_labels(name):
 @pytest.mark.parametrize("name", CALIBRATION_ERRORS)
 @pytest.mark.parametrize(("mode", "classes"), [("positive_class", 2), ("classwise", 3)])
 def test_modes(name, mode, classes):
-    metric, formula = CALIBRATION_ERRORS[name]
+    metric, formula = METRICS[name]
     logits, labels = reference.predictions(0, classes=classes, temperature=1.3)
     expected = formula(logits, labels, mode)
     close(metric(logits, labels, mode=mode), expected)

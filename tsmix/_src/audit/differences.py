@@ -34,16 +34,15 @@ def differences(
         found[key] = _entry(figures[0][key], figures[1][key], low, high)
 
     @functools.cache
-    def errors(of_event: bool) -> dict[str, np.ndarray]:
-        a, b = (_resampled(x[of_event], scope.num_bins, seed) for x in forecasts)
-        return {key: b[key] - a[key] for key in a}
+    def errors(of_event: bool) -> list[dict[str, np.ndarray]]:
+        return [_shifts(x[of_event], scope.num_bins, seed) for x in forecasts]
 
     for key in table.ERRORS:
-        draws = errors(scope.mode == "positive_class")[key]
-        found[key] = _error_entry(figures[0][key], figures[1][key], draws)
+        shifts = [x[key] for x in errors(scope.mode == "positive_class")]
+        found[key] = _error_entry(figures[0][key], figures[1][key], *shifts)
     for key in _EVENT_KEYS if scope.event is not None else ():
         a, b = (x["event"][key] for x in figures)
-        found[f"event.{key}"] = _error_entry(a, b, errors(True)[key])
+        found[f"event.{key}"] = _error_entry(a, b, *(x[key] for x in errors(True)))
     return found
 
 
@@ -64,15 +63,18 @@ def _entry(a: float, b: float, low: float, high: float) -> Figures:
     }
 
 
-def _error_entry(a: float, b: float, draws: np.ndarray) -> Figures:
-    """Noise lifts the smaller error more, so the interval also reaches to where that came from."""
-    reach = normal_quantile(LEVEL) * float(draws.std(ddof=1))
-    lift = float(_LIFT_PER_SHIFT * (draws.mean() - (b - a)))
-    return _entry(a, b, b - a - reach - max(lift, 0), b - a + reach - min(lift, 0))
+def _error_entry(a: float, b: float, of_a: np.ndarray, of_b: np.ndarray) -> Figures:
+    """Noise lifts each error by an unknown part of its `_shifts`, so each end allows for one."""
+    spread = float(np.std(of_b - of_a, ddof=1))
+    reach = normal_quantile(LEVEL) * spread
+    # The more alike the two models move, the more alike are their lifts.
+    apart = min(spread / max(of_a.std(), of_b.std(), 1e-300), 1)
+    lift_a, lift_b = (apart * _LIFT_PER_SHIFT * max(float(x.mean()), 0) for x in (of_a, of_b))
+    return _entry(a, b, float(b - a - reach - lift_b), float(b - a + reach + lift_a))
 
 
-def _resampled(forecast: Forecast, num_bins: int, seed: int) -> dict[str, np.ndarray]:
-    """The errors of resamples. Rows are dealt into bundles, so that each is binned only once."""
+def _shifts(forecast: Forecast, num_bins: int, seed: int) -> dict[str, np.ndarray]:
+    """How resampling moves each error. Rows are dealt into bundles, each binned only once."""
     random, count = np.random.default_rng(seed), len(forecast.outcome)
     levels, bundles = quantile_levels(num_bins, 1e-12), min(_BUNDLES, count)
     quantiles = np.quantile(forecast[0], levels, method="inverted_cdf", weights=forecast.weights)
@@ -92,5 +94,12 @@ def _errors(bundles: Forecasts, quantiles: jax.Array, repeats: jax.Array) -> dic
         sums = functools.partial(tally, rows, quantiles=quantiles)
         return {name: sums(name, len(quantiles) + 1, rows.residual) for name in PARTITIONS}
 
-    resamples = jax.tree.map(lambda sums: repeats @ sums, jax.lax.map(tallies, bundles))
-    return jax.vmap(table.calibration_errors)(resamples)
+    sums = jax.lax.map(tallies, bundles)
+    own = table.calibration_errors(jax.tree.map(lambda x: x.sum(0), sums))
+
+    def shift(key: str, error: table.CalibrationError) -> jax.Array:
+        near = error.near or (lambda weight, residual, _: error.summary(weight, residual))
+        resamples = (repeats @ x for x in sums[error.partition])
+        return jax.vmap(near, (0, 0, None))(*resamples, own[key]) - own[key]
+
+    return {key: shift(key, error) for key, error in table.ERRORS.items()}

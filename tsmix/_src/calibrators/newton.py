@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from tsmix._src.rowwise import varying_like
 
 _MAX_STEPS, _MAX_CG_STEPS, _MAX_HALVINGS = 100, 100, 40
-_BFGS_TOLERANCE = 0.1
+_BFGS_TOLERANCE = 4.0
 _MAX_DENSE_STEP = 2.0  # the few parameters are logarithms
 
 Loss = Callable[[Any], jax.Array]

@@ -62,7 +62,7 @@ def _smooth_error(
         residuals = spread_on_grid(forecasts, forecasts.residual)[0] / forecasts.weights.sum()
         if bandwidth is None:
             return self_consistent_error(residuals)
-        return validity.poison(_error_at(residuals, bandwidth), validity.is_positive(bandwidth))
+        return validity.poison(error_at(residuals, bandwidth), validity.is_positive(bandwidth))
 
     errors, valid = map_forecasts(error, examples.rows(), mode)
     return errors.mean(), valid
@@ -95,14 +95,14 @@ def self_consistent_error(residuals: jax.Array) -> jax.Array:
 
     def halve(step: jax.Array, low: jax.Array) -> jax.Array:
         middle = low + jnp.exp2(-1 - step.astype(low.dtype))
-        return jnp.where(_error_at(fixed, middle) > middle, middle, low)
+        return jnp.where(error_at(fixed, middle) > middle, middle, low)
 
     bandwidth = jax.lax.fori_loop(0, _BISECTIONS, halve, jnp.zeros_like(fixed[0]))
     # This Newton step changes nothing of note but gives the derivative of the fixed point.
-    slope = jax.grad(_error_at, argnums=1)(fixed, bandwidth)
-    return bandwidth + (_error_at(residuals, bandwidth) - bandwidth) / (1 - jnp.minimum(slope, 0))
+    slope = jax.grad(error_at, argnums=1)(fixed, bandwidth)
+    return bandwidth + (error_at(residuals, bandwidth) - bandwidth) / (1 - jnp.minimum(slope, 0))
 
 
-def _error_at(residuals: jax.Array, bandwidth: jax.Array) -> jax.Array:
+def error_at(residuals: jax.Array, bandwidth: jax.Array) -> jax.Array:
     density = smoothed(residuals, jnp.maximum(bandwidth, MIN_BANDWIDTH))
     return jnp.trapezoid(jnp.abs(density), dx=1 / GRID_CELLS)

@@ -39,6 +39,8 @@ class CalibrationError:
     summary: Callable[[jax.Array, jax.Array], jax.Array]
     interval: Callable[[float, GapMoments, float], Ends] | None = None
     over_classes: Callable[[jax.Array], jax.Array] = jnp.mean
+    # A quicker `summary` for resamples, which also gets the sample's own error.
+    near: Callable[[jax.Array, jax.Array, jax.Array], jax.Array] | None = None
 
 
 def _expected_gap(weight: jax.Array, residual: jax.Array) -> jax.Array:
@@ -83,7 +85,12 @@ METRICS: dict[str, Score | CalibrationError] = {
         jnp.max,
     ),
     "smooth_ce": CalibrationError(
-        "Smooth ECE", "kernel-smoothed", "grid", _smoothed_gap, smoothed_gap_interval
+        "Smooth ECE",
+        "kernel-smoothed",
+        "grid",
+        _smoothed_gap,
+        smoothed_gap_interval,
+        near=lambda weight, residual, error: smooth.error_at(residual / weight.sum(), error),
     ),
     "kl": Score("KL", "from the soft labels, nats", scores.row_kl),
 }

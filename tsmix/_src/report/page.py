@@ -41,12 +41,12 @@ pre { background: #f4f4f4; padding: .5rem .8rem; margin: .4rem 0; white-space: p
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { padding: .3rem .6rem; text-align: right; white-space: nowrap; unicode-bidi: isolate }
 tr { border-bottom: 1px solid #ddd }
-tr > :first-child { text-align: left }
+tr > :first-child { text-align: left; white-space: normal; overflow-wrap: normal }
 .marked { background: #e3eefa; font-weight: 600 }
 .panels { display: flex; flex-wrap: wrap; justify-content: center; gap: .8rem; margin-top: 1rem }
 figure { flex: 1 1 16rem; max-width: 26rem; margin: 0; text-align: center; font-weight: 600 }
 img { width: 100% }
-.bars { display: grid; grid-template-columns: 30% 1fr 7.5rem; gap: .15rem .7rem;
+.bars { display: grid; grid-template-columns: 30% 1fr 8.5rem; gap: .15rem .7rem;
   align-items: center; margin: .8rem 0; font-size: .9rem; line-height: 1.25 }
 .bars > span:nth-child(3n + 1) { text-align: right }
 .bars div { position: relative; height: .9rem; background: #f1f1f1 }

@@ -104,8 +104,8 @@ def decision_parts(changes: Figures, is_event: bool) -> list[Part]:
             {"share": "At least so sure", "precision": "Right"},
         )
         said = (
-            f"At least {threshold:g} sure are {percent(before['share'])} of the raw predictions, "
-            f"and {percent(after['share'])} of the calibrated ones."
+            f"The share of predictions that are at least {threshold:g} sure is "
+            f"{percent(before['share'])} before, and {percent(after['share'])} after."
         )
     if same is not None and percent(before["share"]) != percent(after["share"]):
         cases.append(("Calibrated", same["threshold"], same))

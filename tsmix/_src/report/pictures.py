@@ -57,7 +57,7 @@ def overlaps(result: Diagnosis) -> str:
 
     def line(x: Confusion) -> str:
         name = f"{short(result.classes[x.predicted])} → {short(result.classes[x.actual])}"
-        said = f"{percent(x.observed)} for {percent(x.forecast)}"
+        said = f"{percent(x.observed)}, not {percent(x.forecast)}"
         return _bar(name, x.observed / scale, x.forecast / scale, said)
 
     shown = f"These are the clearest {len(pairs)} of {len(result.overlaps):,} pairs. "

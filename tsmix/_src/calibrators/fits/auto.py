@@ -24,7 +24,7 @@ _MEMBERS = {
     ("isotonic",): (2, 10),
 }
 _MIN_ROWS = 20
-_ENOUGH_HELD = 4000  # a few shares need no more held-out rows than this
+_ENOUGH_HELD = 3500  # a few shares need no more held-out rows than this
 # Members that the rows cannot tell apart are averaged, which does better than to pick one.
 _PRIOR_ROWS = 0.5  # that speak for each member
 _SMALL_SHARE, _SMALL_LOSS = 0.1, 1e-3
