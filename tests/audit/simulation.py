@@ -55,7 +55,7 @@ def difference_coverage(classes, sharper, noise, rows, trials, keys=KEYS):
         some = random.choice(len(a), rows)
         drawn = np.argmax(a[some] + random.gumbel(size=(rows, classes)), axis=1)
         models = [Rows("logits", x[some], drawn) for x in (a, b)]
-        found = differences(models, [measure(x, scope) for x in models], scope, seed)
+        found = differences(models, [measure(x, scope, seed) for x in models], scope, seed)
         covered.append(
             [found[k]["low"] <= truths[1][k] - truths[0][k] <= found[k]["high"] for k in keys]
         )

@@ -43,6 +43,11 @@ def test_the_intervals_cover_where_noise_lifts_only_one_error():
     assert min(simulation.difference_coverage(4, 2, 0, 200, 100).values()) >= 0.9
 
 
+def test_the_intervals_cover_where_a_nearly_empty_bin_decides():
+    found = simulation.difference_coverage(4, 1.1, 0.5, 200, 40, ("average_ce", "maximum_ce"))
+    assert min(found.values()) >= 0.9
+
+
 def test_bad_input_names_the_model():
     with pytest.raises(ValueError, match="logits_b"):
         tsmix.compare(LOGITS, LOGITS * np.nan, LABELS)

@@ -135,4 +135,6 @@ def test_bad_test_rows_are_named():
 )
 def test_real_models(name, verdict, shared_data):
     arrays = np.load(shared_data / "predictions" / f"{name}.npz")
-    assert tsmix.diagnose(arrays["logits"], arrays["label"]).verdict == verdict
+    some = np.random.default_rng(0).permutation(len(arrays["label"]))[:ROWS]  # a shared shape
+    logits, labels = np.float32(arrays["logits"][some]), np.int32(arrays["label"][some])
+    assert tsmix.diagnose(logits, labels).verdict == verdict

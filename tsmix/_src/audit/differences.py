@@ -25,7 +25,10 @@ _EVENT_KEYS = "ece", "adaptive_ce"
 def differences(
     models: Sequence[Rows], figures: Sequence[Figures], scope: Scope, seed: int
 ) -> dict[str, Figures | None]:
-    """By metric key: the second model's figure less the first's; None where one lacks it."""
+    """By metric key: the second model's figure less the first's; None where one lacks it.
+
+    `figures` are the models' own, with their intervals.
+    """
     weights = np.ones(len(models[0].labels)) if models[0].weights is None else models[0].weights
     scores, forecasts = zip(*(_per_row(x, scope.event, weights) for x in models), strict=True)
     found: dict[str, Figures | None] = dict.fromkeys(table.METRICS)
@@ -37,9 +40,15 @@ def differences(
     def errors(of_event: bool) -> list[dict[str, np.ndarray]]:
         return [_shifts(x[of_event], scope.num_bins, seed) for x in forecasts]
 
-    for key in table.ERRORS:
-        shifts = [x[key] for x in errors(scope.mode == "positive_class")]
-        found[key] = _error_entry(figures[0][key], figures[1][key], *shifts)
+    for key, error in table.ERRORS.items():
+        a, b = (x[key] for x in figures)
+        of_a, of_b = (x[key] for x in errors(scope.mode == "positive_class"))
+        if error.bins_count_alike and not np.array_equal(of_a, of_b):
+            # Resampling cannot tell what a nearly empty bin hides, so these are not paired.
+            (a_low, a_high), (b_low, b_high) = (x["intervals"].get(key, (0, 1)) for x in figures)
+            found[key] = _entry(a, b, b_low - a_high, b_high - a_low)
+        else:
+            found[key] = _error_entry(a, b, of_a, of_b)
     for key in _EVENT_KEYS if scope.event is not None else ():
         a, b = (x["event"][key] for x in figures)
         found[f"event.{key}"] = _error_entry(a, b, *(x[key] for x in errors(True)))

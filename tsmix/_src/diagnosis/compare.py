@@ -108,7 +108,7 @@ def compare_rows(
 
 
 def _paired(models: Sequence[Rows], scope: Scope, seed: int) -> Any:
-    return differences(models, [measure(x, scope) for x in models], scope, seed)
+    return differences(models, [measure(x, scope, seed) for x in models], scope, seed)
 
 
 def _calibrated(

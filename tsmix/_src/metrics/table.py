@@ -39,6 +39,7 @@ class CalibrationError:
     summary: Callable[[jax.Array, jax.Array], jax.Array]
     interval: Callable[[float, GapMoments, float], Ends] | None = None
     over_classes: Callable[[jax.Array], jax.Array] = jnp.mean
+    bins_count_alike: bool = False  # so that one which is nearly empty may decide it
     # A quicker `summary` for resamples, which also gets the sample's own error.
     near: Callable[[jax.Array, jax.Array, jax.Array], jax.Array] | None = None
 
@@ -75,6 +76,7 @@ METRICS: dict[str, Score | CalibrationError] = {
         "equal_width",
         _average_gap,
         average_gap_interval,
+        bins_count_alike=True,
     ),
     "maximum_ce": CalibrationError(
         "Maximum CE",
@@ -83,6 +85,7 @@ METRICS: dict[str, Score | CalibrationError] = {
         _maximum_gap,
         maximum_gap_interval,
         jnp.max,
+        bins_count_alike=True,
     ),
     "smooth_ce": CalibrationError(
         "Smooth ECE",

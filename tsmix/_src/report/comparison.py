@@ -25,6 +25,7 @@ def comparison_report(found: Figures, names: Sequence[str], soft: bool, mode: st
         report += [Table(title, ("", "A", "B", "B minus A"), rows)] * bool(rows)
     report.append(
         f"A is {names[0]}, and B is {names[1]}. Lower is better, but for accuracy. Intervals are "
-        f"paired, at 95%. Calibration errors are {mode.replace('_', '-')}."
+        "at 95%, and paired but for the average and maximum CE. "
+        f"Calibration errors are {mode.replace('_', '-')}."
     )
     return report
