@@ -22,6 +22,8 @@ default_role = "literal"
 myst_heading_anchors = 3
 
 autosummary_generate = False
+# scikit-learn adds these to an estimator, with links into its own manual.
+autodoc_default_options = {"exclude-members": "set_fit_request, set_score_request"}
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"  # the docstrings give shapes, which say more
 autodoc_preserve_defaults = True
@@ -64,7 +66,7 @@ def add_contents(app: Any, page: str, source: list[str]) -> None:
     """Tables of contents are added here, since a forge would show their markup."""
     if page == root_doc:
         listed = re.findall(r"(?m)^\| \[.*?\]\((docs/[\w-]+)\.md\)", source[0])
-        source[0] += "\n".join(["\n```{toctree}\n:hidden:\n:glob:", *listed, "docs/*", "```"])
+        source[0] += "\n".join(["\n```{toctree}\n:hidden:", *listed, "```"])
     elif page.startswith("docs/results/"):
         source[0] = "---\norphan: true\n---\n" + source[0]
     source[0] = source[0].replace("<!-- api -->", "```{toctree}\n:glob:\n:titlesonly:\napi/*\n```")

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -100,6 +101,7 @@ def _score(fit: Fitter, part: Labelled, fresh: Labelled) -> Row:
         start = time.perf_counter()
         apply = fit(*arguments)
         seconds = time.perf_counter() - start
-        return {"seconds": seconds} | tsmix.evaluate(**fresh | {"logits": apply(fresh["logits"])})
+        calibrated: dict[str, Any] = fresh | {"logits": apply(fresh["logits"])}
+        return {"seconds": seconds} | tsmix.evaluate(**calibrated)
     except ValueError as error:
         return dict.fromkeys(("seconds", *tsmix.evaluate(**fresh))) | {"refused": str(error)}

@@ -62,7 +62,7 @@ def equal_blocks(examples: Examples, size: int) -> Iterator[Examples]:
 
 
 def _readable_now(array: jax.Array) -> bool:
-    return next(iter(array.devices())).platform == "cpu" and array.is_ready()
+    return next(iter(array.devices())).platform == "cpu" and array.is_ready()  # type: ignore[attr-defined]
 
 
 @functools.partial(jax.jit, static_argnums=2)

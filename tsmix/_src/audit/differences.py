@@ -58,7 +58,7 @@ def differences(
 def _per_row(rows: Rows, event: int | None, weights: np.ndarray) -> tuple[dict, list[Forecast]]:
     blocks = [block[1:] for block in score_blocks(rows, event)]
     scores, pairs = jax.tree.map(lambda *parts: np.concatenate(parts).astype(float), *blocks)
-    return scores, [Forecast(*pair, weights / weights.max()) for pair in pairs]
+    return scores, [Forecast(x, y, weights / weights.max()) for x, y in pairs]
 
 
 def _entry(a: float, b: float, low: float, high: float) -> Figures:
@@ -88,7 +88,7 @@ def _shifts(forecast: Forecast, num_bins: int, seed: int) -> dict[str, np.ndarra
     levels, bundles = quantile_levels(num_bins, 1e-12), min(_BUNDLES, count)
     quantiles = np.quantile(forecast[0], levels, method="inverted_cdf", weights=forecast.weights)
     dealt = Forecasts._make(
-        np.pad(column, (0, -count % bundles)).reshape(-1, bundles).T
+        np.pad(np.asarray(column), (0, -count % bundles)).reshape(-1, bundles).T
         for column in forecast.take(random.permutation(count))
     )
     repeats = random.multinomial(bundles, [1 / bundles] * bundles, _RESAMPLES)
@@ -108,7 +108,7 @@ def _errors(bundles: Forecasts, quantiles: jax.Array, repeats: jax.Array) -> dic
 
     def shift(key: str, error: table.CalibrationError) -> jax.Array:
         near = error.near or (lambda weight, residual, _: error.summary(weight, residual))
-        resamples = (repeats @ x for x in sums[error.partition])
-        return jax.vmap(near, (0, 0, None))(*resamples, own[key]) - own[key]
+        weights, residuals = (repeats @ x for x in sums[error.partition])
+        return jax.vmap(near, (0, 0, None))(weights, residuals, own[key]) - own[key]
 
     return {key: shift(key, error) for key, error in table.ERRORS.items()}

@@ -63,8 +63,8 @@ def host_rows(
 ) -> tuple[Rows, np.ndarray]:
     """The rows that count, and which of the flattened ones they are."""
     if multilabel:
-        *arrays, kept = as_label_columns(logits, labels, mask, weights)
-        return Rows("logits", *arrays[:2], None if weights is None else arrays[2], True), kept
+        log_odds, outcomes, shares, kept = as_label_columns(logits, labels, mask, weights)
+        return Rows("logits", log_odds, outcomes, None if weights is None else shares, True), kept
     examples = prepare(logits, labels, mask, weights, logits_only=False)
     if not all(map(arguments.is_concrete, vars(examples).values())):
         raise TypeError("this gives Python numbers, so call it outside jit, vmap and grad")

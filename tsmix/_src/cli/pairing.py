@@ -49,7 +49,7 @@ def pair_rows(
                 f"the labels of {names[0]} and {names[1]} disagree: only one has soft ones"
             )
         order = "" if by_id else ", in the same order or with an id column"
-        require_same("labels", *labels, f"they must hold the same examples{order}")
+        require_same("labels", labels[0], labels[1], f"they must hold the same examples{order}")
     first, second = (np.ones(len(of_a)) if x.weights is None else x.weights for x in models)
     require_same("weights", first / first.sum(), second / second.sum(), "see `no_weights`")
     return models, "id" if by_id else "position"

@@ -27,7 +27,8 @@ def try_candidates(
     """Each one's loss by row, and its scores; and what a temperature leaves wrong."""
     names, weights = [RAW, *trial.methods, FREQUENCIES], np.asarray(rows.weights)
     event = scope.event if scope.mode == "positive_class" else None
-    losses, scores = {}, {}
+    losses = {}
+    scores: dict[str, dict[str, Any]] = {}
     left_wrong: dict[str, Any] = {"confusions": (), "overlaps": ()}
     for index, name in enumerate(names):
         logits, converged = trial.predict(

@@ -183,7 +183,8 @@ def _calibrator(
     logits, labels, weights = (x[weights > 0] for x in (logits, labels, weights))
     if not len(labels):
         raise ValueError("cv holds out no row whose sample_weight is above zero")
-    clip, log_probs = {}, special.log_softmax(logits, 1)
+    clip: dict[str, Any] = {}
+    log_probs = special.log_softmax(logits, 1)
     if floor := _least_probability(log_probs, method, margins):
         logits, clip = np.maximum(log_probs, np.log(floor)), {"clip": np.float64(floor)}
     padded = _filled_up(logits)

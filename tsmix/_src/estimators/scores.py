@@ -10,7 +10,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing, get_tags
 
 # Earlier ones keep margins apart that later ones round to a probability of 0 or 1.
-_RESPONSES = ("decision_function", "predict_log_proba", "predict_proba")
+_RESPONSES: tuple[str, ...] = ("decision_function", "predict_log_proba", "predict_proba")
 
 
 def response_of(estimator: Any) -> str:

@@ -77,9 +77,8 @@ def draw_event(bins: Sequence[dict[str, Any]], ax: Axes, span: tuple[float, floa
         ax.plot(forecast[rows], rate[rows].clip(*span), marker, color=BLUE, ms=4, clip_on=False)
     ticks = _TICKS[(span[0] <= _TICKS) & (span[1] >= _TICKS)]
     if len(ticks) < 3:
-        ticks = np.array(
-            [float(f"{x:.2g}") for x in special.expit(np.linspace(*special.logit(span), 5))]
-        )
+        low, high = special.logit(span)
+        ticks = np.array([float(f"{x:.2g}") for x in special.expit(np.linspace(low, high, 5))])
         ticks = ticks[(ticks > 0) & (ticks < 1)]
     ticks = ticks[:: 1 + len(ticks) // 7]
     for axis in (ax.xaxis, ax.yaxis):
