@@ -37,12 +37,12 @@ def differences(
         found[key] = _entry(figures[0][key], figures[1][key], low, high)
 
     @functools.cache
-    def errors(of_event: bool) -> list[dict[str, np.ndarray]]:
+    def shifts(of_event: bool) -> list[dict[str, np.ndarray]]:
         return [_shifts(x[of_event], scope.num_bins, seed) for x in forecasts]
 
     for key, error in table.ERRORS.items():
         a, b = (x[key] for x in figures)
-        of_a, of_b = (x[key] for x in errors(scope.mode == "positive_class"))
+        of_a, of_b = (x[key] for x in shifts(scope.mode == "positive_class"))
         if error.bins_count_alike and not np.array_equal(of_a, of_b):
             # Resampling cannot tell what a nearly empty bin hides, so these are not paired.
             (a_low, a_high), (b_low, b_high) = (x["intervals"].get(key, (0, 1)) for x in figures)
@@ -51,7 +51,7 @@ def differences(
             found[key] = _error_entry(a, b, of_a, of_b)
     for key in _EVENT_KEYS if scope.event is not None else ():
         a, b = (x["event"][key] for x in figures)
-        found[f"event.{key}"] = _error_entry(a, b, *(x[key] for x in errors(True)))
+        found[f"event.{key}"] = _error_entry(a, b, *(x[key] for x in shifts(True)))
     return found
 
 
@@ -93,12 +93,14 @@ def _shifts(forecast: Forecast, num_bins: int, seed: int) -> dict[str, np.ndarra
     )
     repeats = random.multinomial(bundles, [1 / bundles] * bundles, _RESAMPLES)
     with jax.enable_x64():
-        errors = jax.device_get(_errors(dealt, quantiles, repeats.astype(float)))
-    return {key: np.where(np.isnan(x), np.nanmean(x), x) for key, x in errors.items()}
+        shifts = jax.device_get(_bundle_shifts(dealt, quantiles, repeats.astype(float)))
+    return {key: np.where(np.isnan(x), np.nanmean(x), x) for key, x in shifts.items()}
 
 
 @jax.jit
-def _errors(bundles: Forecasts, quantiles: jax.Array, repeats: jax.Array) -> dict[str, jax.Array]:
+def _bundle_shifts(
+    bundles: Forecasts, quantiles: jax.Array, repeats: jax.Array
+) -> dict[str, jax.Array]:
     def tallies(rows: Forecasts) -> dict:
         sums = functools.partial(tally, rows, quantiles=quantiles)
         return {name: sums(name, len(quantiles) + 1, rows.residual) for name in PARTITIONS}

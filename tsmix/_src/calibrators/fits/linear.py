@@ -43,10 +43,11 @@ def fit(terms: tuple[str, ...], rows: Examples, settings: Settings) -> Fit:
     survey = temperature_solver.survey_rows(rows)
     unit, total = temperature_solver.typical_gap(survey), rows.weights.sum()
     log_probs = tempering.log_probs(rows.scores, unit)
+    shares, one_rows = rows.weights / total, one_row(rows.weights)
     # Centred, the features do not compete with the biases.
     centre = sum_rows(
         lambda shares, x: jnp.sum(shares[:, None] * _linear.floored(JAX, x), axis=0, keepdims=True),
-        rows.weights / total,
+        shares,
         log_probs,
     )
     identity = {
@@ -60,9 +61,7 @@ def fit(terms: tuple[str, ...], rows: Examples, settings: Settings) -> Fit:
             logits = _linear.transform(JAX, params, x, features)
             return measure(_Block(terms[1:], shares, x, features, logits, labels, one))
 
-        return sum_blocks(
-            of_block, rows.weights / total, log_probs, rows.labels, one_row(rows.weights)
-        )
+        return sum_blocks(of_block, shares, log_probs, rows.labels, one_rows)
 
     usual = {
         name: jnp.asarray(2 * x.size * bool(x.ndim), unit.dtype) for name, x in identity.items()
