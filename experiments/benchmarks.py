@@ -41,6 +41,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     add("--clean-calibration", action="store_true", help="keep the calibration labels clean")
     add(
+        "--test-labels",
+        choices=("clean", "noisy"),
+        default="clean",
+        help="clean (default), as in the paper; or noisy, with the training labels' noise",
+    )
+    add(
         "--train-size",
         type=integer(20),
         metavar="N",
@@ -48,7 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     add("--image-size", type=integer(1), metavar="N", help="crop and resize the images to N x N")
     quick = f"a narrow ResNeXt-14, {_QUICK_IMAGES:,} images, one seed"
-    options.add_training_flags(parser, ("erm", "mixup"), quick)
+    options.add_preset_flags(parser, quick)
+    options.add_training_flags(parser, ("erm", "mixup"))
     execution.add_flags(parser)
     flags = parser.parse_args(argv)
     settings = options.resolve_training(flags, _QUICK)
@@ -68,12 +75,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             flags.source and "local",
             noise != _PAPER_NOISE and f"noise{'_'.join(map(str, noise))}",
             flags.clean_calibration and "clean",
+            flags.test_labels == "noisy" and "noisytest",
             flags.train_size and f"{flags.train_size}images",
             flags.image_size and f"{flags.image_size}px",
         ]
         out = flags.out or options.default_folder("-".join(filter(None, parts)), settings)
         limit = flags.train_size or (_QUICK_IMAGES if flags.preset == "quick" else None)
-        images = ImageSettings(flags.dataset, noise, flags.clean_calibration, flags.image_size)
+        images = ImageSettings(
+            flags.dataset, noise, flags.clean_calibration, flags.image_size, flags.test_labels
+        )
         run_image_study(out, dataset, limit, images, settings, execution.start(flags))
 
     return run_command(parser, study)

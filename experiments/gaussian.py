@@ -18,8 +18,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="X",
         help="the second class's mean in every coordinate (default: the paper's 0.25 0.05 0.01)",
     )
-    methods = ("erm", "mixup", "2-mixup", "4-mixup")
-    options.add_training_flags(parser, methods, quick="ResNeXt-50, 20 epochs, one seed")
+    options.add_preset_flags(parser, quick="ResNeXt-50, 20 epochs, one seed")
+    options.add_training_flags(parser, ("erm", "mixup", "2-mixup", "4-mixup"))
     execution.add_flags(parser)
     flags = parser.parse_args(argv)
     settings = options.resolve_training(flags, {"epochs": 20, "seeds": 1})

@@ -1,4 +1,4 @@
-"""Makes a study's tables and figures from the runs that have finished, and names the others."""
+"""Makes the tables and figures of one study, or of several as one, also as CSV, LaTeX and PDF."""
 
 import sys
 from collections.abc import Sequence
@@ -9,19 +9,19 @@ from tsmix._src.console.command import Parser, run_command
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("python -m experiments.report", __doc__)
-    parser.add_argument("out", type=Path, metavar="DIR", help="the study's output folder")
-    out = parser.parse_args(argv).out
+    add = parser.add_argument
+    add("studies", nargs="+", type=Path, metavar="DIR", help="a study's output folder")
+    add("--out", type=Path, metavar="DIR", help="default: that folder, or for several, report/")
+    flags = parser.parse_args(argv)
+    out = flags.out or (flags.studies[0] if len(flags.studies) == 1 else Path("report"))
 
     def report() -> None:
         # Imported here, so that --help and a bad flag need not wait for JAX.
-        from experiments._study import folder, results
+        from experiments._study.reporting import write_report
 
-        saved = folder.read_results(out)
-        if saved["config"].get("experiment") not in ("gaussian", "benchmarks"):
-            raise ValueError(f"{out} is not from experiments.gaussian or experiments.benchmarks")
-        results.publish(out)
+        write_report(flags.studies, out)
 
-    return run_command(parser, report)
+    return run_command(parser, report, stopped="No file was left half written.")
 
 
 if __name__ == "__main__":

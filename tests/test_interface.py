@@ -13,7 +13,7 @@ LAYERS = [
     {"atomic", "blocks", "checks", "console", "rowwise", "sharding", "status"},
     {"losses", "simplex", "logits", "rows", "batches"},
     {"temperature", "temperature_solver", "mixing", "objective"},
-    {"temperature_stream", "temperature_table"},
+    {"temperature_stream", "temperature_table", "neighbors"},
     {"calibrators", "metrics"},
     {"models", "data", "audit"},
     {"training", "plots", "io", "theory", "diagnosis", "estimators"},

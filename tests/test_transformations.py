@@ -72,6 +72,13 @@ def nearest(b):
     return theory.nearest_neighbor_interpolator(b.logits, b.labels, num_classes=4)
 
 
+def neighbor_mixup(b):
+    """Each row's neighbours are made from the row, so that they are sharded as it is."""
+    inputs, labels = jnp.stack([b.rivals, b.probs, b.logits], 1), b.partners[:, :3] % 4
+    batch = tsmix.Neighborhoods(b.logits, b.partners[:, :3], inputs, labels)
+    return tsmix.neighbor_mixup(key(), batch, b.labels, num_classes=4, d=2, per_example=True)
+
+
 def stream(b):
     return tsmix.update_metrics(tsmix.init_metrics(), b.logits, b.labels, mask=b.mask)
 
@@ -94,6 +101,7 @@ ROWWISE = {
     tsmix.mixup: lambda b: tsmix.mixup(
         key(), [b.logits, b.weights], b.labels, num_classes=4, d=2, per_example=True, mask=b.mask
     ),
+    tsmix.neighbor_mixup: neighbor_mixup,
     tsmix.softmax_cross_entropy: lambda b: tsmix.softmax_cross_entropy(
         b.logits, b.labels, mask=b.mask
     ),
@@ -133,6 +141,7 @@ ON_HOST = {
     tsmix.audit: lambda b: tsmix.audit(b.logits, b.labels, mask=b.mask, groups=b.labels)["groups"],
     tsmix.compare: lambda b: tsmix.compare(b.logits, b.rivals, b.labels, mask=b.mask)["raw"],
     tsmix.evaluate: scored(tsmix.evaluate),
+    tsmix.find_neighbors: lambda b: vars(tsmix.find_neighbors(b.logits, b.labels)[b.labels]),
     tsmix.fit_temperature_from_batches: lambda b: tsmix.fit_temperature_from_batches(
         [(b.logits, b.labels), {"logits": b.rivals, "labels": b.labels, "mask": b.mask}]
     ),

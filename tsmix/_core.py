@@ -39,6 +39,8 @@ from tsmix._src.metrics.streaming import (
     update_metrics,
 )
 from tsmix._src.mixing import mix_examples, mixup, mixup_loss
+from tsmix._src.neighbors.mixing import neighbor_mixup
+from tsmix._src.neighbors.neighborhoods import Neighborhoods, find_neighbors
 from tsmix._src.report.page import save_report
 from tsmix._src.rows import as_rows
 from tsmix._src.simplex import sample_simplex

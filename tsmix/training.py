@@ -2,7 +2,7 @@
 
 from tsmix._src.objective import Objective
 from tsmix._src.training.checkpoints import load_variables, save_variables
-from tsmix._src.training.forward import ForwardPass
+from tsmix._src.training.forward import ForwardPass, as_apply_fn
 from tsmix._src.training.inference import predict, reestimate_batch_stats
 from tsmix._src.training.loop import DivergenceError, Progress, train
 from tsmix._src.training.state import TrainState, init_state
@@ -16,6 +16,7 @@ __all__ = [
     "Progress",
     "Team",
     "TrainState",
+    "as_apply_fn",
     "init_state",
     "load_variables",
     "make_train_step",

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from experiments._study.runs import adam
+from experiments._study.recipes import adam
 from tsmix import models, theory, training
 
 Labelled = dict[str, Any]  # logits, labels and perhaps weights

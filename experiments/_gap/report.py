@@ -7,9 +7,10 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from experiments._study.conditions import percent
 from experiments._study.outputs import Outputs
 from experiments._study.protocols import Row
-from experiments._study.reports import image_caption, percent
+from experiments._study.reports import image_caption
 from experiments._study.summary import method_label, spread
 from tsmix._src.console.tables import Table
 
@@ -19,7 +20,7 @@ def gap_outputs(results: Mapping[str, Any]) -> Outputs:
     length = len(config["radii"])
     curves = [rows[start : start + length] for start in range(0, len(rows), length)]
     title = (
-        f"{method_label(config['method'], False)} at {percent(config['noise'])} label noise, "
+        f"{method_label(config['method'])} at {percent(config['noise'])} label noise, "
         f"{rows[0]['points']} points, {config['samples']} samples each"
     )
     captions = [image_caption(study) for study in config["studies"]]

@@ -9,10 +9,11 @@ import jax
 import numpy as np
 
 from experiments._gap.report import gap_outputs
-from experiments._study import folder
+from experiments._study import admission, folder, own_code
 from experiments._study.image_study import image_problem
+from experiments._study.methods import is_reference
 from experiments._study.protocols import Row
-from experiments._study.runs import build_model
+from experiments._study.recipes import build_model
 from tsmix import data, training
 from tsmix._src.console.command import note
 from tsmix._src.console.progress import Meter, meter
@@ -100,6 +101,9 @@ def _curve(
         raise ValueError(f"give the --data-dir that the study used: {error}") from None
     sizes = config["train_size"], config["calibration_size"]
     problem = image_problem(dataset, *sizes, False, settings.noise, settings.seed)
+    if is_reference(name := config["model"]):
+        now = own_code.model_fingerprint(name, [admission.batch_of(problem, config["batch_size"])])
+        admission.require_same_code(weights.parents[2], {name: now})
     model = build_model(config["model"], problem.num_classes, config.get("precision", "float32"))
     variables = jax.device_put(training.load_variables(weights))
 

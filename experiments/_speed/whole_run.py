@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 
 from experiments._study.gaussian_study import gaussian_problem
-from experiments._study.runs import adam
+from experiments._study.recipes import adam
 from tsmix import models, training
 from tsmix._src.console.command import note
 from tsmix._src.console.progress import meter

@@ -26,7 +26,8 @@ def measure_diagrams(folder: Path, condition: str, rows: Sequence[Row]) -> list[
         _measure(run_path(folder, condition, line.method, seed), line.rows[0])
         for protocol in protocols.PROTOCOLS
         for line in lines(first_seed, protocol)
-        if line.method not in REFERENCES and line.scaled == (line.method == "erm")
+        if line.method not in REFERENCES
+        and line.calibrator == ("temperature" if line.method == "erm" else "none")
     ]
 
 
@@ -47,7 +48,7 @@ def draw_diagrams(diagrams: Sequence[Row], title: str, caption: str) -> Figure:
         bins = tsmix.ReliabilityBins(**arrays)
         plot.confidence_histogram(bins, ax=above, mode=row["mode"])
         plot.reliability_diagram(bins, ax=below, mode=row["mode"])
-        name = method_label(row["method"], row["scaled"])
+        name = method_label(row["method"], protocols.calibrator_of(row))
         above.set_title(f"{name}\nNLL {row['nll']:.3f}, ECE {row['ece']:.3f}", size="medium")
     heading = "{title}, {protocol} protocol, seed {seed}".format(title=title, **diagrams[0])
     figure.suptitle(heading, parse_math=False)

@@ -13,9 +13,15 @@ from tsmix._src.console.command import integer, number
 class Execution:
     shard: tuple[int, int]
     checkpoint_seconds: float
+    tensorboard: bool
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tensorboard",
+        action="store_true",
+        help="also log the curves, in tensorboard/ under --out",
+    )
     add = parser.add_argument_group("running at scale").add_argument
     add(
         "--shard",
@@ -48,7 +54,7 @@ def start(flags: argparse.Namespace) -> Execution:
         _join(*cluster)
     elif cluster != (None, None, None):
         raise ValueError("--coordinator, --num-processes and --process-id need --distributed")
-    return Execution(flags.shard, flags.checkpoint_seconds)
+    return Execution(flags.shard, flags.checkpoint_seconds, flags.tensorboard)
 
 
 def _join(coordinator: str | None, size: int | None, rank: int | None) -> None:

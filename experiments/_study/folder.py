@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 import tsmix
-from experiments._study.methods import parse_method
+from experiments._study.methods import file_name, parse_method
 from tsmix.storage import locked, read_json, replacing, write_json
 
 FORMAT = 1
@@ -20,7 +20,7 @@ _OUTPUTS = ("runs", "figures", "table.md")
 
 
 def run_name(condition: str, method: str, seed: int) -> str:
-    return f"{condition}-{method}-seed{seed}"
+    return f"{condition}-{file_name(method)}-seed{seed}"
 
 
 def run_path(study: Path, condition: str, method: str, seed: int) -> Path:
@@ -28,7 +28,7 @@ def run_path(study: Path, condition: str, method: str, seed: int) -> Path:
 
 
 def open_study(path: Path, config: dict[str, Any]) -> None:
-    """Starts the folder, or adds seeds and methods to it; any other change is refused."""
+    """Starts the folder, or adds seeds, methods and calibrators; another change is refused."""
     _merged_config(path, config)  # a refused folder is not even given a lock file
     with writable(path, wait=True):
         if saved_config(path) is None:
@@ -63,9 +63,10 @@ def saved_config(path: Path) -> dict[str, Any] | None:
 def require_same(path: Path, saved: dict[str, Any], config: dict[str, Any], *free: str) -> None:
     for name in config | saved:
         if name not in free and saved.get(name) != config.get(name):
+            there, here = (x.get(name, "the default") for x in (saved, config))
             raise ValueError(
-                f"{path} holds another configuration: {name} is {saved.get(name)} there "
-                f"and {config.get(name)} here; choose another --out"
+                f"{path} holds another configuration: {name} is {there} there "
+                f"and {here} here; choose another --out"
             )
 
 
@@ -128,8 +129,10 @@ def _merged_config(path: Path, config: dict[str, Any]) -> dict[str, Any]:
     saved = saved_config(path)
     if saved is None:
         return config
-    require_same(path, saved, config, "seeds", "methods", "preset")
-    return config | {
+    require_same(path, saved, config, "seeds", "methods", "calibrators", "preset")
+    merged = config | {
         "seeds": max(saved["seeds"], config["seeds"]),
         "methods": sorted({*saved["methods"], *config["methods"]}, key=parse_method),
     }
+    calibrators = sorted({*saved.get("calibrators", []), *config.get("calibrators", [])})
+    return merged | ({"calibrators": calibrators} if calibrators else {})

@@ -7,7 +7,7 @@ import numpy as np
 
 from experiments._study.execution import Execution
 from experiments._study.options import Training
-from experiments._study.runs import Problem, seed_key
+from experiments._study.problem import Problem, seed_key
 from experiments._study.study import Study
 from tsmix import data
 

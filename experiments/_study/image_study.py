@@ -4,14 +4,15 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
 from experiments._study.execution import Execution
 from experiments._study.options import Training
+from experiments._study.problem import Problem, seed_key
 from experiments._study.reports import image_caption
-from experiments._study.runs import Problem, seed_key
 from experiments._study.study import Study
 from tsmix import data
 
@@ -24,6 +25,11 @@ class ImageSettings:
     noise: Sequence[float]
     clean_calibration: bool
     image_size: int | None
+    test_labels: str
+
+    def as_config(self) -> dict[str, Any]:
+        """One that names no test labels means clean ones."""
+        return {name: x for name, x in vars(self).items() if (name, x) != ("test_labels", "clean")}
 
 
 def split_sizes(dataset: data.ImageDataset, limit: int | None) -> dict[str, int]:
@@ -46,12 +52,19 @@ def image_problem(
     clean_calibration: bool,
     noise: float,
     seed: int,
+    test_labels: str = "clean",
 ) -> Problem:
-    """The noise comes before the calibration split. The test labels stay clean."""
+    """The noise comes before the calibration split."""
     clean, num_classes = dataset.train_labels, len(dataset.class_names)
-    noisy = np.asarray(
-        data.paired_label_noise(seed_key(seed, "noise"), clean, num_classes=num_classes, rate=noise)
-    )
+
+    def with_noise(labels: np.ndarray) -> np.ndarray:
+        key = seed_key(seed, "noise")
+        return np.asarray(data.paired_label_noise(key, labels, num_classes=num_classes, rate=noise))
+
+    noisy = with_noise(clean)
+    # The same key gives the same partners, and the later places give other flips.
+    noisy_test = with_noise(np.concatenate([clean, dataset.test_labels]))[len(clean) :]
+    test_versions = {"clean": dataset.test_labels, "noisy": noisy_test}
     order = np.asarray(jax.random.permutation(seed_key(seed, "data"), len(clean)))
     kept, held = order[:train_size], order[train_size : train_size + calibration_size]
     train = data.NormalizedImages(dataset.train_images, rows=kept)
@@ -60,9 +73,10 @@ def image_problem(
     return Problem(
         (train, noisy[kept]),
         (calibration, versions["clean" if clean_calibration else "noisy"]),
-        (data.NormalizedImages(dataset.test_images, like=train), dataset.test_labels),
+        (data.NormalizedImages(dataset.test_images, like=train), test_versions[test_labels]),
         num_classes,
         calibration_labels=versions,
+        test_labels=test_versions,
     )
 
 
@@ -76,12 +90,19 @@ def run_image_study(
 ) -> None:
     sizes = split_sizes(dataset, limit)
     facts = {"data": dataset.description, "official": dataset.official, "tfds": dataset.tfds_name}
-    config = {"experiment": "benchmarks", **vars(images), **facts, **sizes, **settings.as_config()}
+    config = {
+        "experiment": "benchmarks",
+        **images.as_config(),
+        **facts,
+        **sizes,
+        **settings.as_config(),
+    }
     load = functools.partial(
         image_problem,
         dataset,
         sizes["train_size"],
         sizes["calibration_size"],
         images.clean_calibration,
+        test_labels=images.test_labels,
     )
     Study(out, config, settings, execution, load).run(image_caption(config))

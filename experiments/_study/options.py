@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from experiments._study.methods import Method, parse_method
+from experiments._study.methods import CHOICES, ERM, Method, file_name, is_reference, parse_method
 from tsmix._src.console.command import integer, number
 
 # Each name's class in tsmix.models, and its attributes.
@@ -16,6 +16,9 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "mlp": ("MLP", {}),
 }
 PAPER_PRESET = {"model": "resnext50", "epochs": 200, "seeds": 5, "batch_size": 500}
+_PAPER_RATES = {"learning_rate": 1e-3, "alpha": 1.0}
+_SGD_RATE = 0.1
+_AUGMENTATIONS = ("crop", "flip")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,56 +32,132 @@ class Training:
     methods: tuple[Method, ...]
     preset: str
     erm_max_epochs: int  # ERM goes on past `epochs`, up to this, until it fits its labels
+    # A configuration that does not name one of these means its default.
     precision: str = "float32"
+    optimizer: str = "adam"
+    schedule: str = "constant"
+    weight_decay: float = 0.0
+    augment: tuple[str, ...] = ()
+    until_fit: bool = False
+    neighbors: int = 10
+    label_smoothing: float = 0.1
+    focal_gamma: float = 3.0
+    patience: int = 10
+    calibrators: tuple[str, ...] = ()  # beside a temperature, which every model gets
 
     def as_config(self) -> dict[str, Any]:
-        config = vars(self) | {"methods": [method.name for method in self.methods]}
-        if self.precision == "float32":  # a configuration that names no precision means this one
-            del config["precision"]
-        return config
+        config = vars(self) | {"methods": tuple(method.name for method in self.methods)}
+        return {
+            name: list(value) if isinstance(value, tuple) else value
+            for name, value in config.items()
+            if name not in DEFAULTS or value != DEFAULTS[name]
+        }
 
 
-def add_training_flags(parser: argparse.ArgumentParser, methods: Sequence[str], quick: str) -> None:
-    add = parser.add_argument
-    add(
+DEFAULTS = {
+    field.name: field.default
+    for field in dataclasses.fields(Training)
+    if field.default is not dataclasses.MISSING
+}
+
+
+def add_preset_flags(parser: argparse.ArgumentParser, quick: str) -> None:
+    """The flags of the two studies that the paper has."""
+    parser.add_argument(
         "--preset",
         choices=("quick", "paper"),
         default="quick",
         help=f"quick (default): {quick}; paper: ResNeXt-50, 200 epochs, 5 seeds",
     )
+    parser.add_argument(
+        "--augment",
+        nargs="*",
+        choices=_AUGMENTATIONS,
+        help="random crops and left-right flips; name one for it alone, as crop for digits",
+    )
+
+
+def add_training_flags(
+    parser: argparse.ArgumentParser, methods: Sequence[str], calibrators: Sequence[str] = ()
+) -> None:
+    add = parser.add_argument
     add(
         "--methods",
         nargs="+",
         type=parse_method,
         default=[parse_method(name) for name in methods],
         metavar="METHOD",
-        help=f"erm, mixup, regmixup, D-mixup or D-regmixup (default: {' '.join(methods)})",
+        help=f"{CHOICES} (default: {' '.join(methods)})",
     )
-    add("--model", choices=MODELS, help="resnext14 is a narrow ResNeXt; mlp takes seconds")
-    add("--epochs", type=integer(1), metavar="N", help="passes over the training data")
+    add(
+        "--model",
+        type=_model,
+        help="resnext50; resnext14, a narrow one; mlp, which takes seconds; or MODULE:NAME, your "
+        "function from the number of classes to a Flax module",
+    )
+    add(
+        "--calibrators",
+        nargs="+",
+        default=["temperature", *calibrators],
+        metavar="NAME",
+        help="score each model under these methods of tsmix fit; it always gets a temperature"
+        + "".join(f" (default: {name})" for name in calibrators),
+    )
     add("--seeds", type=integer(1), metavar="N", help="run the seeds 0 to N - 1")
+    add("--out", type=Path, metavar="DIR", help="default: a folder under runs/, named by settings")
+
+    add = parser.add_argument_group("training").add_argument
+    add("--epochs", type=integer(1), metavar="N", help="passes over the training data")
+    add(
+        "--until-fit",
+        action="store_true",
+        help="stop ERM once it fits 99%% of its labels, at --epochs at the latest, and train the "
+        "other methods for as long",
+    )
     add("--batch-size", type=integer(2), metavar="N", help="rows per step, over all devices")
+    add("--optimizer", choices=("adam", "sgd"), help="adam (default), or sgd with momentum 0.9")
     add(
         "--learning-rate",
         type=number(1e-30, 1e30),
-        default=1e-3,
         metavar="X",
-        help="Adam's step size (default: 0.001)",
+        help="the step size (default: 0.001, or 0.002 in the overlap study; 0.1 for sgd)",
     )
+    add("--schedule", choices=("constant", "cosine"), help="of that size (default: constant)")
     add(
-        "--alpha",
-        type=number(1e-30, 1e30),
-        default=1.0,
+        "--weight-decay",
+        type=number(0, 1e30),
         metavar="X",
-        help="Dirichlet concentration of the mixing weights (default: 1, uniform)",
+        help="as in AdamW, or for sgd as an L2 penalty (default: 0)",
     )
     add(
         "--precision",
         choices=("float32", "bfloat16"),
-        default="float32",
         help="of convolutions and activations; bfloat16 is for accelerators",
     )
-    add("--out", type=Path, metavar="DIR", help="default: a folder under runs/, named by settings")
+
+    add = parser.add_argument_group("the methods' settings").add_argument
+    add(
+        "--alpha",
+        type=number(1e-30, 1e30),
+        metavar="X",
+        help="Dirichlet concentration of the mixing weights (default: 1, uniform)",
+    )
+    for flag, kind, metavar, text in (
+        ("neighbors", integer(1), "N", "the nearest points that nn-mixup draws partners from"),
+        ("label-smoothing", number(0, 1), "X", "the share that label-smoothing spreads evenly"),
+        ("focal-gamma", number(0, 100), "X", "the exponent of the focal loss"),
+        ("patience", integer(1), "N", "epochs that early-stopping waits for a lower held-out NLL"),
+    ):
+        default = DEFAULTS[flag.replace("-", "_")]
+        add(f"--{flag}", type=kind, metavar=metavar, help=f"{text} (default: {default:g})")
+
+
+def _model(text: str) -> str:
+    if text not in MODELS and not is_reference(text):
+        raise argparse.ArgumentTypeError(
+            f"unknown model {text!r}; choose {', '.join(MODELS)}, or MODULE:NAME for your own"
+        )
+    return text
 
 
 def add_data_dir_flag(parser: argparse.ArgumentParser) -> None:
@@ -91,40 +170,55 @@ def add_data_dir_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def resolve_training(flags: argparse.Namespace, quick: Mapping[str, Any]) -> Training:
-    preset = PAPER_PRESET if flags.preset == "paper" else PAPER_PRESET | dict(quick)
-    chosen: dict[str, Any] = {name: getattr(flags, name) or preset[name] for name in PAPER_PRESET}
-    extends = flags.preset == "quick" and flags.epochs is None
+    given = {name: value for name, value in vars(flags).items() if value is not None}
+    preset = given.get("preset", "quick")
+    chosen: dict[str, Any] = (
+        DEFAULTS | PAPER_PRESET | _PAPER_RATES | dict(quick if preset == "quick" else {})
+    )
+    if flags.optimizer == "sgd":
+        chosen["learning_rate"] = _SGD_RATE
+    chosen |= {name: given[name] for name in chosen if name in given}
+    if "augment" in given:
+        chosen["augment"] = tuple(sorted(set(given["augment"] or _AUGMENTATIONS)))
+    chosen["calibrators"] = tuple(sorted(set(flags.calibrators) - {"temperature", "none"}))
+    methods = {*flags.methods, *[ERM] * chosen["until_fit"]}
+    # A cosine schedule has no step size left after its last epoch.
+    fixed = "epochs" in given or chosen["until_fit"] or chosen["schedule"] == "cosine"
     return Training(
         **chosen,
-        learning_rate=flags.learning_rate,
-        alpha=flags.alpha,
-        methods=tuple(sorted(set(flags.methods))),
-        preset=flags.preset,
-        precision=flags.precision,
-        erm_max_epochs=chosen["epochs"] * (3 if extends else 1),
+        methods=tuple(sorted(methods)),
+        preset=preset,
+        erm_max_epochs=chosen["epochs"] * (1 if fixed or preset == "paper" else 3),
     )
 
 
 def default_folder(stem: str, training: Training) -> Path:
     """Runs that could not share a folder get different ones."""
     epochs = "to".join(map(str, sorted({training.epochs, training.erm_max_epochs})))
-    parts = [stem, training.model, f"{epochs}epochs"]
-    for name, usual in (("batch_size", 500), ("learning_rate", 1e-3), ("alpha", 1.0)):
-        if getattr(training, name) != usual:
-            parts.append(f"{name.replace('_', '')}{getattr(training, name)}")
-    if training.precision != "float32":
-        parts.append(training.precision)
+    parts = [stem, file_name(training.model), f"{epochs}epochs"]
+    usual = {"batch_size": 500} | _PAPER_RATES | DEFAULTS
+    for name, value in vars(training).items():
+        if name == "calibrators" or usual.get(name, value) == value:
+            continue
+        if isinstance(value, str | tuple):
+            parts += [value] if isinstance(value, str) else value
+        else:
+            parts.append(name.replace("_", "") + ("" if value is True else str(value)))
     return Path("runs", "-".join(parts))
 
 
 def reductions(config: Mapping[str, Any]) -> list[str]:
     """How a configuration departs from the paper's training."""
-    paper = PAPER_PRESET | {"learning_rate": 1e-3, "alpha": 1.0, "precision": "float32"}
-    shown = dict(config)
+    paper = PAPER_PRESET | _PAPER_RATES | {"augment": "none"}
+    paper |= {name: DEFAULTS[name] for name in ("precision", "optimizer", "schedule")}
+    paper["weight_decay"] = 0
+    shown = dict(config) | {"augment": " and ".join(config.get("augment", ["none"]))}
     if config["erm_max_epochs"] > config["epochs"]:
         shown["epochs"] = f"{config['epochs']}, ERM up to {config['erm_max_epochs']} until it fits"
+    if config.get("until_fit"):
+        shown["epochs"] = f"until ERM fits, at most {config['epochs']}"
     return [
         f"{name.replace('_', ' ')} {shown[name]} (paper: {value})"
         for name, value in paper.items()
-        if config.get(name, value) != value
+        if shown.get(name, value) != value
     ]

@@ -37,14 +37,19 @@ def score_model(
         temperature, status = paper_temperature(*calibration), "not_converged"
     else:
         fit = tsmix.fit_temperature(*calibration)
-        temperature, status = float(fit.temperature), _status(fit)
+        temperature, status = float(fit.temperature), status_name(fit)
     oracle = (
         {} if posterior_logits is None else score_oracle(logits, jax.nn.softmax(posterior_logits))
     )
     return [
         score(protocol, logits, labels, posterior_logits) | oracle,
         score(protocol, logits / temperature, labels, posterior_logits)
-        | {"scaled": True, "temperature": temperature, "status": status}
+        | {
+            "scaled": True,
+            "calibrator": "temperature",
+            "temperature": temperature,
+            "status": status,
+        }
         | oracle,
     ]
 
@@ -59,7 +64,8 @@ def score(
     protocol: str, logits: np.ndarray, labels: np.ndarray, posterior_logits: np.ndarray | None
 ) -> Row:
     """The row of predictions as they stand. Its `kl` is to the true posterior, not the labels."""
-    row: Row = {"protocol": protocol, "scaled": False, "temperature": 1.0, "status": None}
+    row: Row = {"protocol": protocol, "scaled": False, "calibrator": "none"}
+    row |= {"temperature": 1.0, "status": None}
     row |= tsmix.evaluate(logits, labels, mode=calibration_mode(protocol, logits.shape[-1]))
     if posterior_logits is None:
         return row | {"kl": None}
@@ -71,7 +77,7 @@ def score_oracle(logits: np.ndarray, posterior: Any) -> Row:
     fit = tsmix.fit_temperature(logits, posterior)
     return {
         "oracle_temperature": float(fit.temperature),
-        "oracle_status": _status(fit),
+        "oracle_status": status_name(fit),
         "oracle_kl": expected_kl(logits / float(fit.temperature), posterior),
     }
 
@@ -81,5 +87,10 @@ def expected_kl(logits: np.ndarray, posterior: Any) -> float:
     return max(0.0, float(tsmix.kl_divergence(logits, posterior)))
 
 
-def _status(fit: tsmix.TemperatureFit) -> str:
+def calibrator_of(row: Row) -> str:
+    """A row that names no calibrator has a temperature or nothing."""
+    return row.get("calibrator", "temperature" if row["scaled"] else "none")
+
+
+def status_name(fit: tsmix.TemperatureFit | tsmix.Calibrator) -> str:
     return tsmix.FitStatus(int(fit.status)).name.lower()

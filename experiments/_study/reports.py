@@ -1,9 +1,11 @@
 """The paper's tables, beside ours."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from experiments._study import published
+from experiments._study.conditions import noise_title, percent
 from experiments._study.options import reductions
 from experiments._study.protocols import ACE, EXPLANATION, INTERPOLATES, Row
 from experiments._study.summary import REFERENCES, Line, lines, reduction_note, spread
@@ -30,9 +32,13 @@ def image_report(config: Mapping[str, Any], rows: Sequence[Row]) -> Report:
     by_noise = {noise: [row for row in rows if row["noise"] == noise] for noise in levels}
     for noise, chosen in by_noise.items():
         title = noise_title(config, noise)
-        figures = published.IMAGES.get((config["dataset"], noise), {})
+        comparable = noise == 0 or "test_labels" not in config  # the paper's are clean
+        figures = published.IMAGES.get((config["dataset"], noise), {}) if comparable else {}
         report += [_paper_table(title, chosen, figures), _standard_table(title, chosen)]
-    report += [_calibration_labels_table(by_noise), _training_table(config["dataset"], by_noise)]
+    report.append(_calibration_labels_table(by_noise))
+    if (both := by_test_labels_table(by_noise)).rows:
+        report.append(both)
+    report.append(_training_table(config["dataset"], by_noise))
     erm = [row for row in rows if row["method"] == "erm" and row["train_accuracy"] < INTERPOLATES]
     if erm:
         unfitted = ", ".join(map(percent, sorted({row["noise"] for row in erm})))
@@ -52,16 +58,9 @@ def image_caption(config: Mapping[str, Any]) -> str:
     return (
         f"Data: {config['data']}; {config['train_size']:,} training, "
         f"{config['calibration_size']:,} calibration ({labels} labels) and "
-        f"{config['test_size']:,} test images. {reduction_note(reduced)}"
+        f"{config['test_size']:,} test images{' (noisy labels)' * ('test_labels' in config)}. "
+        f"{reduction_note(reduced)}"
     )
-
-
-def noise_title(config: Mapping[str, Any], noise: float) -> str:
-    return f"{config['dataset']}, {percent(noise)} label noise"
-
-
-def percent(share: float) -> str:
-    return f"{100 * share:g}%"
 
 
 def _legend(config: Mapping[str, Any]) -> str:
@@ -106,7 +105,7 @@ def _calibration_labels_table(by_noise: Mapping[float, Sequence[Row]]) -> Table:
             cells = [f"{percent(noise)}, {line.label}"]
             for labels in ("noisy", "clean"):
                 fits = [row["by_calibration_labels"][labels] for row in line.rows]
-                variant = Line(line.method, True, fits, line.expected_seeds)
+                variant = dataclasses.replace(line, rows=fits)
                 cells += [variant.temperature(), variant.cell("nll"), variant.cell("ece")]
             body.append(cells)
     header = ("Noise, method", "Noisy: T", "NLL", "ECE", "Clean: T", "NLL", "ECE")
@@ -115,13 +114,26 @@ def _calibration_labels_table(by_noise: Mapping[float, Sequence[Row]]) -> Table:
     )
 
 
+def by_test_labels_table(by_noise: Mapping[float, Sequence[Row]]) -> Table:
+    body = []
+    for noise, rows in by_noise.items():
+        for line in lines([row for row in rows if noise and "by_test_labels" in row], "standard"):
+            cells = [f"{percent(noise)}, {line.label}"]
+            for labels in ("clean", "noisy"):
+                own = [row["by_test_labels"][labels] for row in line.rows]
+                cells += map(dataclasses.replace(line, rows=own).cell, ("accuracy", "nll", "ece"))
+            body.append(cells)
+    header = ("Noise, method", "Clean: accuracy", "NLL", "ECE", "Noisy: accuracy", "NLL", "ECE")
+    return Table("On clean and on noisy test labels, standard protocol", header, body)
+
+
 def _training_table(dataset: str, by_noise: Mapping[float, Sequence[Row]]) -> Table:
     keys = ("train_accuracy", "train_max_logit", "train_second_logit")
     body = [
         [f"{percent(noise)}, {line.label}", line.cell("epochs", digits=0), *map(line.cell, keys)]
         for noise, rows in by_noise.items()
         for line in lines(rows, "standard")
-        if not line.scaled and line.method not in REFERENCES
+        if line.calibrator == "none" and line.method not in REFERENCES
     ]
     if dataset in published.TRAINING_LOGITS:
         theirs = (spread(value, None) for value in published.TRAINING_LOGITS[dataset])

@@ -1,10 +1,7 @@
-"""Trains and scores one model."""
+"""Trains one model, and follows it from epoch to epoch."""
 
 import dataclasses
-import functools
-import shutil
 import time
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,54 +9,36 @@ from typing import Any
 import flax.linen as nn
 import jax
 import numpy as np
-import optax
 
-from experiments._study import folder, protocols
-from experiments._study.methods import Method
-from experiments._study.options import MODELS, Training
-from tsmix import models, training
-from tsmix.storage import read_json, write_json
+import tsmix
+from experiments._study import recipes
+from experiments._study.methods import ERM, Method
+from experiments._study.options import Training
+from experiments._study.plan import Plan, Point
+from experiments._study.problem import Problem, seed_key
+from experiments._study.protocols import INTERPOLATES
+from tsmix import training
 
 # The published code scores in batches of 500, and its batch norm makes that size matter.
 _SCORING_BATCH = 500
 
-# A model, its variables with fresh batch statistics, and how it fits its training data.
-Trained = tuple[nn.Module, dict[str, Any], dict[str, float]]
-
 
 @dataclasses.dataclass(frozen=True)
-class Problem:
-    """The data of one seed. Each split is `(inputs, labels)`."""
-
-    train: tuple[Any, np.ndarray]
-    calibration: tuple[Any, np.ndarray]
-    test: tuple[Any, np.ndarray]
-    num_classes: int
-    posterior_logits: np.ndarray | None = None  # of the test inputs, where known
-    # Each version of the calibration labels, where there is more than one.
-    calibration_labels: dict[str, np.ndarray] | None = None
-
-
-def seed_key(seed: int, purpose: str) -> jax.Array:
-    """A key of its own for each use of a seed, whatever else runs beside it."""
-    return jax.random.fold_in(jax.random.key(seed), zlib.crc32(purpose.encode()))
-
-
-def build_model(name: str, num_classes: int, precision: str) -> nn.Module:
-    kind, attributes = MODELS[name]
-    return getattr(models, kind)(num_classes, dtype=precision, **attributes)
-
-
-@functools.cache  # one object, so that runs share their compiled step
-def adam(learning_rate: float) -> optax.GradientTransformation:
-    return optax.adam(learning_rate)
+class Trained:
+    model: nn.Module
+    variables: dict[str, Any]  # with fresh batch statistics
+    fit: dict[str, float]  # its epochs, and how it fits its training data
 
 
 def time_step(settings: Training, method: Method, problem: Problem) -> float:
     """The seconds of one step, on a model that is then thrown away."""
     key = jax.random.key(0)
     _, step, state = _start(settings, method, problem, key)
-    batch = tuple(part[: settings.batch_size] for part in problem.train)
+    inputs, labels = (
+        part[: max(settings.batch_size, 2 * settings.neighbors)] for part in problem.train
+    )
+    rows = slice(settings.batch_size)
+    batch = recipes.training_inputs(settings, method, inputs, labels)[rows], labels[rows]
     times = []
     for _ in range(4):
         started = time.perf_counter()
@@ -68,113 +47,113 @@ def time_step(settings: Training, method: Method, problem: Problem) -> float:
     return min(times)
 
 
-def score(path: Path, trained: Trained, problem: Problem) -> list[protocols.Row]:
-    """Saves the weights and the predictions in `path`."""
-    model, variables, fit = trained
-    for leftover in path.glob("weights*"):  # of a run that stopped while scoring
-        shutil.rmtree(leftover)
-    training.save_variables(path / "weights", variables)
-
-    rows = []
-    for protocol in protocols.PROTOCOLS:
-        calibration, test = (
-            (_predict(model, variables, inputs, protocol), labels)
-            for inputs, labels in (problem.calibration, problem.test)
-        )
-        folder.save_predictions(path, "calibration", protocol, *calibration)
-        folder.save_predictions(path, "test", protocol, *test)
-        plain, scaled = protocols.score_model(protocol, calibration, test, problem.posterior_logits)
-        if problem.calibration_labels:
-            scaled["by_calibration_labels"] = {
-                name: protocols.score_briefly(protocol, (calibration[0], labels), test)
-                for name, labels in problem.calibration_labels.items()
-            }
-        rows += [plain | fit, scaled | fit]
-    return rows
-
-
 def _start(
     settings: Training, method: Method, problem: Problem, key: jax.Array
 ) -> tuple[nn.Module, Any, training.TrainState]:
     """The model, its step and its first state."""
-    model = build_model(settings.model, problem.num_classes, settings.precision)
-    optimizer = adam(settings.learning_rate)
-    step = training.make_train_step(
-        model,
-        optimizer,
-        num_classes=problem.num_classes,
-        d=method.d,
-        alpha=settings.alpha,
-        regmixup=method.regmixup,
-        devices=jax.devices(),
-    )
+    model = recipes.build_model(settings.model, problem.num_classes, settings.precision)
+    optimizer = recipes.build_optimizer(settings, len(problem.train[1]))
+    step = recipes.build_step(settings, method, model, optimizer, problem.num_classes)
     return model, step, training.init_state(key, model, optimizer, problem.train[0])
 
 
 def train(
     checkpoints: Path,
     checkpoint_seconds: float,
+    plan: Plan,
     settings: Training,
     method: Method,
     seed: int,
     problem: Problem,
     on_progress: Callable[[training.Progress], None],
+    on_point: Callable[[Point], None],
 ) -> Trained:
-    """Goes on from what `checkpoints` holds. Only the leader's statistics are fresh."""
-    init_key, train_key = jax.random.split(seed_key(seed, method.name))
+    """Goes on from what `checkpoints` holds. Only the leader's plan and statistics are fresh."""
+    stops_early = method.family == "early-stopping"  # which is ERM's own run, cut short
+    init_key, train_key = jax.random.split(seed_key(seed, (ERM if stops_early else method).name))
     model, step, state = _start(settings, method, problem, init_key)
-    (inputs, labels), variables = problem.train, state.variables
-    limit = settings.epochs if method.d else settings.erm_max_epochs
-    team, plan = training.Team(jax.devices()), checkpoints / "plan.json"
+    inputs = recipes.training_inputs(settings, method, *problem.train)
+    team, trained = training.Team(jax.devices()), Trained(model, state.variables, {})
 
-    def planned_epochs() -> int:
-        saved = plan.exists() and read_json(plan, newest=folder.FORMAT, what="a training plan")
-        return saved["epochs"] if saved else settings.epochs
+    def follow(at: training.Progress, variables: dict[str, Any]) -> bool:
+        if not plan.curve or at.epoch > plan.curve[-1]["epoch"]:
+            plan.curve.append(point := _point(at, model, variables, problem))
+            if stops_early and plan.best_epoch == at.epoch:
+                plan.save_best(variables)
+            if stops_early and at.epoch - plan.best_epoch >= settings.patience:
+                plan.epochs = at.epoch
+            if method == ERM and settings.until_fit and point["train_accuracy"] >= INTERPOLATES:
+                fit = _finished(model, variables, problem, at.epoch).fit
+                plan.epochs = at.epoch if fit["train_accuracy"] >= INTERPOLATES else plan.epochs
+            plan.save()
+            on_point(point)
+        return at.epoch >= plan.epochs
 
-    def measure_and_plan() -> dict[str, float]:
-        nonlocal variables
-        variables = training.reestimate_batch_stats(
-            model, state.variables, inputs, batch_size=_SCORING_BATCH
-        )
-        fit = _training_fit(_predict(model, variables, inputs, "standard"), labels)
-        if fit["train_accuracy"] < protocols.INTERPOLATES and epochs < limit:
-            more = min(limit, epochs + max(1, settings.epochs // 4))
-            write_json(plan, {"format": folder.FORMAT, "epochs": more})
-        return fit
+    def finish() -> None:
+        nonlocal trained
+        if stops_early:
+            trained = _finished(model, plan.load_best(state.variables), problem, plan.best_epoch)
+            return
+        trained = _finished(model, state.variables, problem, epochs)
+        unfit = method == ERM and trained.fit["train_accuracy"] < INTERPOLATES
+        if unfit and epochs < settings.erm_max_epochs:
+            plan.epochs = min(settings.erm_max_epochs, epochs + max(1, settings.epochs // 4))
+            plan.save()
 
-    epochs, fit = 0, {}
-    while (planned := team.decide(planned_epochs)) > epochs:
-        epochs = planned
+    epochs = 0
+    while (planned := team.decide(lambda: plan.epochs)) > epochs:
         state = training.train(
             train_key,
             step,
             state,
             inputs,
-            labels,
-            epochs=epochs,
+            problem.train[1],
+            epochs=planned,
             batch_size=settings.batch_size,
             checkpoint_dir=checkpoints,
             checkpoint_seconds=checkpoint_seconds,
             on_progress=on_progress,
+            on_epoch=lambda at, state: team.decide(lambda: follow(at, state.variables)),
         )
-        fit = team.decide(measure_and_plan)
-    return model, variables, {"epochs": epochs} | fit
+        epochs = team.decide(lambda: plan.epochs)
+        team.decide(finish)
+    return trained
 
 
-def _predict(model: nn.Module, variables: dict[str, Any], inputs: Any, protocol: str) -> np.ndarray:
+def predict(model: nn.Module, variables: dict[str, Any], inputs: Any, protocol: str) -> np.ndarray:
+    own_statistics = protocol == "paper" and "batch_stats" in variables
     logits = training.predict(
-        model, variables, inputs, batch_size=_SCORING_BATCH, use_batch_stats=protocol == "paper"
+        model, variables, inputs, batch_size=_SCORING_BATCH, use_batch_stats=own_statistics
     )
     if not np.isfinite(logits).all():
         raise training.DivergenceError("the logits are not finite; lower the learning rate")
     return logits
 
 
-def _training_fit(logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-    """Whether the model interpolates, and the figures of the paper's Table 1."""
+def _point(
+    at: training.Progress, model: nn.Module, variables: dict[str, Any], problem: Problem
+) -> Point:
+    """Each batch has its own statistics: stored ones fail after Mixup, and fresh ones are slow."""
+    point = {"epoch": at.epoch, "loss": at.loss}
+    sample = tuple(part[:_SCORING_BATCH] for part in problem.train)
+    for name, (inputs, labels) in (("train", sample), ("held_out", problem.calibration)):
+        logits = predict(model, variables, inputs, "paper")
+        point[f"{name}_accuracy"] = float(np.mean(logits.argmax(axis=1) == labels))
+    return point | {"held_out_nll": float(tsmix.negative_log_likelihood(logits, labels))}
+
+
+def _finished(
+    model: nn.Module, variables: dict[str, Any], problem: Problem, epochs: int
+) -> Trained:
+    """With whether the model interpolates, and the figures of the paper's Table 1."""
+    inputs, labels = problem.train
+    variables = training.reestimate_batch_stats(model, variables, inputs, batch_size=_SCORING_BATCH)
+    logits = predict(model, variables, inputs, "standard")
     second, first = np.sort(logits, axis=1)[:, -2:].mean(axis=0, dtype=np.float64)
-    return {
+    fit = {
+        "epochs": epochs,
         "train_accuracy": float(np.mean(logits.argmax(axis=1) == labels)),
         "train_max_logit": float(first),
         "train_second_logit": float(second),
     }
+    return Trained(model, variables, fit)

@@ -11,13 +11,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
-from experiments._study import folder, protocols, results, runs
+from experiments._study import admission, folder, results, runs, scoring, tensorboard
+from experiments._study.conditions import Condition, conditions, protocols_of
 from experiments._study.execution import Execution
-from experiments._study.methods import Method
+from experiments._study.methods import ERM, Method
 from experiments._study.options import Training
-from experiments._study.protocols import Row
+from experiments._study.own_code import Fingerprints
+from experiments._study.plan import Plan, Point
+from experiments._study.problem import Problem
+from experiments._study.protocols import calibrator_of
 from tsmix._src.console.command import note
 from tsmix._src.console.progress import Meter, duration, meter
 from tsmix.training import DivergenceError, Progress, Team
@@ -25,11 +28,15 @@ from tsmix.training import DivergenceError, Progress, Team
 
 class Run(NamedTuple):
     seed: int
-    condition: results.Condition
+    condition: Condition
     method: Method
 
     def __str__(self) -> str:
         return f"{self.condition.label}, {self.method.label}, seed {self.seed}"
+
+    @property
+    def keys(self) -> dict[str, Any]:
+        return self.condition.keys | {"method": self.method.name, "seed": self.seed}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,27 +45,36 @@ class Study:
     config: dict[str, Any]
     settings: Training
     execution: Execution
-    load: Callable[[float, int], runs.Problem]  # by a condition's value and a seed
+    load: Callable[[Any, int], Problem]  # by a condition's value and a seed
 
     def run(self, title: str) -> None:
         """Runs what this shard has not finished, and reports on the whole folder."""
         team = Team(jax.devices())
         with contextlib.nullcontext() if team.leads else contextlib.redirect_stderr(io.StringIO()):
+            if self.execution.tensorboard:
+                tensorboard.require_writer()
+            admission.require_sensible(self.settings, self.config["train_size"])
+            problems = (self.load(x.value, 0) for x in conditions(self.config))
+            code = admission.fingerprints(self.settings, problems)
+            team.decide(lambda: admission.require_same_code(self.out, code))
             team.decide(lambda: folder.open_study(self.out, self.config))
-            axes = (
-                range(self.settings.seeds),
-                results.conditions(self.config),
-                self.settings.methods,
-            )
-            index, parts = self.execution.shard
-            grid = list(itertools.starmap(Run, itertools.product(*axes)))[index::parts]
+            grid = self._grid()
             finished = team.decide(lambda: [self._is_finished(run) for run in grid])
             pending = [run for run, done in zip(grid, finished, strict=True) if not done]
             self._announce(title, len(grid), pending)
+            team.decide(lambda: self._catch_up(list(itertools.compress(grid, finished))))
             with meter(len(pending) * self.settings.epochs * self._steps_per_epoch) as progress:
                 for run in pending:
-                    self._run_one(run, team, progress)
+                    self._run_one(run, code, team, progress)
             team.decide(lambda: results.publish(self.out))
+
+    def _grid(self) -> list[Run]:
+        """This shard's runs. Those that take their length from ERM's are in its shard."""
+        methods, (index, parts) = self.settings.methods, self.execution.shard
+        axes = range(self.settings.seeds), conditions(self.config), methods
+        together = len(methods) if self.settings.until_fit else 1
+        grid = itertools.starmap(Run, itertools.product(*axes))
+        return [run for place, run in enumerate(grid) if place // together % parts == index]
 
     @property
     def _steps_per_epoch(self) -> int:
@@ -80,7 +96,8 @@ class Study:
             f"{title}\nMethods: {', '.join(method.label for method in settings.methods)}. "
             f"Model: {settings.model}. Seeds: {settings.seeds}.\n"
             f"Runs{' of this shard' * (parts > 1)}: {count}, of which {count - len(pending)} are "
-            f"finished. Each is {settings.epochs} epochs at batch {settings.batch_size} "
+            f"finished. Each is {'at most ' * settings.until_fit}{settings.epochs} epochs at "
+            f"batch {settings.batch_size} "
             f"({steps:,} steps), on {len(devices)} x {devices[0].device_kind}.\nOutput: {self.out}"
         )
         if pending and settings.preset == "paper":
@@ -92,73 +109,106 @@ class Study:
                 "Ctrl-C stops; a rerun goes on."
             )
 
-    def _run_one(self, run: Run, team: Team, progress: Meter) -> None:
+    def _catch_up(self, finished: list[Run]) -> None:
+        """Gives finished runs the calibrators and the logs that were asked for since."""
+        for run in finished:
+            record = folder.read_run(self._path(run)) or {}
+            with self._curve_log(run, record.get("curve", [])):
+                pass
+            if set(self.settings.calibrators) - set(map(calibrator_of, record["rows"])):
+                with folder.writable(self._path(run), wait=True):
+                    record = folder.read_run(self._path(run)) or {}
+                    self._calibrate(run, record, self.load(run.condition.value, run.seed))
+                note(f"{run}: scored under {', '.join(self.settings.calibrators)}")
+
+    def _calibrate(self, run: Run, record: dict[str, Any], problem: Problem) -> None:
+        """Adds the rows that the record lacks, and writes it."""
+        rows, path = record["rows"], self._path(run)
+        fit = {key: x for key, x in rows[0].items() if key == "epochs" or key.startswith("train_")}
+        for name in self.settings.calibrators:
+            if name not in map(calibrator_of, rows):
+                rows.append(run.keys | scoring.score_calibrator(path, name, problem) | fit)
+        folder.write_run(path, record)
+
+    def _curve_log(self, run: Run, so_far: list[Point], wanted: bool = True) -> Any:
+        if not (wanted and self.execution.tensorboard):
+            return contextlib.nullcontext(lambda _: None)
+        return tensorboard.curve_log(self.out / "tensorboard" / self._path(run).name, so_far)
+
+    def _epochs(self, run: Run) -> int:
+        if not self.settings.until_fit or run.method == ERM:
+            return self.settings.epochs
+        return (folder.read_run(self._path(run._replace(method=ERM))) or {})["rows"][0]["epochs"]
+
+    def _run_one(self, run: Run, code: Fingerprints, team: Team, progress: Meter) -> None:
         path, started = self._path(run), time.monotonic()
+        code = {name: code[name] for name in (self.settings.model, run.method.name) if name in code}
         with contextlib.ExitStack() as stack:
+            plan = Plan()
 
             def claim() -> bool:
+                nonlocal plan
                 stack.enter_context(folder.writable(path))
                 for leftover in path.glob(".*.tmp"):
                     leftover.unlink()
-                return not self._is_finished(run)  # another process may have, meanwhile
+                if self._is_finished(run):  # another process may have, meanwhile
+                    return False
+                plan = Plan.open(path / "checkpoints", self._epochs(run), code)
+                return True
 
             if not team.decide(claim):
                 return
             problem = self.load(run.condition.value, run.seed)
+            reporter = _Reporter(run, progress, self.settings.epochs, self._steps_per_epoch)
             try:
                 trained = runs.train(
                     path / "checkpoints",
                     self.execution.checkpoint_seconds,
+                    plan,
                     self.settings,
                     run.method,
                     run.seed,
                     problem,
-                    self._reporter(run, progress),
+                    reporter.on_progress,
+                    stack.enter_context(self._curve_log(run, plan.curve, team.leads)),
                 )
-                team.decide(lambda: self._finish(run, trained, problem, started))
+                reporter.close()
+                team.decide(lambda: self._finish(run, trained, plan, problem, started))
             except DivergenceError as error:
                 raise DivergenceError(f"{run}: {error}") from None
 
     def _finish(
-        self, run: Run, trained: runs.Trained, problem: runs.Problem, started: float
+        self, run: Run, trained: runs.Trained, plan: Plan, problem: Problem, started: float
     ) -> None:
-        path, keys = (
-            self._path(run),
-            run.condition.keys | {"method": run.method.name, "seed": run.seed},
-        )
-        rows = [keys | row for row in runs.score(path, trained, problem)]
+        path, protocols = self._path(run), protocols_of(self.config)
+        rows = [run.keys | x for x in scoring.save_and_score(path, trained, problem, protocols)]
+        references = [run.keys | row for row in scoring.reference_rows(problem, protocols)]
         seconds = round(time.monotonic() - started, 1)
-        references = [keys | row for row in _reference_rows(problem)]
-        folder.write_run(path, {"seconds": seconds, "rows": rows, "references": references})
+        record = {"seconds": seconds, "rows": rows, "references": references}
+        self._calibrate(run, record | {"curve": plan.curve, "code": plan.code}, problem)
         shutil.rmtree(path / "checkpoints")
         results.collect(self.out)
         note(
-            f"{run}: done in {duration(seconds)}, training accuracy {rows[0]['train_accuracy']:.3f}"
+            f"{run}: done in {duration(time.monotonic() - started)}, "
+            f"training accuracy {rows[0]['train_accuracy']:.3f}"
         )
 
-    def _reporter(self, run: Run, progress: Meter) -> Callable[[Progress], None]:
-        reported, planned = 0, self.settings.epochs * self._steps_per_epoch
 
-        def on_progress(at: Progress) -> None:
-            nonlocal reported, planned
-            progress.extend(at.total_steps - planned)
-            if at.step > reported + 1:
-                note(f"{run}: resumed after step {at.step - 1}")
-                progress.skip(at.step - 1 - reported)
-            reported, planned = at.step, at.total_steps
-            epoch = f"epoch {at.epoch}/{planned // self._steps_per_epoch}"
-            progress.advance(f"{run}: {epoch}, loss {at.loss:.3f}")
+class _Reporter:
+    """Moves the study's meter along with one run, which may be longer or shorter than planned."""
 
-        return on_progress
+    def __init__(self, run: Run, progress: Meter, epochs: int, steps_per_epoch: int) -> None:
+        self._run, self._progress, self._steps_per_epoch = run, progress, steps_per_epoch
+        self._reported, self._planned = 0, epochs * steps_per_epoch
 
+    def on_progress(self, at: Progress) -> None:
+        self._progress.extend(at.total_steps - self._planned)
+        if at.step > self._reported + 1:
+            note(f"{self._run}: resumed after step {at.step - 1}")
+            self._progress.skip(at.step - 1 - self._reported)
+        self._reported, self._planned = at.step, at.total_steps
+        epoch = f"epoch {at.epoch}/{at.total_steps // self._steps_per_epoch}"
+        self._progress.advance(f"{self._run}: {epoch}, loss {at.loss:.3f}")
 
-def _reference_rows(problem: runs.Problem) -> list[Row]:
-    labels = problem.test[1]
-    references = {"uniform": np.zeros((len(labels), problem.num_classes), np.float32)}
-    if problem.posterior_logits is not None:
-        references["bayes"] = problem.posterior_logits
-    return [
-        {"method": name} | protocols.score(protocol, logits, labels, problem.posterior_logits)
-        for name, logits in references.items()
-        for protocol in protocols.PROTOCOLS
-    ]
+    def close(self) -> None:
+        self._progress.extend(self._reported - self._planned)

@@ -6,23 +6,27 @@ from collections.abc import Sequence
 import numpy as np
 
 from experiments._study.methods import parse_method
-from experiments._study.protocols import Row
+from experiments._study.protocols import Row, calibrator_of
 
 REFERENCES = {"uniform": "Uniform", "bayes": "Bayes"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Line:
-    """The rows of one method, scaled or not, under one protocol: one row per seed."""
+    """The rows of one method and one calibrator, under one protocol: one row per seed."""
 
     method: str
-    scaled: bool
+    calibrator: str
     rows: list[Row]
     expected_seeds: int
 
     @property
+    def scaled(self) -> bool:
+        return self.calibrator == "temperature"
+
+    @property
     def label(self) -> str:
-        label = method_label(self.method, self.scaled)
+        label = method_label(self.method, self.calibrator)
         return label if len(self.rows) == self.expected_seeds else f"{label} (n={len(self.rows)})"
 
     def cell(self, key: str, *, digits: int = 3) -> str:
@@ -35,7 +39,7 @@ class Line:
 
     def temperature(self, prefix: str = "") -> str:
         """The median, since a seed's best temperature may be infinite."""
-        if self.rows[0].get(f"{prefix}status") is None:
+        if not self.scaled or self.rows[0].get(f"{prefix}status") is None:
             return ""
         values = [
             np.inf if row[f"{prefix}status"] == "at_infinity" else row[f"{prefix}temperature"]
@@ -47,22 +51,24 @@ class Line:
 
 def lines(rows: Sequence[Row], protocol: str) -> list[Line]:
     """The trained methods in their usual order, then the references."""
-    groups: dict[tuple[str, bool], list[Row]] = {}
+    groups: dict[tuple[str, str], list[Row]] = {}
     for row in rows:
         if row["protocol"] == protocol:
-            groups.setdefault((row["method"], row["scaled"]), []).append(row)
+            groups.setdefault((row["method"], calibrator_of(row)), []).append(row)
     trained = sorted({name for name, _ in groups} - set(REFERENCES), key=parse_method)
-    seeds = max(map(len, groups.values()))
+    seeds = max(map(len, groups.values()), default=0)
+    calibrators = dict.fromkeys(["none", "temperature", *sorted(name for _, name in groups)])
     return [
-        Line(name, scaled, groups[name, scaled], seeds)
+        Line(name, calibrator, groups[name, calibrator], seeds)
         for name in (*trained, *REFERENCES)
-        for scaled in (False, True)
-        if (name, scaled) in groups
+        for calibrator in calibrators
+        if (name, calibrator) in groups
     ]
 
 
-def method_label(method: str, scaled: bool) -> str:
-    return (REFERENCES.get(method) or parse_method(method).label) + (" + TS" if scaled else "")
+def method_label(method: str, calibrator: str = "none") -> str:
+    suffix = {"none": "", "temperature": " + TS"}.get(calibrator, f" + {calibrator}")
+    return (REFERENCES.get(method) or parse_method(method).label) + suffix
 
 
 def spread(mean: float, deviation: float | None, digits: int = 3) -> str:

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from scipy import special
 
+from experiments._study.problem import seed_key
 from experiments._study.protocols import Row, expected_kl, score_oracle
-from experiments._study.runs import seed_key
 from tsmix import apply_calibrator, fit_calibrator, theory
 
 # The mixing set's C: about the size of a pair of classes, and less than the gap to the next.

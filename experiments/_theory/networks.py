@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 
 from experiments._study.protocols import INTERPOLATES, Row, expected_kl
-from experiments._study.runs import adam
+from experiments._study.recipes import adam
 from experiments._theory.cell import MAX_DISTANCE, Cell, oracle_row
 from tsmix import models, theory, training
 

@@ -28,7 +28,8 @@ def test_the_flax_guide():
     )
     for name in ("logits", "nnx_logits"):
         assert tsmix.negative_log_likelihood(names[name], labels) < best + 0.05
-    assert tsmix.accuracy(names["loop_logits"], labels) > 0.78  # it has no temperature
+    for name in ("loop_logits", "near_logits"):
+        assert tsmix.accuracy(names[name], labels) > 0.78  # it has no temperature
 
     stale, fresh = (names[x]["batch_stats"]["BatchNorm_0"]["var"] for x in ("stale", "variables"))
     assert (stale / fresh).mean() < 0.6

@@ -72,8 +72,8 @@ def wait_for(process, folder, pattern):
         time.sleep(0.002)
 
 
-def rows(folder):
-    return json.loads((folder / "results.json").read_text())["rows"]
+def rows(folder, key="rows"):
+    return json.loads((folder / "results.json").read_text())[key]
 
 
 def assert_close(folder, undisturbed):
@@ -123,6 +123,7 @@ def test_kills_at_random_moments_change_nothing(start, undisturbed, tmp_path, tr
             process.wait()
         finish(start(folder))
         assert rows(folder) == rows(undisturbed)
+        assert rows(folder, "curves") == rows(undisturbed, "curves")
         kept = {path.name for path in (folder / RUN).iterdir() if path.suffix != ".npz"}
         assert kept - {".lock"} == {"run.json", "weights"}
 

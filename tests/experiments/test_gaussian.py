@@ -165,6 +165,9 @@ def test_divergence_is_one_clear_line(call, tmp_path):
         "--alpha 0",
         "--epo 3",
         "--shard 3/2",
+        "--methods 2-focal",
+        "--augment blur",
+        "--weight-decay -1",
     ],
 )
 def test_a_bad_flag_is_refused(flags, tmp_path, capsys):

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from experiments import benchmarks, logit_gap
 from experiments._gap.study import mean_gaps
 from experiments._study.image_study import image_problem
+from experiments._study.problem import seed_key
 from tests.support import archives, reference
 from tsmix import data
 
@@ -83,6 +84,34 @@ def test_clean_calibration_changes_only_the_temperature(finished, command, pytho
     held = np.load(tmp_path / "runs" / "noise0.5-erm-seed0" / "calibration-standard.npz")
     expected = reference.temperature(held["logits"], held["labels"])
     assert scaled["temperature"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_noisy_test_labels_have_the_training_labels_partners_and_their_own_flips(source):
+    dataset = data.load_images("$toy$", source=source, data_dir=source / "tfds")
+    clean, noisy = (image_problem(dataset, 150, 50, False, x, 0, "noisy") for x in (0, 0.5))
+
+    def moves(split):
+        before, after = (getattr(problem, split)[1] for problem in (clean, noisy))
+        return {(a, b) for a, b in zip(before, after, strict=True) if a != b}
+
+    assert moves("test") == moves("train")
+    flipped = noisy.test[1] != dataset.test_labels
+    assert 0.3 < flipped.mean() < 0.7
+    key = seed_key(0, "noise")
+    same_flips = data.paired_label_noise(key, dataset.test_labels, num_classes=9, rate=0.5)
+    assert (flipped != (same_flips != dataset.test_labels)).any()
+
+
+def test_either_kind_of_test_labels_shows_the_other_too(finished, command, python, tmp_path):
+    flags = ["--noise", "0.5", "--methods", "erm", "--test-labels", "noisy", "--out", tmp_path]
+    run = python("-m", "experiments.benchmarks", *command, *flags)
+    assert "test images (noisy labels)" in " ".join(run.stdout.split())
+    assert "On clean and on noisy test labels" in run.stdout
+    noisy = results(tmp_path)["rows"][1]
+    clean = [row for row in results(finished[0])["rows"] if row["noise"] == 0.5][1]
+    assert noisy["by_test_labels"] == clean["by_test_labels"] and noisy["nll"] != clean["nll"]
+    for name, row in (("noisy", noisy), ("clean", clean)):
+        assert row["nll"] == row["by_test_labels"][name]["nll"]
 
 
 def test_erm_goes_on_only_while_it_does_not_fit(command, tmp_path, capsys):

@@ -49,6 +49,14 @@ def test_a_tensor_may_be_reused_as_soon_as_a_call_returns():
         assert float(np.min(scaled)) == 0.5
 
 
+def test_neighbours():
+    logits, labels = tensors()
+    found, rows = tsmix.find_neighbors(logits, labels, num_neighbors=3), torch.arange(5)
+    assert_array_equal(found.indices, torch.cdist(logits, logits).argsort()[:, 1:4])
+    mixed, _ = tsmix.neighbor_mixup(jax.random.key(0), found[rows], labels[:5], num_classes=4, d=0)
+    assert_array_equal(mixed, logits[:5].detach())
+
+
 def test_a_tensor_without_values():
     with pytest.raises(TypeError, match="logits is a tensor whose values cannot be read"):
         tsmix.accuracy(torch.empty(3, 2, device="meta"), [0, 1, 0])

@@ -31,6 +31,32 @@ def test_each_epoch_sees_every_row_once_in_a_new_order():
     assert sorted(first) == sorted(second) == list(rows) and first != second
 
 
+def test_epochs_are_reported_with_their_mean_loss_also_across_a_resume(tmp_path):
+    seen, rows = [], np.arange(50)
+
+    def step(state, batch, key):
+        if state.step == stop_at:
+            raise KeyboardInterrupt
+        return dataclasses.replace(state, step=state.step + 1), {"loss": state.step**2}
+
+    def on_epoch(at, state):
+        seen.append((at.epoch, int(state.step), at.loss))
+        return at.epoch == 3
+
+    def run():
+        state = training.TrainState.create({"params": np.zeros(1)}, ADAM)
+        options = {"checkpoint_dir": tmp_path, "checkpoint_seconds": 0, "on_epoch": on_epoch}
+        key = jax.random.key(0)
+        return training.train(key, step, state, rows, rows, epochs=9, batch_size=25, **options)
+
+    stop_at = 3
+    with pytest.raises(KeyboardInterrupt):
+        run()
+    stop_at = None
+    assert run().step == 6 and (tmp_path / "step-6").exists()
+    assert seen == [(1, 2, (0 + 1) / 2), (2, 4, (4 + 9) / 2), (3, 6, (16 + 25) / 2)]
+
+
 def test_training_learns():
     variables = fit(epochs=30).variables
     inputs, labels = blobs(300, seed=1)

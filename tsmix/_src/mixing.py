@@ -62,7 +62,7 @@ def mixup(
       >>> bool((x == y).all())
       True
     """
-    inputs, labels = _as_batch(inputs, labels, num_classes)
+    inputs, labels = as_batch(inputs, labels, num_classes)
     return _mixup(
         key,
         inputs,
@@ -101,7 +101,7 @@ def mix_examples(
       >>> x.tolist(), y.tolist()
       ([2.0], [[0.75, 0.25]])
     """
-    inputs, labels = _as_batch(inputs, labels, num_classes)
+    inputs, labels = as_batch(inputs, labels, num_classes)
     partners = arguments.as_array("indices", indices)
     shares = arguments.as_floats("weights", weights)
     if not jnp.issubdtype(partners.dtype, jnp.integer):
@@ -161,7 +161,7 @@ def mixup_loss(
       >>> round(float(tsmix.mixup_loss(key, lambda x: 0 * x, x, y, num_classes=3, d=2)), 4)
       1.0986
     """
-    inputs, labels = _as_batch(inputs, labels, num_classes)
+    inputs, labels = as_batch(inputs, labels, num_classes)
     kept = _as_mask(mask, inputs, labels)
     objective = mixup_objective(d, alpha, per_example, regmixup, label_smoothing, kept)
     inputs, targets = transformed(objective, key, inputs, as_targets(labels, num_classes, kept))
@@ -226,7 +226,7 @@ def _mixup(
             return jnp.where(_leading(mask & mask[rows], leaf), leaf[rows], leaf)
 
         # The first term is the batch as it lies, so on an Auto mesh the sum keeps its sharding.
-        return _combine(leaf, take, partners, weights)
+        return combine(leaf, take, partners, weights)
 
     return jax.tree.map(mix, (inputs, as_targets(labels, num_classes, mask)))
 
@@ -239,7 +239,7 @@ def _mix_examples(
     weights = validity.poison(weights, valid)
 
     def mix(leaf: jax.Array) -> jax.Array:
-        return _combine(leaf[partners[:, 0]], lambda rows: leaf[rows], partners.T[1:], weights)
+        return combine(leaf[partners[:, 0]], lambda rows: leaf[rows], partners.T[1:], weights)
 
     return jax.tree.map(mix, (inputs, as_targets(labels, num_classes)))
 
@@ -258,7 +258,7 @@ def _draw_partners(key: jax.Array, count: int, d: int, mask: jax.Array | None) -
     return jax.vmap(permutation)(jnp.arange(d))
 
 
-def _combine(
+def combine(
     first: jax.Array,
     take: Callable[[jax.Array], jax.Array],
     partners: jax.Array,
@@ -322,10 +322,10 @@ def _as_mask(mask: ArrayLike | None, inputs: Any, labels: jax.Array) -> Any:
     return kept
 
 
-def _as_batch(inputs: Any, labels: ArrayLike, num_classes: int) -> tuple[Any, Any]:
+def as_batch(inputs: Any, labels: ArrayLike, num_classes: int) -> tuple[Any, Any]:
     arguments.require_int("num_classes", num_classes, 2)
     inputs = jax.tree.map(
-        lambda leaf: arguments.as_floats("inputs", leaf), inputs, is_leaf=_is_list_of_numbers
+        lambda leaf: arguments.as_floats("inputs", leaf), inputs, is_leaf=is_list_of_numbers
     )
     shapes = [leaf.shape for leaf in jax.tree.leaves(inputs)]
     if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
@@ -342,6 +342,6 @@ def as_batch_labels(labels: ArrayLike, count: int, num_classes: int) -> Any:
     return as_labels(given, (count, *inner, num_classes), "(batch size, ..., num_classes)")
 
 
-def _is_list_of_numbers(node: Any) -> bool:
+def is_list_of_numbers(node: Any) -> bool:
     """Tells a nested list that spells an array from a list that holds arrays."""
     return isinstance(node, list) and all(jnp.ndim(leaf) == 0 for leaf in jax.tree.leaves(node))

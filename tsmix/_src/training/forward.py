@@ -50,7 +50,28 @@ Model: TypeAlias = nn.Module | ApplyFn
 
 
 def as_apply_fn(model: Model) -> ApplyFn:
-    """Equal modules give equal functions, so they share their compiled steps."""
+    """The function through which training calls a model, to wrap it or to look at it.
+
+    Equal modules give equal functions, so they share their compiled steps.
+
+    Args:
+      model: As for `make_train_step`.
+
+    Returns:
+      `(variables, inputs, forward) -> (logits, updates)`; see `ForwardPass`.
+
+    Raises:
+      TypeError: If `model` is neither a Linen module nor such a function.
+
+    Example:
+      >>> import jax, numpy as np
+      >>> from tsmix import models, training
+      >>> apply_fn = training.as_apply_fn(models.MLP(2, widths=()))
+      >>> params = {"head": {"kernel": np.ones((4, 2)), "bias": np.zeros(2)}}
+      >>> forward = training.ForwardPass("eval", jax.random.key(0))
+      >>> apply_fn({"params": params}, np.ones((1, 4)), forward)[0].tolist()
+      [[4.0, 4.0]]
+    """
     if isinstance(model, nn.Module):
         return _LinenApply(model if _has_hash(model) else id(model), model)
     if not callable(model) or hasattr(model, "iter_modules"):

@@ -29,6 +29,7 @@ from tsmix._src.training.step import Recipe, Step
 from tsmix._src.training.team import Team, from_leader, is_alone, largest
 
 _ACCELERATOR_LEAD = 64  # steps that the host may queue before it waits for one
+_EPOCH_LOSSES = "epoch losses"  # in a checkpoint, so that a resumed epoch has the same mean
 
 
 class DivergenceError(FloatingPointError):
@@ -43,7 +44,7 @@ class Progress:
       step: Its number, from 1.
       total_steps: The number of the run's last step.
       epoch: Its epoch, from 1.
-      loss: The loss of its batch.
+      loss: The loss of its batch; for `on_epoch`, the mean over the epoch's batches.
     """
 
     step: int
@@ -67,6 +68,7 @@ def train(
     on_progress: Callable[[Progress], None] | None = None,
     data_on_device: bool | None = None,
     may_change: Collection[str] = (),
+    on_epoch: Callable[[Progress, TrainState], bool | None] | None = None,
 ) -> TrainState:
     """Takes steps until `state.step` has covered `epochs` passes over the data.
 
@@ -92,6 +94,9 @@ def train(
         on an accelerator, for arrays that take at most a quarter of its memory.
       may_change: `"optimizer"`, `"objective"` or both, to go on from a checkpoint though these
         differ from its own, as with a lower learning rate. The optimiser's state is kept.
+      on_epoch: Called at the end of each epoch, before its checkpoint, with the mean loss of its
+        batches and the state, which is valid only during the call. If it returns True, training
+        saves and stops there. Of several processes, all must return the same.
 
     Returns:
       The final state.
@@ -138,7 +143,7 @@ def train(
         if folder is not None:
             settings = describe_run(key, recipe, state, (inputs, labels), batch_size, total)
             check = functools.partial(admit, folder, state, settings, may_change)
-            state = _resume(folder, state, check, team, stack)
+            state, losses.of_epoch = _resume(folder, state, check, team, stack)
             stack.enter_context(stop)
         if int(state.step) > total:
             raise ValueError(f"the run is at step {int(state.step)}, past its {epochs} epochs")
@@ -147,7 +152,10 @@ def train(
         for number, rows in _schedule(order_key, count, batch_size, int(state.step), total):
             state, metrics = step(state, feed(rows), step_key)
             losses.add(number, metrics["loss"], lead)
-            signal, due = 0, int(number == total)
+            last = number == total
+            if on_epoch is not None and number % steps_per_epoch == 0:
+                last |= bool(on_epoch(losses.close_epoch(number), state))
+            signal, due = 0, int(last)
             if folder is not None and (is_alone(team) or number % lead == 0):
                 overdue = team.leads and time.monotonic() - last_save >= checkpoint_seconds
                 signal, due = largest(team, stop.received, due or overdue)
@@ -155,10 +163,13 @@ def train(
                 losses.report(0)
                 _require_finite(state)
                 if folder is not None:
-                    team.decide(functools.partial(checkpoints.save_state, folder, state, settings))
+                    saved = settings | {_EPOCH_LOSSES: losses.of_epoch}
+                    team.decide(functools.partial(checkpoints.save_state, folder, state, saved))
                     if signal:
                         stop.deliver(signal)
                 last_save = time.monotonic()
+            if last:
+                break
     return state
 
 
@@ -170,6 +181,7 @@ class _Losses:
     ) -> None:
         self._total, self._steps_per_epoch, self._on_progress = total, steps_per_epoch, on_progress
         self._waiting: collections.deque[tuple[int, jax.Array]] = collections.deque()
+        self.of_epoch = [0.0, 0]  # their sum and their number, so far
 
     def add(self, number: int, loss: jax.Array, lead: int) -> None:
         self._waiting.append((number, loss))
@@ -186,8 +198,15 @@ class _Losses:
                     f"the loss became {progress.loss} at step {number} (epoch {progress.epoch}); "
                     "lower the learning rate, and check that the inputs are finite"
                 )
+            total, count = self.of_epoch if (number - 1) % self._steps_per_epoch else (0.0, 0)
+            self.of_epoch = [total + progress.loss, count + 1]
             if self._on_progress is not None:
                 self._on_progress(progress)
+
+    def close_epoch(self, number: int) -> Progress:
+        self.report(0)
+        total, count = self.of_epoch
+        return Progress(number, self._total, number // self._steps_per_epoch, total / count)
 
 
 def _resume(
@@ -196,18 +215,23 @@ def _resume(
     check: Callable[[TrainState, checkpoints.Settings], TrainState],
     team: Team,
     stack: contextlib.ExitStack,
-) -> TrainState:
-    """The newest saved state, if there is one. `stack` keeps the folder's lock."""
+) -> tuple[TrainState, list[float]]:
+    """The newest saved state, if there is one, and its epoch's losses. `stack` keeps the lock."""
+    losses = [0.0, 0]
 
-    def restore() -> int:
+    def note_and_check(saved: TrainState, settings: checkpoints.Settings) -> TrainState:
+        losses[:] = settings.get(_EPOCH_LOSSES, losses)
+        return check(saved, settings)
+
+    def restore() -> tuple[int, list[float]]:
         nonlocal state
         stack.enter_context(locked(folder))
         checkpoints.remove_unfinished(folder)
-        state = checkpoints.restore_state(folder, state, check) or state
-        return int(state.step)
+        state = checkpoints.restore_state(folder, state, note_and_check) or state
+        return int(state.step), losses
 
-    resumed = team.decide(restore)
-    return from_leader(team, state) if resumed else state
+    resumed, losses = team.decide(restore)
+    return from_leader(team, state) if resumed else state, losses
 
 
 def _schedule(

@@ -1,0 +1,1 @@
+"""Behind `python -m experiments.overlap`."""

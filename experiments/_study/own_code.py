@@ -1,0 +1,169 @@
+"""Finds a user's method or model by MODULE:NAME, and tells one version of it from another."""
+
+import contextlib
+import functools
+import hashlib
+import importlib
+import inspect
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import flax
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+
+import tsmix
+from tsmix import training
+
+# Under each MODULE:NAME, the digests of its `program` and its `source`, and the `versions` in use.
+Fingerprints = dict[str, dict[str, str]]
+Batches = Sequence[tuple[int, tuple[int, ...]]]  # numbers of classes, and shapes of inputs
+
+
+def load_objective(reference: str) -> training.Objective:
+    found = _load(reference)
+    if not isinstance(found, training.Objective):
+        raise ValueError(
+            f"{reference} is a {type(found).__name__}, not a tsmix.training.Objective; "
+            "make one with Objective(transform=..., loss=...)"
+        )
+    return found
+
+
+@functools.cache  # one object, so that runs share their compiled step
+def load_model(reference: str, num_classes: int) -> nn.Module:
+    build = _load(reference)
+    if not callable(build) or isinstance(build, nn.Module):
+        raise ValueError(
+            f"{reference} must be a function from the number of classes to a Flax module, "
+            f"not a {type(build).__name__}"
+        )
+    with blamed_on(reference):
+        model = build(num_classes)
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"{reference} returned a {type(model).__name__}, not a flax.linen.Module")
+    return model
+
+
+def _load(reference: str) -> Any:
+    module = _module(reference)
+    try:
+        return functools.reduce(getattr, reference.partition(":")[2].split("."), module)
+    except AttributeError as error:
+        raise ValueError(f"{reference}: {error}") from None
+
+
+def _module(reference: str) -> Any:
+    name = reference.partition(":")[0].removesuffix(".py")
+    if str(Path.cwd()) not in sys.path:  # python -m puts it there, but not with -P
+        sys.path.append(str(Path.cwd()))
+    importlib.invalidate_caches()
+    with blamed_on(reference):
+        return importlib.import_module(name)
+
+
+@contextlib.contextmanager
+def blamed_on(reference: str) -> Iterator[None]:
+    """Any fault of the user's code becomes one line, with its place in their module."""
+    try:
+        yield
+    except Exception as error:
+        module = reference.partition(":")[0].removesuffix(".py")
+        places = [
+            f" ({Path(frame.f_code.co_filename).name}, line {line})"
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if frame.f_globals.get("__name__") == module
+        ]
+        cause = f"{type(error).__name__}: " + str(error).partition("\n")[0]
+        if isinstance(error, ModuleNotFoundError) and not places:
+            cause += f" in {Path.cwd()} or among the installed packages"
+        raise ValueError(f"{reference}{''.join(places[-1:])}: {cause}") from error
+
+
+def objective_fingerprint(reference: str, batches: Batches) -> dict[str, str]:
+    objective = load_objective(reference)
+    return _fingerprint(reference, functools.partial(_objective_program, objective), batches)
+
+
+def model_fingerprint(reference: str, batches: Batches) -> dict[str, str]:
+    models = {classes: load_model(reference, classes) for classes, _ in batches}
+    return _fingerprint(reference, lambda k, *rest: _model_program(models[k], k, *rest), batches)
+
+
+def _objective_program(
+    objective: training.Objective, num_classes: int, key: jax.Array, inputs: jax.Array
+) -> Any:
+    labels = jax.random.uniform(key, (len(inputs), num_classes))
+    if objective.transform is not None:
+        inputs, labels = objective.transform(key, inputs, labels)
+    logits = jax.random.normal(key, labels.shape)
+    losses, pull_back = jax.vjp(lambda x: objective.loss(x, labels), logits)
+    if jnp.shape(losses) != labels.shape[:-1]:
+        raise ValueError(
+            f"the loss must return one loss a row, of shape {labels.shape[:-1]}, not "
+            f"{jnp.shape(losses)}; sum over the classes, but not over the rows"
+        )
+    return inputs, losses, pull_back(losses)
+
+
+def _model_program(model: nn.Module, num_classes: int, key: jax.Array, inputs: jax.Array) -> Any:
+    variables = training.init_state(key, model, optax.identity(), inputs).variables
+
+    def apply(mode: Any, params: Any) -> Any:
+        forward = training.ForwardPass(mode, key)
+        return training.as_apply_fn(model)(variables | {"params": params}, inputs, forward)
+
+    train = functools.partial(apply, "train")
+    logits, pull_back, updates = jax.vjp(train, variables["params"], has_aux=True)
+    if (shape := jax.tree.map(jnp.shape, logits)) != (len(inputs), num_classes):
+        raise ValueError(
+            f"the model must return logits of shape {len(inputs), num_classes}, (rows, classes), "
+            f"not {shape}"
+        )
+    return logits, updates, pull_back(logits), apply("eval", variables["params"])
+
+
+def _fingerprint(reference: str, program: Callable[..., Any], batches: Batches) -> dict[str, str]:
+    """Of what the code computes, so a change in a helper counts, and one in a comment does not."""
+
+    def whole(key: jax.Array, inputs: list[jax.Array]) -> list[Any]:
+        return [program(k, key, x) for (k, _), x in zip(batches, inputs, strict=True)]
+
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for _, shape in batches]
+    with blamed_on(reference):
+        traced = jax.jit(whole).trace(jax.random.key(0), shapes)
+        text = traced.lower(lowering_platforms=("cpu",)).as_text()
+    source = ""
+    with contextlib.suppress(OSError, TypeError):  # a compiled module has none
+        source = inspect.getsource(_module(reference))
+    return {
+        "program": _digest(text),
+        "source": _digest(source),
+        "versions": ", ".join(f"{x.__name__} {x.__version__}" for x in (tsmix, jax, flax)),
+    }
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def first_changed(saved: Mapping[str, Any], now: Fingerprints) -> str | None:
+    """The first name that stands for other code now."""
+    for name in saved.keys() & now.keys():
+        old, new = saved[name], now[name]
+        if old["program"] == new["program"]:
+            continue
+        if old["versions"] == new["versions"] or old["source"] != new["source"]:
+            return name
+        warnings.warn(
+            f"earlier runs of {name} were made with {old['versions']}; its module is unchanged, "
+            "but what that imports could not be compared",
+            stacklevel=1,
+        )
+    return None
