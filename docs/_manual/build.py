@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from PIL import Image, PngImagePlugin
 
 from docs._manual.figures import label_noise_figure, table_2_figure
-from docs._manual.scores import DATASETS, LONG_RUN, Results
+from docs._manual.scores import DATASETS, FITTED_RUN, LONG_RUN, Results
 from docs._manual.tables import tables
 from experiments._calibrators.report import comparison_outputs
 from experiments._gap.report import gap_outputs
@@ -28,11 +28,20 @@ from tsmix._src.console.tables import Report, markdown
 _OUTPUTS = {
     "gaussian": study_outputs,
     "benchmarks": study_outputs,
+    "overlap": study_outputs,
     "logit_gap": gap_outputs,
     "theory": theory_outputs,
     "calibrators": comparison_outputs,
 }
-_NEEDED = ("gaussian", LONG_RUN, "theory", "calibrators", "calibrators-own-models", *DATASETS)
+_NEEDED: tuple[str, ...] = (
+    "gaussian",
+    LONG_RUN,
+    "theory",
+    "calibrators",
+    "calibrators-own-models",
+    *DATASETS,
+)
+_NEEDED += (FITTED_RUN, "gaussian-mlp", "cifar10-mlp", "overlap", "overlap-crowded")
 _PLACE = re.compile(r"(?s)<!-- table: ([\w-]+) -->\n.*?<!-- end -->")
 # Pixels change with matplotlib's version, so a figure instead records what it was drawn from.
 _DIGEST = "results-sha256"
@@ -61,11 +70,11 @@ def stale_files(root: Path, *, redraw: bool = False) -> Stale:
     }
     for name, own in results.items():
         outputs = _OUTPUTS[own["config"]["experiment"]](own)
-        pictures = "".join(f"\n![{stem}](figures/{stem}.png)\n" for stem in outputs.figures)
+        pictures = "".join(f"\n![{Path(stem).name}]({stem}.png)\n" for stem in outputs.drawings)
         page = f"# Results: {name}\n\n{markdown(outputs.report)}{pictures}"
         texts[folder / name / "table.md"] = page
-        for stem, draw in outputs.figures.items():
-            figures[folder / name / "figures" / f"{stem}.png"] = draw, own
+        for stem, draw in outputs.drawings.items():
+            figures[folder / name / f"{stem}.png"] = draw, own
 
     if strays := sorted(set(folder.rglob("*.png")) - set(figures)):
         raise ValueError(f"{strays[0]} does not follow from any results.json; remove it")

@@ -22,7 +22,7 @@ from tsmix._src.console.tables import Table
 # Pairs in which the first should be the smaller.
 Pairs = Sequence[tuple[Estimate, Estimate]]
 
-_AGREEING = 2 / 3
+_AGREEING, _NARROW = 2 / 3, 0.9
 _CLASSES = {"cifar10": 10, "cifar100": 100, "svhn": 10}
 _IMAGES = image_settings(PAPER_DATASETS)
 
@@ -31,7 +31,7 @@ _IMAGES = image_settings(PAPER_DATASETS)
 class Claim:
     text: str
     pairs: Callable[[Scores], Pairs]
-    tested: bool = True  # False where a reduced run cannot speak to it, whatever it shows
+    own_threshold: bool = False  # the paper says "roughly" or "little"
 
 
 def holds(pairs: Pairs) -> bool:
@@ -40,14 +40,27 @@ def holds(pairs: Pairs) -> bool:
 
 
 def verdict(claim: Claim, paper: Scores, standard: Scores) -> str:
-    if not claim.tested:
-        return "not tested at this scale"
+    pairs = claim.pairs(paper), claim.pairs(standard)
+    means = [_averages(own) for own in pairs if holds(own)]
+    narrow = claim.own_threshold and any(x.mean > _NARROW * limit.mean for x, limit in means)
     return {
         (True, True): "holds",
         (True, False): "holds only under the paper's protocol",
         (False, True): "holds only under the standard protocol",
         (False, False): "does not hold",
-    }[holds(claim.pairs(paper)), holds(claim.pairs(standard))]
+    }[holds(pairs[0]), holds(pairs[1])] + ", but within a tenth of our threshold" * narrow
+
+
+def tally(results: Results) -> str:
+    claims = GAUSSIAN_CLAIMS + IMAGE_CLAIMS
+    paper, standard = (
+        sum(holds(claim.pairs(sources(results)[name])) for claim in claims)
+        for name in ("paper", "standard")
+    )
+    return (
+        f"Of the {len(claims)} empirical claims that we tested, {paper} hold when the models are "
+        f"scored as the authors' code scores them, and {standard} with a converged temperature."
+    )
 
 
 def claims_table(title: str, claims: Sequence[Claim], results: Results) -> Table:
@@ -149,8 +162,16 @@ GAUSSIAN_CLAIMS = (
     ),
     Claim("There, 4-Mixup's NLL is below Mixup's", _lower("4-mixup", "mixup", "nll", MUS[1:])),
     Claim("There, Mixup's ECE is below ERM + TS's", _lower("mixup", "erm+ts", "ece", MUS[1:])),
-    Claim("From μ = 0.25 to 0.01, ERM + TS's ACE moves less than half its ECE's move", _steady_ace),
-    Claim("At μ = 0.01, ERM's and 4-Mixup's accuracies are within 0.05", _same_accuracy),
+    Claim(
+        "From μ = 0.25 to 0.01, ERM + TS's ACE moves less than half its ECE's move",
+        _steady_ace,
+        own_threshold=True,
+    ),
+    Claim(
+        "At μ = 0.01, ERM's and 4-Mixup's accuracies are within 0.05",
+        _same_accuracy,
+        own_threshold=True,
+    ),
 )
 
 IMAGE_CLAIMS = (
@@ -167,11 +188,15 @@ IMAGE_CLAIMS = (
     Claim(
         "TS changes Mixup's NLL by a share below 0.05 (Table 6)",
         _barely_scaled("mixup", "nll", 0.05),
+        own_threshold=True,
     ),
-    Claim("TS changes ERM's ECE by a share below 0.1 (Table 7)", _barely_scaled("erm", "ece", 0.1)),
+    Claim(
+        "TS changes ERM's ECE by a share below 0.1 (Table 7)",
+        _barely_scaled("erm", "ece", 0.1),
+        own_threshold=True,
+    ),
     Claim(
         "On SVHN, Mixup's accuracy is below ERM's",
         _lower("mixup", "erm", "accuracy", image_settings(["svhn"])),
-        tested=False,  # it turns on the model's size and the amount of data
     ),
 )

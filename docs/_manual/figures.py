@@ -29,18 +29,23 @@ def table_2_figure(results: Results) -> Figure:
     for ax, title, score in zip(panels, SOURCE_TITLES, sources(results).values(), strict=True):
         for index, model in enumerate(TABLE_2_MODELS):
             x = [place + 0.04 * (index - 1.5) for place in range(len(MUS))]
-            nll = [score(mu, model, "nll") for mu in MUS]
-            _draw(ax, x, nll, "o-", _COLOURS[model], model_label(model))
+            method = model.removesuffix("+ts")
+            nll = [score(mu, f"{method}+ts" if score == ours else model, "nll") for mu in MUS]
+            _draw(ax, x, nll, "o-", _COLOURS[model], model_label(method))
         coin = ours(MUS[0], "uniform", "nll").mean
         ax.axhline(coin, color=GREY, linestyle=":", label="Coin flip", zorder=0)
         ax.set(title=title, yscale="log", xlabel="μ (the overlap grows to the right)")
         ax.set_xticks(range(len(MUS)), list(map(str, MUS)))
-    panels[0].set_yticks([0.2, 0.5, 1, 2, 5], ["0.2", "0.5", "1", "2", "5"])
+    panels[0].set_yticks([0.1, 0.2, 0.5, 1, 2, 5], ["0.1", "0.2", "0.5", "1", "2", "5"])
     panels[0].minorticks_off()
     panels[0].set_ylabel("Test NLL")
     panels[-1].legend(loc="upper left", frameon=False, ncols=2)
     caption = gaussian_caption(results["gaussian"]["config"])
-    figure.supxlabel(f"{caption} Bars are standard deviations over seeds.", size="small")
+    figure.supxlabel(
+        "ResNeXt-50. In the first two panels only ERM has a temperature; in the third, all do.\n"
+        f"{caption} Bars are standard deviations over seeds.",
+        size="small",
+    )
     return figure
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from experiments._study import published
-from experiments._study.protocols import ACE, Row
+from experiments._study.protocols import ACE, Row, calibrator_of
 from experiments._study.summary import method_label, spread
 
 # A value of μ, or a data set with its label noise.
@@ -15,7 +15,7 @@ Setting: TypeAlias = float | tuple[str, float]
 # Each results.json, by the name of its folder.
 Results: TypeAlias = Mapping[str, Mapping[str, Any]]
 
-LONG_RUN = "gaussian-200-epochs"
+LONG_RUN, FITTED_RUN = "gaussian-200-epochs", "svhn-resnext50"
 SOURCE_TITLES = "Published", "Ours, as the authors' code", "Ours, converged temperature"
 MUS = (0.25, 0.05, 0.01)
 NOISE = (0.0, 0.25, 0.5)
@@ -74,7 +74,7 @@ class NotPublishedError(LookupError):
     pass
 
 
-# (setting, model, metric). A model is a method's name, with "+ts" if it has a temperature.
+# (setting, model, metric). A model is a method's name, with "+ts" or "+auto" if it is calibrated.
 Scores: TypeAlias = Callable[[Setting, str, str], Estimate]
 
 
@@ -83,7 +83,9 @@ def published_score(setting: Setting, model: str, metric: str) -> Estimate:
         largest, second = published.TRAINING_LOGITS[setting[0]]
         return Estimate.exactly({"train_max_logit": largest, "train_second_logit": second}[metric])
     tables: dict[Any, published.Published] = {**published.GAUSSIAN, **published.IMAGES}
-    figures = dict(zip(("nll", "ece", "ace"), tables[setting][_parse(model)], strict=True))
+    method, calibrator = _parse(model)
+    theirs = tables[setting][method, calibrator != "none"]
+    figures = dict(zip(("nll", "ece", "ace"), theirs, strict=True))
     if metric not in figures:
         raise NotPublishedError(metric)
     mean, deviation = figures[metric]
@@ -106,9 +108,10 @@ class Measured:
             name, keys = setting[0], {"noise": setting[1]}
         else:
             name, keys = self.gaussian, {"mu": setting}
-        method, scaled = _parse(model)
-        wanted = {**keys, "method": method, "scaled": scaled, "protocol": self.protocol}
+        method, calibrator = _parse(model)
+        wanted = {**keys, "method": method, "protocol": self.protocol}
         rows = [row for row in self.results[name]["rows"] if wanted.items() <= row.items()]
+        rows = [row for row in rows if calibrator_of(row) == calibrator]
         rows.sort(key=lambda row: row["seed"])
         if [row["seed"] for row in rows] != list(range(self.results[name]["config"]["seeds"])):
             raise ValueError(
@@ -134,9 +137,10 @@ def model_label(model: str) -> str:
 
 def setting_label(setting: Setting) -> str:
     if isinstance(setting, tuple):
-        return f"{DATASETS[setting[0]]}, {setting[1]:.0%}"
+        return f"{DATASETS.get(setting[0], setting[0])}, {setting[1]:.0%}"
     return f"μ = {setting}"
 
 
-def _parse(model: str) -> tuple[str, bool]:
-    return model.removesuffix("+ts"), model.endswith("+ts")
+def _parse(model: str) -> tuple[str, str]:
+    method, _, calibrator = model.partition("+")
+    return method, {"": "none", "ts": "temperature"}.get(calibrator, calibrator)

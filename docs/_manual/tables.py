@@ -2,13 +2,15 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from docs._manual.claims import GAUSSIAN_CLAIMS, IMAGE_CLAIMS, claims_table
+from docs._manual.claims import GAUSSIAN_CLAIMS, IMAGE_CLAIMS, claims_table, tally
 from docs._manual.scores import (
     DATASETS,
+    FITTED_RUN,
     LONG_RUN,
     MUS,
     NOISE,
@@ -25,19 +27,29 @@ from docs._manual.scores import (
     sources,
 )
 from experiments._calibrators.report import Cells, detail_table, summary_table
-from experiments._study.reports import gaussian_caption
-from experiments._study.summary import Line
+from experiments._overlap.answer import answer
+from experiments._overlap.report import choices_of, choices_table
+from experiments._study.conditions import conditions
+from experiments._study.reports import by_test_labels_table, gaussian_caption, image_caption
+from experiments._study.summary import Line, lines, method_label
 from experiments._theory.curves import curve
 from experiments._theory.report import known_answer
 from tsmix._src.console.tables import Report, Table
 
 TABLE_2_MODELS = ("erm+ts", "mixup", "2-mixup", "4-mixup")
+_AS_PUBLISHED = "In the first two columns, as in the paper, only ERM has a temperature."
 
 
 def tables(results: Results) -> dict[str, Report]:
     reduced = gaussian_caption(results["gaussian"]["config"])
     return {
-        "headline": [_headline(results), reduced],
+        "headline": [_headline(results), f"{_AS_PUBLISHED} {reduced}"],
+        "tally": [tally(results)],
+        "by-model": [_by_model(results)],
+        "fitted-run": [_fitted_run(results), image_caption(results[FITTED_RUN]["config"])],
+        "overlap": _overlap(results["overlap"]),
+        "overlap-crowded": _overlap(results["overlap-crowded"]),
+        "overlap-methods": [_overlap_methods(results)],
         "runs": [_runs(results)],
         "gaussian-claims": [claims_table("The Gaussians (Section 5.1)", GAUSSIAN_CLAIMS, results)],
         "image-claims": [claims_table("Label noise (Section 5.2)", IMAGE_CLAIMS, results)],
@@ -54,24 +66,76 @@ def tables(results: Results) -> dict[str, Report]:
 
 
 def _headline(results: Results) -> Table:
+    theirs, as_code, ours = sources(results).values()
+    body = []
+    for mu, model in itertools.product((0.25, 0.01), ("erm+ts", "mixup", "4-mixup")):
+        method = model.removesuffix("+ts")
+        columns = (theirs, model), (as_code, model), (ours, method), (ours, f"{method}+ts")
+        cells = (score(mu, name, "nll").text() for score, name in columns)
+        body.append([f"{setting_label(mu)}, {model_label(method)}", *cells])
+    header = "", *SOURCE_TITLES[:2], "Ours, no temperature", SOURCE_TITLES[2]
+    return Table("Test NLL of ResNeXt-50 on two Gaussians; a coin flip has 0.693", header, body)
+
+
+def _by_model(results: Results) -> Table:
+    places: dict[str, tuple[str, Setting]] = {
+        "ResNeXt-50, Gaussians, μ = 0.25": ("gaussian", 0.25),
+        "ResNeXt-50, Gaussians, μ = 0.01": ("gaussian", 0.01),
+        "ResNeXt-50, SVHN, 25% noise": (FITTED_RUN, (FITTED_RUN, 0.25)),
+        "ResNeXt-14, CIFAR-10": ("cifar10", ("cifar10", 0.0)),
+        "MLP, Gaussians, μ = 0.25": ("gaussian-mlp", 0.25),
+        "MLP, Gaussians, μ = 0.1": ("gaussian-mlp", 0.1),
+        "MLP, CIFAR-10": ("cifar10-mlp", ("cifar10-mlp", 0.0)),
+    }
+    body = []
+    for title, (name, setting) in places.items():
+        erm, mixup = (
+            Measured(results, "standard", name)(setting, x, "nll") for x in ("erm+ts", "mixup+ts")
+        )
+        wins = np.sum(mixup.values < erm.values)
+        body.append([title, erm.text(), mixup.text(), f"{wins} of {len(erm.values)}"])
+    header = "", "ERM + TS", "Mixup + TS", "Seeds in which Mixup's is lower"
+    return Table("Test NLL with a converged temperature on both; reduced runs", header, body)
+
+
+def _fitted_run(results: Results) -> Table:
+    table = by_test_labels_table({0.25: results[FITTED_RUN]["rows"]})
+    body = [[name.partition(", ")[2], *cells] for name, *cells in table.rows]
+    title = "ResNeXt-50 on SVHN at 25% noise, on clean and on noisy test labels"
+    return Table(title, ["", *table.header[1:]], body)
+
+
+def _overlap(study: Mapping[str, Any]) -> Report:
+    choices = choices_of(study)
+    return [choices_table(choices), *answer(choices)]
+
+
+def _overlap_methods(results: Results) -> Table:
+    columns = {
+        f"k = {x.keys['k']}{title}": lines(x.select(results[name]["rows"]), "standard")
+        for name, title in (("overlap", ""), ("overlap-crowded", ", crowded"))
+        for x in conditions(results[name]["config"])
+        if x.keys["overlap"] == 0.62
+    }
+    shown = [[x for x in own if x.scaled or x.method == "bayes"] for own in columns.values()]
     body = [
-        [
-            f"{setting_label(mu)}, {model_label(model)}",
-            *(score(mu, model, "nll").text(2) for score in sources(results).values()),
-        ]
-        for mu, model in itertools.product((0.25, 0.01), ("erm+ts", "mixup", "4-mixup"))
+        [method_label(row[0].method), *(line.cell("nll") for line in row)]
+        for row in zip(*shown, strict=True)
     ]
-    header = "", *SOURCE_TITLES
-    return Table("Test NLL of ResNeXt-50 on two Gaussians; a coin flip has 0.69", header, body)
+    return Table("Test NLL at overlap 0.62, with a temperature", ["", *columns], body)
 
 
 def _runs(results: Results) -> Table:
     body = []
-    for name, title in {"gaussian": "Gaussians", LONG_RUN: "Gaussians, long", **DATASETS}.items():
+    titles = {"gaussian": "Gaussians", LONG_RUN: "Gaussians, long", "gaussian-mlp": "Gaussians"}
+    for name, title in (
+        titles | DATASETS | {FITTED_RUN: "SVHN", "cifar10-mlp": "CIFAR-10"}
+    ).items():
         config, rows = results[name]["config"], results[name]["rows"]
         erm = [row for row in rows if row["method"] == "erm"]
         fewest, most = (pick(row["epochs"] for row in erm) for pick in (min, max))
         epochs = f"{config['epochs']}" + f"; ERM {fewest} to {most}" * (most > config["epochs"])
+        epochs = f"{most}, until ERM fits" if config.get("until_fit") else epochs
         sizes = f"{config['train_size']:,}", str(config["batch_size"]), epochs, str(config["seeds"])
         fit = min(row["train_accuracy"] for row in erm)
         body.append([title, config["model"], *sizes, f"{fit:.3f}"])
@@ -142,7 +206,7 @@ def _differences(results: Results) -> Table:
 
     def temperature(score: Measured) -> list[str]:
         rows = ([r for x in xs for r in score.rows(x, "erm+ts")] for xs in places.values())
-        return [Line("erm", True, own, len(own)).temperature() for own in rows]
+        return [Line("erm", "temperature", own, len(own)).temperature() for own in rows]
 
     changes = {
         "Temperature: ERM's median T": (temperature(paper), temperature(standard)),

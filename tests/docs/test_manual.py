@@ -50,32 +50,32 @@ def test_table_2_holds_the_mean_and_spread_of_the_rows():
         nll = [x["nll"] for x in rows if (keys | {"protocol": protocol}).items() <= x.items()]
         cells.append(f"{np.mean(nll):.3f}±{np.std(nll):.3f}")
     line = f"| μ = 0.05, ERM + TS | 3.733±0.499 | {' | '.join(cells)} |"
-    assert line in (ROOT / "docs/reproduction.md").read_text("utf-8")
+    assert line in (ROOT / "docs/claims.md").read_text("utf-8")
 
 
 def test_a_changed_result_outdates_its_tables_and_figures(clone, capsys):
     edit_rows(clone, "gaussian", lambda rows: rows[1].update(nll=9.0))
     code, message = check(clone, capsys)
     assert code == 2 and "theory" not in message
-    for name in ("README.md", "reproduction.md", "table.md", "table-2.png", "mu0.01-paper.png"):
+    for name in ("README.md", "claims.md", "table.md", "table-2.png", "mu0.01-paper.png"):
         assert name in message
 
 
 def test_the_command_mends_an_edited_table_and_a_lost_figure(clone, capsys):
-    edit(clone / "docs" / "reproduction.md", "3.733±0.499", "3.000±0.499")
+    edit(clone / "docs" / "claims.md", "3.733±0.499", "3.000±0.499")
     (clone / "docs" / "results" / "table-2.png").unlink()
     assert check(clone, capsys)[0] == 2
     assert manual.main([str(clone)]) == 0
     assert len(capsys.readouterr().out.splitlines()) == 2
     assert check(clone, capsys) == (0, "")
-    page = "docs/reproduction.md"
+    page = "docs/claims.md"
     assert (clone / page).read_bytes() == (ROOT / page).read_bytes()
 
 
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda root: edit(root / "docs/reproduction.md", "<!-- end -->", ""), "without its"),
+        (lambda root: edit(root / "docs/claims.md", "<!-- end -->", ""), "without its"),
         (lambda root: edit(root / "README.md", "table: headline", "table: other"), "'other'"),
         (lambda root: edit_rows(root, "gaussian", lambda rows: rows.pop(1)), "lacks runs of ERM"),
         (lambda root: (root / "docs/results/old.png").touch(), "old.png does not follow"),
@@ -103,6 +103,13 @@ def test_a_spoilt_clone_is_refused_and_left_alone(clone, capsys, spoil, cause):
 def test_a_verdict_needs_the_means_and_most_seeds(paper, standard, verdict):
     claim = claims.Claim("below 1", lambda values: [(values, Estimate.exactly(1))])
     assert claims.verdict(claim, *(Estimate(np.array(x)) for x in (paper, standard))) == verdict
+
+
+@pytest.mark.parametrize(("value", "narrow"), [(0.96, True), (0.5, False), (1.05, False)])
+def test_a_narrow_pass_of_our_own_threshold_says_so(value, narrow):
+    claim = claims.Claim("below 1", lambda x: [(x, Estimate.exactly(1))], own_threshold=True)
+    verdict = claims.verdict(claim, Estimate.exactly(0.1), Estimate.exactly(value))
+    assert ("our threshold" in verdict) == narrow
 
 
 @pytest.mark.parametrize(

@@ -200,8 +200,8 @@ def test_new_settings_train_and_are_named_in_the_folder_and_the_caption(
     call, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    flags = ["--epochs", "2", "--optimizer", "sgd", "--schedule", "cosine", "--weight-decay", "0.01", "--augment"]
-    run = call(*COMMAND, "--methods", "nn-mixup", *flags)
+    flags = ["--optimizer", "sgd", "--schedule", "cosine", "--weight-decay", 0.01, "--augment"]
+    run = call(*COMMAND, "--epochs", 2, "--methods", "nn-mixup", *flags)
     (folder,) = tmp_path.glob("runs/*")
     assert folder.name.endswith("2epochs-learningrate0.1-sgd-cosine-weightdecay0.01-crop-flip")
     assert "augment crop and flip (paper: none)" in " ".join(run.stdout.split())
