@@ -44,7 +44,7 @@ class Plan:
 
     def save(self) -> None:
         content = {"epochs": self.epochs, "curve": self.curve, "code": self.code}
-        write_json(self.checkpoints / "plan.json", {"format": _FORMAT} | content)
+        write_json(self.checkpoints / "plan.json", {"format": _FORMAT} | content, indent=None)
 
     @property
     def best_epoch(self) -> int:

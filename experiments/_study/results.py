@@ -16,7 +16,9 @@ from tsmix._src.console.tables import print_report
 
 def collect(out: Path) -> None:
     with folder.writable(out, wait=True):
-        folder.update_results(out, **gathered(out))
+        found = gathered(out)
+        # The curves are most of the file, so they wait for the end.
+        folder.update_results(out, rows=found["rows"], environment=found["environment"])
 
 
 def publish(out: Path) -> None:
