@@ -1,4 +1,4 @@
-"""The findings of docs/reproduction.md follow from the rows. If one fails, rewrite it there."""
+"""The findings in the manual follow from the rows. If one fails, rewrite it there."""
 
 import functools
 import itertools
@@ -11,6 +11,7 @@ import pytest
 from docs._manual import claims
 from docs._manual.build import read_all_results
 from docs._manual.scores import Measured
+from experiments._study.protocols import calibrator_of
 
 DOCS = Path(__file__).parents[2] / "docs"
 MUS = 0.25, 0.05, 0.01
@@ -25,13 +26,15 @@ def rows_of(study):
 
 
 def mean(setting, model, key="nll", *, protocol="standard", labels=None, study="gaussian", **keys):
-    method, _, scaled = model.partition("+")
-    wanted = {"method": method, "scaled": bool(scaled), "protocol": protocol, **keys}
+    method, _, suffix = model.partition("+")
+    calibrator = {"": "none", "ts": "temperature"}.get(suffix, suffix)
+    wanted = {"method": method, "protocol": protocol, **keys}
     if isinstance(setting, tuple):
         study, wanted["noise"] = setting
     else:
-        wanted["mu"] = setting
+        wanted["k" if study.startswith("overlap") else "mu"] = setting
     rows = [row for row in rows_of(study) if wanted.items() <= row.items()]
+    rows = [row for row in rows if calibrator_of(row) == calibrator]
     assert rows
     return np.mean([(row["by_calibration_labels"][labels] if labels else row)[key] for row in rows])
 
@@ -115,7 +118,29 @@ def test_what_the_full_training_changes():
     assert long("4-mixup", "train_accuracy") > 0.8
 
 
-def test_each_tested_claim_holds_under_the_papers_protocol():
+def test_only_the_claim_about_accuracy_fails_under_the_papers_protocol():
     scores = Measured(read_all_results(DOCS.parent), "paper")
-    for claim in claims.GAUSSIAN_CLAIMS + claims.IMAGE_CLAIMS:
-        assert claims.holds(claim.pairs(scores)) or not claim.tested, claim.text
+    every = claims.GAUSSIAN_CLAIMS + claims.IMAGE_CLAIMS
+    failed = [claim.text for claim in every if not claims.holds(claim.pairs(scores))]
+    assert failed == ["On SVHN, Mixup's accuracy is below ERM's"]
+
+
+def test_mixup_does_not_win_with_an_mlp():
+    for mu in (0.25, 0.1):
+        erm, mixup = (mean(mu, x, study="gaussian-mlp") for x in ("erm+ts", "mixup+ts"))
+        assert erm < mixup
+    erm, mixup = (mean(("cifar10-mlp", 0.0), x) for x in ("erm+ts", "mixup+ts"))
+    assert erm < mixup + 0.01
+
+
+@pytest.mark.parametrize("k", [20, 100])
+def test_when_mixup_wins_on_overlapping_pairs(k):
+    apart = functools.partial(mean, k, study="overlap", overlap=0.62)
+    crowded = functools.partial(mean, k, study="overlap-crowded")
+    mixups = ["4-nn-mixup+ts", "nn-mixup+ts", "mixup+ts"]
+    order = ["erm+auto", *mixups, "erm+ts"]
+    assert sorted(order, key=apart) == order
+    assert apart("early-stopping+ts") < apart("nn-mixup+ts")
+    lead = apart(mixups[0]) - apart("early-stopping+ts")
+    assert lead > 0 if k == 20 else abs(lead) < 0.02
+    assert min(map(crowded, mixups)) > crowded("erm+ts")
