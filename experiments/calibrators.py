@@ -6,6 +6,7 @@ from pathlib import Path
 
 from experiments._study.process import tune_process
 from tsmix._src.console.command import Parser, integer, run_command
+from tsmix._src.console.process import start_devices
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Imported here, so that --help and a bad flag need not wait for JAX.
         from experiments._calibrators.study import run_comparison
 
+        start_devices()
         run_comparison(flags.out, flags.files, flags.fit_rows, flags.methods, flags.seed)
 
     return run_command(parser, compare)

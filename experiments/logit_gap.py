@@ -8,6 +8,7 @@ from experiments._study.methods import parse_method
 from experiments._study.options import add_data_dir_flag
 from experiments._study.process import tune_process
 from tsmix._src.console.command import Parser, integer, number, run_command
+from tsmix._src.console.process import start_devices
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Imported here, so that --help and a bad flag need not wait for JAX.
         from experiments._gap.study import GapSettings, run_gap_study
 
+        start_devices()
         radii = sorted({0.0, *flags.radii})
         settings = GapSettings(
             flags.method.name, flags.noise, flags.seed, flags.points, flags.samples, radii

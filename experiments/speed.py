@@ -1,5 +1,6 @@
 """Times tsmix beside its installed peers, in one run, and checks that their answers agree."""
 
+import os
 import sys
 from collections.abc import Sequence
 
@@ -7,7 +8,7 @@ from experiments._study.allocator import keep_freed_memory
 from tsmix._src.console.command import Parser, integer, run_command
 from tsmix._src.console.tables import Table, markdown, print_report
 
-_PARTS = ("library", "calibrators", "language", "commands", "step", "images", "run")
+_PARTS = ("library", "calibrators", "language", "start", "commands", "step", "images", "run")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,11 +19,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = parser.parse_args(argv)
 
     def benchmark() -> None:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU
         from experiments._speed.calibrators import time_calibrators
         from experiments._speed.commands import time_commands
+        from experiments._speed.first_calls import time_first_calls
         from experiments._speed.input_pipeline import time_input_pipeline
         from experiments._speed.language_model import time_language_model
-        from experiments._speed.library import time_library
+        from experiments._speed.library import count_compilations, time_library
         from experiments._speed.own_process import measure_own_processes
         from experiments._speed.timing import installed
         from experiments._speed.training_step import TORCH_LAYOUTS, time_training_step
@@ -33,10 +36,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         if "library" in flags.only:
             report += time_library(1_000_000, 10, flags.repeats)
             report += time_library(50_000, 1_000, flags.repeats)
+            report.append(count_compilations())
         if "calibrators" in flags.only:
             report += time_calibrators(flags.repeats)
         if "language" in flags.only:
             report += time_language_model(flags.repeats)
+        if "start" in flags.only:
+            report += time_first_calls(flags.repeats)
         if "commands" in flags.only:
             report.append(time_commands(flags.repeats))
         # From here on as in the commands that train, for every contender.

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from experiments._study.process import tune_process
 from tsmix._src.console.command import Parser, integer, number, run_command
+from tsmix._src.console.process import start_devices
 
 _TRAINED_K = (2, 8, 32)
 
@@ -54,6 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Imported here, so that --help and a bad flag need not wait for JAX.
         from experiments._theory.study import Grid, run_theory_study
 
+        start_devices()
         axes = map(sorted, (set(flags.dims), {*flags.k, *trained}, set(flags.alpha), trained))
         dims, ks, alphas, trained_ks = axes
         run_theory_study(

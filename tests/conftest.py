@@ -26,6 +26,10 @@ def pytest_configure(config):
     # xdist would leave the files with the fewest tests to the end, and those are the longest.
     # In their own order the doctests come last, which keeps every worker busy.
     config.option.loadscopereorder = False
+    if config.option.markexpr != "accelerator":  # the other tests count on eight CPU devices
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        jax.config.update("jax_platforms", "cpu")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # commands share the GPU
 
 
 @pytest.fixture(scope="session")

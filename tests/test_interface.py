@@ -10,8 +10,8 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 FACES = ["tsmix", *sorted(f"tsmix.{p.stem}" for p in (ROOT / "tsmix").glob("[a-z]*.py"))]
 LAYERS = [
-    {"atomic", "blocks", "checks", "console", "rowwise", "sharding", "status"},
-    {"losses", "simplex", "logits", "rows", "batches"},
+    {"atomic", "blocks", "checks", "console", "float64", "rowwise", "sharding", "status"},
+    {"losses", "simplex", "logits", "rows", "batches", "padding"},
     {"temperature", "temperature_solver", "mixing", "objective"},
     {"temperature_stream", "temperature_table", "neighbors"},
     {"calibrators", "metrics"},

@@ -21,9 +21,9 @@ Batches = Iterator[tuple[Any, Any]]
 
 
 def time_language_model(repeats: int) -> list[Table]:
-    from experiments._speed.timing import installed
+    from experiments._speed.timing import installed, torch_device
 
-    if not (installed("torch") and installed("transformers")):
+    if not (torch_device() and installed("transformers")):
         return []
     rows = []
     for task, contenders in _TASKS.items():
@@ -128,8 +128,11 @@ def _measure(task: str, name: str) -> dict[str, float]:
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    from experiments._speed.timing import torch_device
     from tsmix import fit_temperature  # noqa: F401  (it imports the library)
 
+    if (device := torch_device()) != "cpu":
+        torch.set_default_device(device)
     jax.config.update("jax_enable_compilation_cache", False)
     tokenizer = AutoTokenizer.from_pretrained(_MODEL)
     tokenizer.pad_token = tokenizer.eos_token

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 import tsmix
-from experiments._speed.timing import installed, race
+from experiments._speed.timing import installed, race, torch_device
 from tsmix._src.console.tables import Table
 
 Contenders = dict[str, Callable[[], Any]]
@@ -50,6 +50,27 @@ def time_library(num_rows: int, num_classes: int, repeats: int) -> list[Table]:
     return [Table(f"{size} logits", header, rows), _growth(size, *on_device, repeats)]
 
 
+def count_compilations() -> Table:
+    """In calls on 20 numbers of rows. A first call's own are counted too."""
+    logits, labels = overconfident_model(20_000, 10)
+    tasks = {name: _OURS[name] for name in ("fit_temperature", "ECE from logits")}
+    tasks |= {"evaluate": tsmix.evaluate}
+    tasks |= {"A curve": functools.partial(tsmix.fit_calibrator, method="curve")}
+    events: list[str] = []
+    jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
+    rows = []
+    for task, ours in tasks.items():
+        jax.clear_caches()
+        counts = []
+        for count in range(1000, 20_001, 1000):
+            events.clear()
+            ours(logits[:count], labels[:count])
+            counts.append(sum(name.endswith("backend_compile_duration") for name in events))
+        rows.append((task, str(np.count_nonzero(counts)), str(sum(counts))))
+    header = "Task", "Calls that compiled", "Programs"
+    return Table("20 calls, on 1,000 to 20,000 rows of 10 classes", header, rows)
+
+
 def _growth(size: str, logits: jax.Array, labels: jax.Array, repeats: int) -> Table:
     """Both sizes are too large for the cache, or the ratio would measure the cache."""
     larger = jnp.tile(logits, (10, 1)), jnp.tile(labels, 10)
@@ -83,12 +104,13 @@ def _temperature_peers(logits: np.ndarray, labels: np.ndarray) -> Contenders:
         from sklearn.calibration import _TemperatureScaling
 
         peers["scikit-learn"] = lambda: 1 / _TemperatureScaling().fit(logits, labels).beta_
-    if installed("probmetrics"):
+    if installed("probmetrics") and (device := torch_device()):
         import torch
         from probmetrics.calibrators import TemperatureScalingCalibrator
         from probmetrics.distributions import CategoricalLogits
 
-        predictions, targets = CategoricalLogits(torch.tensor(logits)), torch.tensor(labels).long()
+        predictions = CategoricalLogits(torch.tensor(logits, device=device))
+        targets = torch.tensor(labels, device=device).long()
 
         def probmetrics() -> float:
             calibrator = TemperatureScalingCalibrator()
@@ -100,12 +122,12 @@ def _temperature_peers(logits: np.ndarray, labels: np.ndarray) -> Contenders:
 
 
 def _ece_peers(logits: np.ndarray, labels: np.ndarray) -> Contenders:
-    if not installed("torchmetrics"):
+    if not (installed("torchmetrics") and (device := torch_device())):
         return {}
     import torch
     from torchmetrics.functional.classification import multiclass_calibration_error
 
-    tensors = torch.tensor(logits), torch.tensor(labels).long()
+    tensors = torch.tensor(logits, device=device), torch.tensor(labels, device=device).long()
     return {"torchmetrics": lambda: multiclass_calibration_error(*tensors, logits.shape[1]).item()}
 
 

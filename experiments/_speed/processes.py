@@ -1,8 +1,11 @@
 """Measures a Python process from outside."""
 
+import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 
 # A child starts with its parent's peak memory, so a small process stands in between.
 _MEASURE = """
@@ -14,6 +17,14 @@ print(time.perf_counter() - start, peak * (1 if sys.platform == "darwin" else 10
 """
 
 
-def seconds_and_gigabytes(arguments: Sequence[str]) -> tuple[float, float]:
-    seconds, peak = subprocess.check_output([sys.executable, "-c", _MEASURE, *arguments]).split()
+def seconds_and_gigabytes(
+    arguments: Sequence[str], cache: Path | None = None
+) -> tuple[float, float]:
+    """With the compiled programs in `cache`; by default it has none."""
+    with tempfile.TemporaryDirectory() as empty:
+        environment = os.environ | {"XDG_CACHE_HOME": str(cache or empty)}
+        for name in ("JAX_COMPILATION_CACHE_DIR", "PYTHONDONTWRITEBYTECODE"):
+            environment.pop(name, None)
+        command = [sys.executable, "-c", _MEASURE, *arguments]
+        seconds, peak = subprocess.check_output(command, env=environment).split()
     return float(seconds), float(peak)

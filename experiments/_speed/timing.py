@@ -46,6 +46,19 @@ def installed(package: str) -> bool:
     return found
 
 
+def torch_device() -> str | None:
+    """PyTorch's name for JAX's device; None if it is not installed or cannot use that."""
+    if not installed("torch"):
+        return None
+    import torch
+
+    backend = jax.default_backend()
+    if backend == "cpu" or (backend == "gpu" and torch.cuda.is_available()):
+        return "cpu" if backend == "cpu" else "cuda"
+    note(f"Skipping PyTorch, which cannot use this {backend.upper()}.")
+    return None
+
+
 def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
     start = time.perf_counter()
     answer = jax.block_until_ready(call())

@@ -41,12 +41,21 @@ def torch_resnext(params: Mapping[str, Any], depths: tuple[int, ...], groups: in
 
 
 def torch_step(
-    model: nn.Module, images: np.ndarray, labels: np.ndarray, *, channels_last: bool
+    model: nn.Module,
+    images: np.ndarray,
+    labels: np.ndarray,
+    *,
+    channels_last: bool,
+    device: str = "cpu",
 ) -> Callable[[], float]:
+    torch.set_float32_matmul_precision("highest" if device == "cpu" else "high")  # as JAX's
+    torch.backends.cudnn.benchmark = True  # XLA tunes its kernels too
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    model = model.to(memory_format=layout)
-    inputs = torch.tensor(images).permute(0, 3, 1, 2).contiguous(memory_format=layout)
-    targets = torch.tensor(labels, dtype=torch.int64)
+    model = model.to(device, memory_format=layout)
+    inputs = (
+        torch.tensor(images, device=device).permute(0, 3, 1, 2).contiguous(memory_format=layout)
+    )
+    targets = torch.tensor(labels, dtype=torch.int64, device=device)
     optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True)  # its fastest Adam
 
     def step() -> float:

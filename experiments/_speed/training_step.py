@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from experiments._speed import breakdown
-from experiments._speed.timing import installed, race
+from experiments._speed.timing import race, torch_device
 from tsmix import models, training
 from tsmix._src.console.tables import Table
 
@@ -24,7 +24,7 @@ class Stepper:
 
     step: Any
     state: training.TrainState
-    batch: tuple[np.ndarray, np.ndarray]
+    batch: tuple[jax.Array, jax.Array]
 
     @classmethod
     def start(
@@ -33,7 +33,7 @@ class Stepper:
         model = models.ResNeXt(classes, **options)
         step = training.make_train_step(model, _ADAM, num_classes=classes, d=0)
         state = training.init_state(jax.random.key(0), model, _ADAM, images)
-        return cls(step, state, (images, labels))
+        return cls(step, state, jax.device_put((images, labels)))  # as PyTorch's batch is
 
     def __call__(self) -> float:
         outcome = self.step(self.state, self.batch, jax.random.key(0))
@@ -50,17 +50,19 @@ def time_training_step(
     labels = random.integers(num_classes, size=500, dtype=np.int32)
     tuned = Stepper.start(images, labels, num_classes)
     contenders: dict[str, Any] = {"tsmix": tuned}
-    if installed("torch"):
+    if device := torch_device():
         from experiments._speed.torch_resnext import torch_resnext, torch_step
 
         model = models.ResNeXt(num_classes)
         params = jax.tree.map(np.array, tuned.state.variables["params"])
         build = functools.partial(torch_resnext, params, model.depths, model.groups)
         for name, channels_last in zip(TORCH_LAYOUTS, (False, True), strict=True):
-            contenders[name] = torch_step(build(), images, labels, channels_last=channels_last)
+            contenders[name] = torch_step(
+                build(), images, labels, channels_last=channels_last, device=device
+            )
     title = f"ResNeXt-50 step, {side}x{side} inputs, batch 500, float32"
     timings = race(title, contenders, repeats, warm=True)
-    if stock_flax:  # once is enough at its speed
+    if stock_flax and jax.default_backend() == "cpu":  # elsewhere it is ours
         stock = Stepper.start(images, labels, num_classes, convolutions="native")
         timings |= race(title, {"Stock Flax": stock}, 1)
 

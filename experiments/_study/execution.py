@@ -4,9 +4,12 @@ import argparse
 import dataclasses
 import os
 import re
-import signal
 
+from experiments._study.cluster import join
+from tsmix._src.console import process
 from tsmix._src.console.command import integer, number
+
+_DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,9 +41,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="the time between checkpoints (default: 120)",
     )
     add(
+        "--deterministic",
+        action="store_true",
+        help="on a GPU, use only kernels that give the same numbers every time; it is slower",
+    )
+    add(
         "--distributed",
         action="store_true",
-        help="share each run among several processes; under Slurm, the next three are found",
+        help="share each run among several processes; under Slurm or Open MPI, or on a TPU "
+        "pod, the next three are found",
     )
     add("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
     add("--num-processes", type=integer(1), metavar="N", help="how many take part")
@@ -50,39 +59,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def start(flags: argparse.Namespace) -> Execution:
     """Sets JAX up. Call it before anything is computed."""
     cluster = flags.coordinator, flags.num_processes, flags.process_id
+    if flags.deterministic:
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_DETERMINISTIC}".strip()
     if flags.distributed:
-        _join(*cluster)
+        join(*cluster)
     elif cluster != (None, None, None):
         raise ValueError("--coordinator, --num-processes and --process-id need --distributed")
+    process.start_devices()
     return Execution(flags.shard, flags.checkpoint_seconds, flags.tensorboard)
-
-
-def _join(coordinator: str | None, size: int | None, rank: int | None) -> None:
-    import jax
-
-    if size is not None and rank is not None and rank >= size:
-        raise ValueError(f"--process-id must be below --num-processes, {size}, not {rank}")
-    if coordinator is not None and not re.fullmatch(r".+:\d{1,5}", coordinator):
-        raise ValueError(f"--coordinator must be HOST:PORT, not {coordinator!r}")
-    on_terminate = signal.getsignal(signal.SIGTERM)
-    # JAX listens on every interface unless told; a run on one machine has no need to.
-    local = coordinator is not None and coordinator.startswith(("127.", "localhost:"))
-    try:
-        jax.distributed.initialize(
-            coordinator,
-            size,
-            rank,
-            cluster_detection_method="slurm"
-            if "SLURM_STEP_NODELIST" in os.environ
-            else "deactivate",
-            coordinator_bind_address=coordinator if local else None,
-        )
-    except (ValueError, RuntimeError) as error:
-        raise ValueError(
-            f"--distributed could not start ({error}); run it under srun, or give --coordinator, "
-            "--num-processes and --process-id"
-        ) from error
-    signal.signal(signal.SIGTERM, on_terminate)  # JAX takes it over, and would ignore it
 
 
 def _shard(text: str) -> tuple[int, int]:

@@ -18,6 +18,11 @@ from tsmix._src.data.catalogue import CATALOGUE, OfficialFile
 from tsmix.data import load_images
 
 
+@pytest.fixture(autouse=True)
+def no_waiting(monkeypatch):
+    monkeypatch.setattr(download, "_RETRIES", download._RETRIES.new(backoff_factor=0))
+
+
 @pytest.fixture
 def host(tmp_path, monkeypatch):
     served, asked = tmp_path / "served", []

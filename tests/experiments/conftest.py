@@ -1,5 +1,6 @@
 import contextlib
 import io
+import socket
 import subprocess
 
 import pytest
@@ -16,3 +17,9 @@ def call():
         return subprocess.CompletedProcess(flags, code, out.getvalue(), err.getvalue())
 
     return run
+
+
+@pytest.fixture
+def port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]

@@ -5,7 +5,6 @@ import json
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -154,12 +153,6 @@ def test_a_full_disk_and_then_a_damaged_checkpoint(start, stopped, undisturbed, 
         f"warning: .*{newest.name} cannot be read.*from {older.name}", finish(start(folder))
     )
     assert rows(folder) == rows(undisturbed)
-
-
-@pytest.fixture
-def port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 @pytest.mark.slow

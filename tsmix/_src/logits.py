@@ -1,5 +1,7 @@
 """Logits from the other forms that predictions come in."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,12 +33,20 @@ def logits_from_probs(probs: ArrayLike, *, mask: ArrayLike | None = None) -> jax
     """
     values = as_class_scores("probs", probs)
     examples = Examples(values, None, arguments.as_mask(mask, values.shape[:-1]), None, "probs")
-    host_logits = None
-    if isinstance(values, np.ndarray):
-        # XLA would read a probability below 1e-38 as zero.
-        with np.errstate(divide="ignore", invalid="ignore"):
-            host_logits = np.log(values, dtype=np.float64).astype(arguments.wide_dtype(values))
-    return checked(_logits_from_probs(examples, host_logits), examples)
+    return checked(_logits_from_probs(examples, _host_logits(values)), examples)
+
+
+def unchecked_logs(probs: Any, mask: Any) -> jax.Array:
+    """As `logits_from_probs`, with NaN for a bad row."""
+    return _logits_from_probs(Examples(probs, None, mask, None, "probs"), _host_logits(probs))[0]
+
+
+def _host_logits(probs: Any) -> np.ndarray | None:
+    """XLA would read a probability below 1e-38 as zero."""
+    if not isinstance(probs, np.ndarray):
+        return None
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.log(probs, dtype=np.float64).astype(arguments.wide_dtype(probs))
 
 
 def logits_from_binary(scores: ArrayLike) -> jax.Array:

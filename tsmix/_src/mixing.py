@@ -144,7 +144,8 @@ def mixup_loss(
       mask: As for `mixup`. A batch with every row masked has loss 0.
       label_smoothing: As for `softmax_cross_entropy`.
       regmixup: Give `apply_fn` the clean batch followed by the mixed one, and add the two mean
-        losses (Pinto et al., arXiv 2206.14502).
+        losses (Pinto et al., arXiv 2206.14502). Its authors use an `alpha` of 10 to 20, which
+        mixes near the middle; pass one, since the default is Mixup's.
       has_aux: Whether `apply_fn` returns `(logits, aux)`.
 
     Returns:

@@ -11,6 +11,7 @@ from tsmix._src.checks.arguments import ArrayLike
 from tsmix._src.checks.examples import Examples, as_scores, prepare
 from tsmix._src.checks.faults import checked
 from tsmix._src.losses import cross_entropy
+from tsmix._src.padding import padded
 from tsmix._src.rowwise import weighted_mean
 from tsmix._src.sharding import kernel
 from tsmix._src.status import FitStatus
@@ -73,7 +74,7 @@ def fit_temperature(
       (3.641, True)
     """
     examples = prepare(logits, labels, mask, weights)
-    return checked(_fit_temperature(examples), examples, needs_support=True)
+    return checked(_fit_temperature(padded(examples)), examples, needs_support=True)
 
 
 def apply_temperature(logits: ArrayLike, temperature: jax.typing.ArrayLike) -> jax.Array:

@@ -11,6 +11,7 @@ from tsmix._src.audit.figures import LEVEL, Figures
 from tsmix._src.audit.paired import mean_difference
 from tsmix._src.audit.rows import Rows
 from tsmix._src.audit.scoring import Forecast, score_blocks
+from tsmix._src.float64 import float64_on_cpu
 from tsmix._src.metrics import table
 from tsmix._src.metrics.bins import PARTITIONS, quantile_levels, tally
 from tsmix._src.metrics.error_bars import normal_quantile
@@ -92,7 +93,7 @@ def _shifts(forecast: Forecast, num_bins: int, seed: int) -> dict[str, np.ndarra
         for column in forecast.take(random.permutation(count))
     )
     repeats = random.multinomial(bundles, [1 / bundles] * bundles, _RESAMPLES)
-    with jax.enable_x64():
+    with float64_on_cpu():
         shifts = jax.device_get(_bundle_shifts(dealt, quantiles, repeats.astype(float)))
     return {key: np.where(np.isnan(x), np.nanmean(x), x) for key, x in shifts.items()}
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from tsmix._src.audit.scoring import Forecast, Scored
+from tsmix._src.float64 import float64_on_cpu
 from tsmix._src.metrics import table
 from tsmix._src.metrics.bins import Partition
 from tsmix._src.metrics.error_bars import normal_quantile, wilson
@@ -99,7 +99,7 @@ def over_labels(labels: Sequence[Figures]) -> Figures:
 
 
 def _binned(forecast: Forecast, num_bins: int) -> tuple[dict[Partition, GapMoments], Figures]:
-    with jax.enable_x64():
+    with float64_on_cpu():
         gaps = gap_moments(*forecast, num_bins)
         errors = table.calibration_errors({x: [m.weight, m.total] for x, m in gaps.items()})
     return gaps, {key: float(errors[key]) for key in table.ERRORS}
@@ -109,7 +109,7 @@ def _error_ends(errors: Figures, gaps: dict, keys: Any, level: float = LEVEL) ->
     ends = {}
     for key in keys:
         if (error := table.ERRORS[key]).interval:
-            with jax.enable_x64():
+            with float64_on_cpu():
                 low, high = error.interval(errors[key], gaps[error.partition], level)
             ends[key] = low, min(high, 1)
     return ends

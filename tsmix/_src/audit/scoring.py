@@ -9,9 +9,11 @@ import numpy as np
 
 from tsmix._src.audit.rows import Rows
 from tsmix._src.blocks import row_blocks
+from tsmix._src.float64 import float64_on_cpu
 from tsmix._src.metrics import table
 from tsmix._src.metrics.forecasts import top_label_forecasts
 from tsmix._src.metrics.moments import row_moments
+from tsmix._src.padding import map_blocks
 
 
 class Forecast(NamedTuple):
@@ -88,8 +90,10 @@ def score_blocks(rows: Rows, event: int | None) -> Iterator[tuple[slice, dict, l
         if rows.kind == "top_label":
             yield block, {"accuracy": labels}, [(typed[:, 1], labels)]
             continue
-        with jax.enable_x64():
-            scores, pairs = jax.device_get(_score_block(rows.logits(block), labels, event))
+        with float64_on_cpu():
+            scores, pairs = map_blocks(
+                lambda *rows: _score_block(*rows, event), rows.logits(block), labels
+            )
         if rows.kind == "probs":  # as typed, with no round trip through logits
             stated = typed.max(axis=1), typed[:, event or 0]
             pairs = [(np.minimum(x, 1), pair[1]) for x, pair in zip(stated, pairs, strict=False)]

@@ -17,6 +17,7 @@ from tsmix._src.checks import arguments
 from tsmix._src.checks.arguments import ArrayLike
 from tsmix._src.checks.examples import as_scores, prepare
 from tsmix._src.checks.faults import checked
+from tsmix._src.padding import CHEAP, COSTLY, padded
 from tsmix._src.status import FitStatus
 
 
@@ -121,7 +122,7 @@ def fit_calibrator(
         params = shared.params | jax.device_put(terms)
         return Calibrator(params, shared.status, method, len(terms[SLOPES]))
     examples = prepare(logits, labels, mask, weights)
-    rows = kernels.weighted_rows(examples)
+    rows = kernels.weighted_rows(padded(examples, CHEAP if method == "temperature" else COSTLY))
     concrete = all(map(arguments.is_concrete, jax.tree.leaves((rows, settings))))
     if record.from_folds is None:
         params, status = kernels.fit(record, rows, settings)

@@ -40,7 +40,8 @@ def are_valid(rows: Examples, settings: Settings) -> jax.Array:
 @kernel(static_argnums=0)
 def fit(method: Method, rows: Examples, settings: Settings) -> Fit:
     valid = are_valid(rows, settings)
-    params, status = method.fit(rows, settings)
+    with jax.default_matmul_precision("highest"):  # a GPU's default keeps 10 bits, a TPU's 7
+        params, status = method.fit(rows, settings)
     for value in params.values():
         valid &= ~jnp.isnan(value).any()
     status = first_status((~valid, FitStatus.INVALID), default=status)

@@ -1,14 +1,18 @@
 """A calibrator's effect on the predictions of a file."""
 
+import contextlib
 import dataclasses
+import functools
 
 import jax
 import numpy as np
 
 from tsmix._src.blocks import row_blocks
 from tsmix._src.calibrators.calibrator import Calibrator, apply_calibrator
+from tsmix._src.float64 import float64_on_cpu
 from tsmix._src.io.predictions.contents import PredictionFile
 from tsmix._src.io.predictions.labels import match
+from tsmix._src.padding import map_blocks
 
 
 def class_order(classes: list[str] | None, size: int | None, data: PredictionFile) -> np.ndarray:
@@ -50,8 +54,9 @@ def calibrated(calibrator: Calibrator, order: np.ndarray, data: PredictionFile) 
     logits = data.scores.astype(np.promote_types(data.scores.dtype, np.float32), copy=False)
     # Arrays were fitted in float32, and a tie at a knot or an edge must stay one.
     wide = not any(value.ndim for value in calibrator.params.values())
-    with jax.enable_x64(wide):
+    apply = functools.partial(apply_calibrator, jax.device_get(calibrator))
+    with float64_on_cpu() if wide else contextlib.nullcontext():
         for rows in row_blocks(logits):
             block = data.logits(rows) if wide else data.float32_logits(rows)
-            logits[rows, order] = apply_calibrator(calibrator, block[:, order])
+            logits[rows, order] = map_blocks(apply, block[:, order])
     return dataclasses.replace(data, kind="logits", scores=logits)

@@ -13,6 +13,8 @@ import warnings
 from collections.abc import Callable, Container, Iterator
 from typing import Any, NoReturn
 
+from tsmix._src.console import compilation_cache
+
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str | None = None, **options: Any) -> None:
@@ -79,9 +81,15 @@ def run_command(
 @contextlib.contextmanager
 def _plain_stops_and_warnings(parser: Parser) -> Iterator[None]:
     """SIGTERM unwinds as Ctrl-C does, and a warning is one line."""
+
+    def show(message: object, *_: Any, **__: Any) -> None:
+        if not compilation_cache.heals(str(message)):
+            note(f"warning: {_one_line(parser, message)}")
+
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
-        warnings.showwarning = lambda text, *_, **__: note(f"warning: {_one_line(parser, text)}")
+        warnings.showwarning = show
+        warnings.filterwarnings("always", compilation_cache.COMPLAINT)
         if threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, _terminate))
         yield

@@ -1,20 +1,34 @@
 """Fetches official files. TFDS's own downloader has no timeout, and retries for minutes offline."""
 
-import concurrent.futures
+import contextlib
+import gzip
 import hashlib
 import sys
-import threading
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
 import requests
 import rich.console
 import rich.progress
+import urllib3
 
 from tsmix._src.atomic import replacing
 from tsmix._src.data.catalogue import OfficialFile
 
-_ANSWER_SECONDS, _STALL_SECONDS = 7, 30
+_CONNECT_SECONDS, _ANSWER_SECONDS = 5, 60
+# A host that throttles gets two minutes, and one that cannot be reached a few seconds.
+_RETRIES = urllib3.Retry(
+    None,
+    connect=2,
+    read=2,
+    other=0,
+    status=7,
+    status_forcelist=(429, 500, 502, 503, 504),
+    backoff_factor=1,
+    raise_on_status=False,
+)
+_FRUITLESS_TRIES = 3
 
 
 def obtain(files: Sequence[OfficialFile], folder: Path) -> list[Path]:
@@ -23,17 +37,17 @@ def obtain(files: Sequence[OfficialFile], folder: Path) -> list[Path]:
     for file in files:
         path = folder / file.name
         if path.exists():
-            _verify(file, path.stat().st_size, sha256(path), str(path))
+            _verify(file, path, str(path))
             continue
         try:
             _download(file, path)
-        except (requests.RequestException, TimeoutError) as error:
+        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
             missing = ", ".join(other.url for other in files if not (folder / other.name).exists())
             answer = getattr(error, "response", None)
             cause = type(error).__name__ if answer is None else f"HTTP {answer.status_code}"
             raise ConnectionError(
-                f"could not download {file.name} ({cause}). Put these files in {folder}, "
-                f"or give their folder as `source`: {missing}"
+                f"could not download {file.name} ({cause}); another try goes on from what arrived. "
+                f"Or put these files in {folder}, or give their folder as `source`: {missing}"
             ) from error
     return [folder / file.name for file in files]
 
@@ -44,46 +58,74 @@ def sha256(path: Path) -> str:
 
 
 def _download(file: OfficialFile, path: Path) -> None:
-    digest, size = hashlib.sha256(), 0
+    """Into a `.part` file, which outlives a failed connection but not a wrong checksum."""
+    part = path.with_name(f"{path.name}.part")
+    resumed = part.exists()
+    print(f"Downloading {file.url} ({file.size / 1e6:.0f} MB)", file=sys.stderr)
+    # Some hosts compress whatever they send; others only call a .gz file "encoded".
+    if _fetch(file, part) == "gzip" and sha256(part) != file.sha256:
+        with contextlib.suppress(EOFError, gzip.BadGzipFile, zlib.error):
+            with gzip.open(part) as packed:
+                content = packed.read(file.size + 1)
+            with replacing(part) as output:
+                output.write(content)
+    try:
+        _verify(file, part, f"the download of {file.url}")
+    except ValueError:
+        part.unlink()
+        if not resumed:
+            raise
+        return _download(file, path)  # what an earlier try left may have been the fault
+    part.replace(path)
+
+
+def _fetch(file: OfficialFile, part: Path) -> str | None:
+    """Asks for the rest for as long as that brings more. The last reply's content encoding."""
+    most, fruitless = _size(part), 0
     with (
-        _request(file.url) as response,
-        replacing(path) as output,
+        requests.Session() as session,
         rich.progress.Progress(console=rich.console.Console(stderr=True), transient=True) as bar,
     ):
-        response.raise_for_status()
-        print(f"Downloading {file.url} ({file.size / 1e6:.0f} MB)", file=sys.stderr)
+        for scheme in ("http://", "https://"):
+            session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=_RETRIES))
         task = bar.add_task(file.name, total=file.size)
-        for chunk in response.iter_content(2**16):
-            output.write(chunk)
-            digest.update(chunk)
-            size += len(chunk)
-            bar.update(task, completed=size)
-            if size > file.size:
-                break
-        _verify(file, size, digest.hexdigest(), f"the download of {file.url}")
+        while True:
+            try:
+                with _request(session, file.url, _size(part)) as reply:
+                    if reply.status_code == 416:  # nothing is left
+                        return "gzip"
+                    with part.open("ab" if reply.status_code == 206 else "wb") as output:
+                        while output.tell() < 2 * file.size and (
+                            chunk := reply.raw.read1(2**16, decode_content=False)
+                        ):
+                            bar.update(task, completed=output.tell() + output.write(chunk))
+                # Where a reply states no length, a dropped connection looks like its end.
+                if not most < _size(part) < file.size or "Content-Encoding" in reply.headers:
+                    return reply.headers.get("Content-Encoding")
+            except urllib3.exceptions.HTTPError:  # within the body, which `Retry` does not cover
+                fruitless = 0 if _size(part) > most else fruitless + 1
+                if fruitless == _FRUITLESS_TRIES:
+                    raise
+            most = max(most, _size(part))
 
 
-def _request(url: str) -> requests.Response:
-    """In a thread of its own, because no timeout of `requests` covers the name look-up."""
-    answer: concurrent.futures.Future[requests.Response] = concurrent.futures.Future()
-
-    def ask() -> None:
-        try:
-            headers = {"Accept-Encoding": "identity"}
-            answer.set_result(
-                requests.get(url, stream=True, timeout=_STALL_SECONDS, headers=headers)
-            )
-        except Exception as error:
-            answer.set_exception(error)
-
-    threading.Thread(target=ask, daemon=True).start()
-    return answer.result(_ANSWER_SECONDS)
+def _request(session: requests.Session, url: str, start: int) -> requests.Response:
+    headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
+    timeout = _CONNECT_SECONDS, _ANSWER_SECONDS
+    reply = session.get(url, stream=True, timeout=timeout, headers=headers)
+    if not (start and reply.status_code == 416):
+        reply.raise_for_status()
+    return reply
 
 
-def _verify(file: OfficialFile, size: int, digest: str, what: str) -> None:
-    if size < file.size:
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _verify(file: OfficialFile, path: Path, what: str) -> None:
+    if (size := _size(path)) < file.size:
         raise ValueError(f"{what} is truncated, with {size} of {file.size} bytes; fetch it again")
-    if digest != file.sha256:
+    if (digest := sha256(path)) != file.sha256:
         raise ValueError(
             f"{what} has the wrong checksum (SHA-256 {digest[:12]}, not {file.sha256[:12]}); "
             "fetch it again, or use `source` for files that are not the official ones"

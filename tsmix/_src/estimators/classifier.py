@@ -20,10 +20,12 @@ from tsmix._src.calibrators.calibrator import Calibrator, apply_calibrator, fit_
 from tsmix._src.calibrators.methods import METHODS, find_method
 from tsmix._src.checks import arguments
 from tsmix._src.estimators.scores import held_out_logits, is_frozen, logits_of, response_of
+from tsmix._src.float64 import float64_on_cpu
+from tsmix._src.padding import Slack, filled_up, padded_length
 from tsmix._src.status import FitStatus
 
 _TINY_PROBABILITY = 1e-12  # as in scikit-learn's temperature scaling
-_FEWEST_ROWS, _FEWEST_VALUES = 512, 2**13  # padding stops at whichever comes first
+_SERVING = Slack(2**13, 2**16)  # a server seldom compiles again, and one row stays quick
 
 
 class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
@@ -101,8 +103,9 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         """The logarithms of `predict_proba`."""
         check_is_fitted(self)
         logits = logits_of(self.estimator_, X, self.classes_)
-        with jax.enable_x64():
-            calibrated = apply_calibrator(self.calibrator_, _filled_up(logits))
+        longer = filled_up(logits, padded_length(*logits.shape, _SERVING))
+        with float64_on_cpu():
+            calibrated = apply_calibrator(self.calibrator_, longer)
         return special.log_softmax(np.asarray(calibrated)[: len(logits)], 1)
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -187,14 +190,8 @@ def _calibrator(
     log_probs = special.log_softmax(logits, 1)
     if floor := _least_probability(log_probs, method, margins):
         logits, clip = np.maximum(log_probs, np.log(floor)), {"clip": np.float64(floor)}
-    padded = _filled_up(logits)
-    with jax.enable_x64():  # scikit-learn's precision
-        fit = fit_calibrator(
-            padded,
-            np.resize(labels, len(padded)),
-            weights=np.pad(weights, (0, len(padded) - len(weights))),
-            method=method,
-        )
+    with float64_on_cpu():  # scikit-learn's precision
+        fit = fit_calibrator(logits, labels, weights=weights, method=method)
     if fit.status == FitStatus.NOT_CONVERGED:
         warnings.warn(FitStatus.NOT_CONVERGED.message, ConvergenceWarning, stacklevel=3)
     return jax.tree.map(np.array, dataclasses.replace(fit, params=fit.params | clip))
@@ -211,10 +208,3 @@ def _least_probability(log_probs: np.ndarray, method: str, margins: bool) -> flo
     if zeros.any() and find_method(method).needs_support:
         return max(least / 2, float(np.finfo(np.float32).tiny))
     return 0
-
-
-def _filled_up(logits: np.ndarray) -> np.ndarray:
-    """Repeats rows up to a round number, so that a search or a server seldom compiles again."""
-    count, size = logits.shape
-    step = max(min(_FEWEST_ROWS, _FEWEST_VALUES // size), 2 ** count.bit_length() // 8, 1)
-    return np.resize(logits, (count + -count % step, size))

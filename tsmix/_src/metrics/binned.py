@@ -10,6 +10,7 @@ from tsmix._src.checks.faults import checked
 from tsmix._src.metrics.bins import Binning, bin_means, check_binning, tally
 from tsmix._src.metrics.forecasts import Forecasts, Mode, map_forecasts, prepare_forecasts
 from tsmix._src.metrics.table import ERRORS, CalibrationError
+from tsmix._src.padding import padded
 from tsmix._src.sharding import kernel
 
 
@@ -174,7 +175,7 @@ def debiased_squared_calibration_error(
     examples = prepare_forecasts(logits, labels, mask, weights, mode)
     check_binning(num_bins, binning)
     return checked(
-        _debiased_error(examples, num_bins, mode, binning),
+        _debiased_error(padded(examples), num_bins, mode, binning),
         examples,
         otherwise="no bin holds two rows (weights are counts here); use fewer bins or more rows",
     )
@@ -182,7 +183,7 @@ def debiased_squared_calibration_error(
 
 def _error(key: str, examples: Examples, num_bins: int, mode: Mode) -> jax.Array:
     arguments.require_int("num_bins", num_bins, 1)
-    return checked(_binned_error(ERRORS[key], examples, num_bins, mode), examples)
+    return checked(_binned_error(ERRORS[key], padded(examples), num_bins, mode), examples)
 
 
 @kernel(static_argnums=(0, 2, 3))

@@ -13,6 +13,7 @@ from tsmix._src.checks.examples import Examples, Predictions
 from tsmix._src.checks.faults import checked
 from tsmix._src.metrics.forecasts import Forecasts, Mode, map_forecasts, prepare_forecasts
 from tsmix._src.metrics.smooth import spread_on_grid
+from tsmix._src.padding import padded
 from tsmix._src.rowwise import bucket_sums
 from tsmix._src.sharding import kernel
 
@@ -70,7 +71,7 @@ def reliability_bins(
     """
     examples = prepare_forecasts(logits, labels, mask, weights, mode)
     check_binning(num_bins, binning)
-    return checked(_reliability_bins(examples, num_bins, mode, binning), examples)
+    return checked(_reliability_bins(padded(examples), num_bins, mode, binning), examples)
 
 
 def check_binning(num_bins: int, binning: Binning) -> None:

@@ -12,6 +12,7 @@ from tsmix._src.checks.examples import Examples, prepare
 from tsmix._src.checks.faults import checked
 from tsmix._src.losses import cross_entropy
 from tsmix._src.metrics.scores import row_brier
+from tsmix._src.padding import padded
 from tsmix._src.rowwise import map_rows, weighted_mean
 from tsmix._src.sharding import kernel
 from tsmix._src.status import FitStatus
@@ -69,7 +70,7 @@ def decompose_loss(
     """
     arguments.require_choice("loss", loss, _LOSSES)
     examples = prepare(logits, labels, mask, weights)
-    return checked(_decompose(examples, loss), examples, needs_support=True)
+    return checked(_decompose(padded(examples), loss), examples, needs_support=True)
 
 
 @kernel(static_argnums=1)

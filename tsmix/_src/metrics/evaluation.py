@@ -1,18 +1,19 @@
 """Every metric in one call."""
 
+import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from tsmix._src.checks import arguments
 from tsmix._src.checks.arguments import ArrayLike
 from tsmix._src.checks.examples import Examples, Predictions, blank_masked
 from tsmix._src.checks.faults import checked
-from tsmix._src.logits import logits_from_probs
+from tsmix._src.logits import unchecked_logs
 from tsmix._src.metrics import table
 from tsmix._src.metrics.bins import PARTITIONS, tally
 from tsmix._src.metrics.forecasts import Forecasts, Mode, map_forecasts, prepare_forecasts
+from tsmix._src.padding import padded
 from tsmix._src.rowwise import map_rows, weighted_mean
 from tsmix._src.sharding import kernel
 
@@ -50,11 +51,13 @@ def evaluate(
     """
     examples = prepare_forecasts(logits, labels, mask, weights, mode)
     arguments.require_int("num_bins", num_bins, 1)
-    logs = logits_from_probs(examples.scores, mask=mask) if examples.kind == "probs" else None
-    metrics = checked(_evaluate(examples, logs, num_bins, mode), examples)
+    rows = padded(examples)
+    logs = unchecked_logs(rows.scores, rows.mask) if rows.kind == "probs" else None
+    metrics = checked(_evaluate(rows, logs, num_bins, mode), examples)
     if not all(map(arguments.is_concrete, metrics.values())):
         raise TypeError("evaluate gives Python numbers, so it cannot be traced; use update_metrics")
-    return {key: metrics[key].item() if key in metrics else None for key in table.KEYS}
+    found = {key: metrics[key].item() if key in metrics else None for key in table.KEYS}
+    return found | ({"n": math.prod(examples.batch_shape)} if mask is None else {})
 
 
 @kernel(static_argnums=(2, 3))
@@ -75,5 +78,4 @@ def _evaluate(
             logs = blank_masked(logs, examples.mask).reshape(-1, rows.num_classes)
         scores = map_rows(table.row_scores, rows.scores if logs is None else logs, rows.labels)
     metrics |= {key: weighted_mean(values, rows.weights) for key, values in scores.items()}
-    count = jnp.asarray(len(rows.weights)) if examples.mask is None else examples.mask.sum()
-    return metrics | {"n": count}, valid
+    return metrics | ({} if examples.mask is None else {"n": examples.mask.sum()}), valid

@@ -11,6 +11,7 @@ from tsmix._src.checks.examples import Examples, prepare
 from tsmix._src.checks.faults import checked
 from tsmix._src.losses import cross_entropy, soft_labels
 from tsmix._src.metrics.forecasts import top_label_forecasts
+from tsmix._src.padding import padded
 from tsmix._src.rowwise import map_rows, row_sums, weighted_mean
 from tsmix._src.sharding import kernel
 
@@ -157,7 +158,7 @@ def score_rows(score: RowScore, rows: Examples) -> tuple[jax.Array, jax.Array]:
 
 
 def _score(score: RowScore, examples: Examples) -> jax.Array:
-    return checked(_mean_score(score, examples), examples)
+    return checked(_mean_score(score, padded(examples)), examples)
 
 
 @kernel(static_argnums=0)

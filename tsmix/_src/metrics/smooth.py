@@ -13,6 +13,7 @@ from tsmix._src.checks.arguments import ArrayLike
 from tsmix._src.checks.examples import Examples, Predictions
 from tsmix._src.checks.faults import checked
 from tsmix._src.metrics.forecasts import Forecasts, Mode, map_forecasts, prepare_forecasts
+from tsmix._src.padding import padded
 from tsmix._src.rowwise import bucket_sums
 from tsmix._src.sharding import kernel
 
@@ -51,7 +52,7 @@ def smooth_calibration_error(
     examples = prepare_forecasts(logits, labels, mask, weights, mode)
     if bandwidth is not None:
         bandwidth = arguments.positive_scalar("bandwidth", bandwidth)
-    return checked(_smooth_error(examples, bandwidth, mode), examples)
+    return checked(_smooth_error(padded(examples), bandwidth, mode), examples)
 
 
 @kernel(static_argnums=2)

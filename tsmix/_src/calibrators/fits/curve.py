@@ -68,10 +68,8 @@ def fit(rows: Examples, settings: Settings) -> Fit:
         flattening = jnp.diag(jnp.maximum(slopes * slope, 0))
         return gradient, information * jnp.outer(slopes, slopes) + flattening + prior
 
-    with jax.default_matmul_precision("highest"):
-        log_slopes, converged = minimise_dense(
-            objective, scoring_step, jnp.zeros(len(knots) + 1, unit.dtype)
-        )
+    start = jnp.zeros(len(knots) + 1, unit.dtype)
+    log_slopes, converged = minimise_dense(objective, scoring_step, start)
     slopes = jnp.where(status == FitStatus.CONVERGED, jnp.exp(log_slopes), 1)
     params = {"unit": unit, "knots": knots, "slopes": slopes, "smoothing": smoothing}
     return params, tempering.settled(status, converged)

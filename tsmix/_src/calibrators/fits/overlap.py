@@ -74,10 +74,7 @@ def fit(rows: Examples, settings: Settings) -> Fit:
         nll = -jnp.sum(evidence.weights * jnp.log(_count(evidence, _Knobs(*knobs))[0])) / total
         return nll + jnp.sum(prior * (knobs - start) ** 2) / 2
 
-    with jax.default_matmul_precision("highest"):
-        best, converged = minimise_bfgs(
-            objective, start, 1 / (jnp.asarray(_BEND, unit.dtype) + prior)
-        )
+    best, converged = minimise_bfgs(objective, start, 1 / (jnp.asarray(_BEND, unit.dtype) + prior))
     knobs = _Knobs(*best)
     _, leak, shares = _count(evidence, knobs)
     partners, shares = _largest(evidence.ends[0], evidence.ends[1], shares, rows.num_classes)
