@@ -102,3 +102,9 @@ def test_decomposition(loss, formula):
     left = formula(logits / reference.temperature(logits, labels), labels)
     found = parts.total, parts.calibration, parts.refinement
     assert_allclose(found, (total, total - left, left), atol=1e-6)
+
+
+def test_a_forecast_of_one_has_its_full_weight_in_the_smooth_error():
+    forecasts, outcomes = [1.0] * 500 + [0.5] * 500, [0] * 750 + [1] * 250
+    error = tsmix.smooth_calibration_error(tsmix.Confidences(forecasts), outcomes)
+    assert abs(float(error) - 0.5) < 1e-4

@@ -1,12 +1,12 @@
 """The flags of the `tsmix` command. Nothing slow is imported until they are known to be good."""
 
 import importlib
-import os
 import sys
 from collections.abc import Sequence
 
 from tsmix import __version__
 from tsmix._src.calibrators.methods import METHODS
+from tsmix._src.cli import startup
 from tsmix._src.cli.input_flags import add_groups, add_input, add_min_gain, add_threshold, limit
 from tsmix._src.console import process
 from tsmix._src.console.command import Parser, run_command
@@ -16,12 +16,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = _parser().parse_args(argv)
 
     def run() -> int | None:
-        if "jax" not in sys.modules:
-            # JAX would take three quarters of a GPU, and start one for work that is in float64.
-            os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-            if flags.command in ("evaluate", "export"):
-                os.environ.setdefault("JAX_PLATFORMS", "cpu")
-        process.tune()
+        if "jax" not in sys.modules:  # or the process is somebody else's
+            startup.prepare(flags.command)
         command = importlib.import_module(f"tsmix._src.cli.{flags.command}")
         process.start_devices(also_on_cpu=True)
         return command.run(flags)

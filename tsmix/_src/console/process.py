@@ -1,5 +1,6 @@
 """Settings for the whole process, which a command may make and a library must not."""
 
+import atexit
 import gc
 import os
 import sys
@@ -18,6 +19,7 @@ def tune() -> None:
     compilation_cache.turn_on()
     # Importing and tracing make millions of objects, and a traceback for each operation.
     gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 
 
@@ -28,8 +30,12 @@ def start_devices(*, also_on_cpu: bool = False) -> None:
     """
     if not _may_hush:
         return
+    import logging
+
     import jax
 
     if jax.default_backend() == "cpu" or also_on_cpu:
         jax.config.update("jax_logging_level", "CRITICAL")
-        jax.config.update("jax_logging_level", None)  # which restores Python's loggers, not XLA's
+        jax.config.update("jax_logging_level", None)  # which leaves XLA's level as it is
+        for name in ("jax", "jaxlib"):
+            logging.getLogger(name).setLevel(logging.NOTSET)
