@@ -28,7 +28,9 @@ def draw_curves(curves: Sequence[Row], title: str, caption: str) -> Figure:
             ax.plot(curve["epoch"], curve[key], style, color=colours[curve["method"]], lw=1.1)
         ax.set_title(name, size="medium")
         ax.set_xlabel("Epoch")
-        ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+        ax.xaxis.set_major_locator(
+            MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
+        )
     handles, labels = (
         [Line2D([], [], color=x) for x in colours.values()],
         map(method_label, colours),

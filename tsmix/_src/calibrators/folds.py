@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -20,7 +21,7 @@ Made = TypeVar("Made")
 
 
 class CrossValidation:
-    """Valid rows, dealt into folds. Each fit is made once.
+    """Valid rows, dealt into folds. Each fit is made once, whichever thread asks for it.
 
     A fold is left out by its weights, so that all fits of a method share one compiled program.
     """
@@ -29,6 +30,7 @@ class CrossValidation:
         """`held` is `[folds, N]`: the weight that each fold takes of each row."""
         self.rows, self.settings, self.held = rows, settings, held
         self._made: dict[tuple, Any] = {}
+        self._locks: dict[tuple, threading.Lock] = {}
 
     def weights(self, without: int | None) -> np.ndarray:
         weights = np.asarray(self.rows.weights)
@@ -59,8 +61,9 @@ class CrossValidation:
         return logits
 
     def once(self, key: tuple, make: Callable[[], Made]) -> Made:
-        if key not in self._made:
-            self._made[key] = make()
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self._made:
+                self._made[key] = make()
         return self._made[key]
 
     def _fit_last(self, chain: Chain, without: int | None) -> Fit:

@@ -1,6 +1,7 @@
 """Scores each candidate's held-out predictions."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -19,6 +20,10 @@ from tsmix._src.losses import softmax_cross_entropy
 from tsmix._src.metrics.binned import expected_calibration_error
 from tsmix._src.metrics.bins import ReliabilityBins, reliability_bins
 from tsmix._src.metrics.scores import accuracy, brier_score
+from tsmix._src.padding import padded
+from tsmix._src.threads import map_in_threads
+
+_MAX_SIDE_BY_SIDE = 5_000_000  # logits; with more, two fits at once take too much memory
 
 
 def try_candidates(
@@ -30,22 +35,21 @@ def try_candidates(
     losses = {}
     scores: dict[str, dict[str, Any]] = {}
     left_wrong: dict[str, Any] = {"confusions": (), "overlaps": ()}
-    for index, name in enumerate(names):
-        logits, converged = trial.predict(
-            name,
-            lambda share, done=index: on_progress((done + share) / len(names)),  # type: ignore[misc]
-        )
+    for done, (name, (logits, converged)) in enumerate(
+        zip(names, _predictions(trial, names, on_progress), strict=True), 1
+    ):
         if rows.multilabel:
             pairs = two_classes(logits.T), two_class_labels(rows.labels.T)
             row_losses, means, bins = _score_labels(*pairs, weights, scope.num_bins)
         else:
-            row_losses, means, bins = _score(logits, rows.labels, weights, event, scope.num_bins)
-        losses[name] = np.asarray(row_losses, np.float64)
+            x = padded(Examples(logits, rows.labels, None, weights, "logits"))
+            row_losses, means, bins = _score(x.scores, x.labels, x.weights, event, scope.num_bins)
+        losses[name] = np.asarray(row_losses, np.float64)[: len(weights)]
         scores[name] = {key: float(value) for key, value in means.items()}
         scores[name] |= {"bins": bins, "converged": converged}
         if name == BASELINE and not rows.multilabel:
             left_wrong = _left_wrong(rows, logits)
-        on_progress((index + 1) / len(names))
+        on_progress(done / len(names))
     candidates = {
         name: Candidate(
             nll=float(np.average(losses[name], weights=weights)),
@@ -55,6 +59,19 @@ def try_candidates(
         for name in names
     }
     return losses, candidates, left_wrong
+
+
+def _predictions(
+    trial: Trial, names: list[str], on_progress: Callable[[float], None]
+) -> Iterator[tuple[np.ndarray, bool]]:
+    if math.prod(trial.shape) <= _MAX_SIDE_BY_SIDE:
+        yield from map_in_threads(trial.predict, names)
+        return
+    for index, name in enumerate(names):
+        yield trial.predict(
+            name,
+            lambda share, done=index: on_progress((done + share) / len(names)),  # type: ignore[misc]
+        )
 
 
 def _left_wrong(rows: Rows, tempered: np.ndarray) -> dict[str, Any]:

@@ -9,9 +9,7 @@ from tsmix._src.audit.audit import EventMode, Scope, measure
 from tsmix._src.audit.differences import differences
 from tsmix._src.audit.figures import Figures
 from tsmix._src.audit.rows import Rows, host_rows
-from tsmix._src.calibrators.folds import CrossValidation
 from tsmix._src.calibrators.methods import METHODS
-from tsmix._src.calibrators.record import Settings
 from tsmix._src.checks import arguments
 from tsmix._src.checks.arguments import ArrayLike
 from tsmix._src.checks.examples import Examples, Predictions
@@ -124,7 +122,7 @@ def _calibrated(
         rows = Examples(
             model.take(kept).for_fitting()[0], shared.labels, None, shared.weights, "logits"
         )
-        logits, _ = held_out.Trial(CrossValidation(rows, Settings(), held), None).predict(
+        logits, _ = held_out.Trial(rows, held, None).predict(
             method,
             lambda share, done=done: on_progress((done + share) / 2),  # type: ignore[misc]
         )

@@ -10,7 +10,7 @@ from tsmix._src.audit.audit import EventMode, Scope, kept_groups
 from tsmix._src.audit.rows import Rows, host_rows
 from tsmix._src.calibrators import kernels, tempering
 from tsmix._src.calibrators.fits.multilabel import pooled_cells
-from tsmix._src.calibrators.folds import CrossValidation, deal
+from tsmix._src.calibrators.folds import FOLDS, deal
 from tsmix._src.calibrators.record import Settings
 from tsmix._src.checks import arguments
 from tsmix._src.checks.arguments import ArrayLike
@@ -24,7 +24,11 @@ from tsmix._src.diagnosis.result import Diagnosis
 from tsmix._src.diagnosis.sample import random_folds, sample, sample_labels
 from tsmix._src.diagnosis.verdict import decide, too_few
 from tsmix._src.metrics.scores import accuracy
+from tsmix._src.padding import padded
 from tsmix._src.temperature import TemperatureFit, fit_temperature
+
+# Past so many logits, a fold of so many rows is scored alone, in a third of the time.
+_COSTLY, _AMPLE_FOLD = 10**7, 5000
 
 
 def diagnose(
@@ -60,7 +64,8 @@ def diagnose(
       mask: Booleans `[...]`; false leaves a row out.
       weights: Non-negative `[...]`, in any unit. A row is one observation whatever its weight,
         unless the rows are a table of counts: each prediction once with each of its labels.
-      test_logits: Rows to score on. Without them, five-fold cross-validation is used.
+      test_logits: Rows to score on. Without them, five-fold cross-validation is used; with
+        over ten million logits in 25,000 rows or more, only its first fold.
       test_labels: Their labels.
       test_mask: Their mask.
       test_weights: Their weights.
@@ -89,7 +94,7 @@ def diagnose(
     random = np.random.default_rng(arguments.require_int("seed", seed, 0))
     if threshold is not None:
         arguments.bounded_scalar("threshold", threshold, 0, 1)
-    scored = data = _sample((logits, labels, mask, weights), multilabel, random, fit=True)
+    data = _sample((logits, labels, mask, weights), multilabel, random, fit=True)
     if any(x is not None for x in (test_logits, test_labels, test_mask, test_weights)):
         if test_logits is None or test_labels is None:
             raise ValueError("test_logits and test_labels must be given together")
@@ -99,10 +104,12 @@ def diagnose(
             )
         except ValueError as error:
             raise ValueError(f"in the test rows, {error}") from None
+    else:
+        data, scored = _split_if_large(data, seed)
     rows, (count, size) = scored.rows, scored.rows.scores.shape
     if size != data.rows.scores.shape[1]:
         raise ValueError(f"test_logits has {size} classes, not {data.rows.scores.shape[1]}")
-    groups = kept_groups(groups, labels if scored is data else test_labels, rows, scored.kept)
+    groups = kept_groups(groups, labels if test_labels is None else test_labels, rows, scored.kept)
     scope = Scope.of(rows, classes, mode, positive_class, num_bins, groups)
 
     for part in (data.rows, rows):
@@ -138,7 +145,7 @@ def _sample(
         some, kept = sample_labels(columns, random)
         return _Sample(some, valid[kept], _temperature_of_labels(columns) if fit else None)
     examples = prepare(*arrays)
-    rows = kernels.weighted_rows(examples)
+    rows = kernels.weighted_rows(padded(examples))
     rows = checked((rows, kernels.are_valid(rows, Settings())), examples)
     temperature = _temperature(rows) if fit else None
     rows, kept = sample(rows, random)
@@ -162,9 +169,23 @@ def _mistakes(rows: Rows) -> float:
     return len(rows.labels) * (1 - float(accuracy(rows.scores, rows.labels)))
 
 
+def _examples(rows: Rows) -> Examples:
+    return Examples(rows.scores, rows.labels, None, rows.weights, "logits")
+
+
+def _split_if_large(data: _Sample, seed: int) -> tuple[_Sample, _Sample]:
+    """The rows to fit to and those to score on, which are the same for cross-validation."""
+    rows = data.rows
+    if rows.multilabel or rows.scores.size <= _COSTLY or len(rows.labels) < FOLDS * _AMPLE_FOLD:
+        return data, data
+    held = deal(_examples(rows), seed)[0] > 0
+    rest, fold = (_Sample(rows.take(x), data.kept[x], data.fit) for x in (~held, held))
+    return rest, fold
+
+
 def _trial(rows: Rows, test: np.ndarray | None, seed: int) -> held_out.Trial:
-    examples = Examples(rows.scores, rows.labels, None, rows.weights, "logits")
+    examples = _examples(rows)
     if rows.multilabel:
         held = random_folds(examples.weights, np.random.default_rng(seed))
-        return held_out.LabelTrial(CrossValidation(examples, Settings(), held), test)
-    return held_out.Trial(CrossValidation(examples, Settings(), deal(examples, seed)), test)
+        return held_out.LabelTrial(examples, held, test)
+    return held_out.Trial(examples, deal(examples, seed), test)

@@ -7,6 +7,9 @@ import numpy as np
 from tsmix._src.calibrators.calibrator import Calibrator, apply_calibrator, fit_calibrator
 from tsmix._src.calibrators.folds import FOLDS, CrossValidation
 from tsmix._src.calibrators.methods import METHODS, find_method
+from tsmix._src.calibrators.record import Settings
+from tsmix._src.checks.examples import Examples
+from tsmix._src.padding import COSTLY, filled_up, padded, padded_length
 from tsmix._src.status import FitStatus
 
 RAW, FREQUENCIES = "raw", "class_frequencies"
@@ -22,21 +25,31 @@ def label(name: str) -> str:
 class Trial:
     """Fits to the folds' rows and predicts `test`; or without a test, cross-validates."""
 
-    def __init__(self, folds: CrossValidation, test: np.ndarray | None) -> None:
-        self._folds, self._logits, self._test = folds, np.asarray(folds.rows.scores), test
+    def __init__(self, rows: Examples, held: np.ndarray, test: np.ndarray | None) -> None:
+        """`held` is as for `CrossValidation`."""
+        self.shape, self._test = rows.scores.shape, test
+        rows = self._filled(rows)
+        held = np.pad(held, ((0, 0), (0, len(rows.scores) - held.shape[1])))
+        self._folds, self._logits = CrossValidation(rows, Settings(), held), np.asarray(rows.scores)
+
+    @staticmethod
+    def _filled(rows: Examples) -> Examples:
+        return padded(rows, COSTLY)
 
     @property
     def methods(self) -> list[str]:
-        return [x for x in METHODS if find_method(x).serves(*self._logits.shape)]
+        return [x for x in METHODS if find_method(x).serves(*self.shape)]
 
     def predict(
         self, name: str, on_progress: Callable[[float], None] = lambda _: None
     ) -> tuple[np.ndarray, bool]:
         """The held-out logits, and whether every fit converged."""
         if name == RAW:
-            return self._logits if self._test is None else self._test, True
-        if self._test is not None:
-            return self._predict(name, None, self._test)
+            return self._logits[: self.shape[0]] if self._test is None else self._test, True
+        if (test := self._test) is not None:
+            longer = filled_up(test, padded_length(*test.shape, COSTLY))
+            predictions, converged = self._predict(name, None, longer)
+            return predictions[: len(test)], converged
         predictions, converged = np.empty_like(self._logits), True
         for fold in range(FOLDS):
             rows = self._folds.held_rows(fold)
@@ -45,7 +58,7 @@ class Trial:
             predictions[rows[own]] = calibrated[own]
             converged &= ok
             on_progress((fold + 1) / FOLDS)
-        return predictions, converged
+        return predictions[: self.shape[0]], converged
 
     def _predict(
         self, name: str, without: int | None, logits: np.ndarray
@@ -64,6 +77,10 @@ class Trial:
 
 class LabelTrial(Trial):
     """For several labels, whose logits are log-odds."""
+
+    @staticmethod
+    def _filled(rows: Examples) -> Examples:
+        return rows  # their fits pad the pooled cells
 
     @property
     def methods(self) -> list[str]:
