@@ -11,7 +11,7 @@ from tsmix._src.sharding import may_be_sharded
 
 _BLOCK_ELEMENTS = 2**18
 # Up to this many columns XLA's scalar loop, which stores nothing, beats its vector kernels.
-_FEW_COLUMNS = 32
+FEW_COLUMNS = 32
 _SUM_CHUNK = 2**12
 
 
@@ -84,7 +84,7 @@ def row_maxima(*matrices: jax.Array) -> tuple[jax.Array, ...]:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _reduce_rows(operation: Any, identity: float, *matrices: jax.Array) -> tuple[jax.Array, ...]:
-    if matrices[0].shape[-1] > _FEW_COLUMNS:
+    if matrices[0].shape[-1] > FEW_COLUMNS:
         return _reduce_each(operation, *matrices)
     start = (jnp.full((), identity, matrices[0].dtype),) * len(matrices)
     axis = matrices[0].ndim - 1

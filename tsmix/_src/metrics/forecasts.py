@@ -11,7 +11,7 @@ from tsmix._src.checks import arguments, validity
 from tsmix._src.checks.arguments import ArrayLike
 from tsmix._src.checks.examples import Examples, Kind, Predictions, prepare
 from tsmix._src.losses import pick
-from tsmix._src.rowwise import map_rows, row_maxima, row_sums, sum_rows
+from tsmix._src.rowwise import FEW_COLUMNS, map_rows, row_maxima, row_sums, sum_rows
 
 Mode: TypeAlias = Literal["top_label", "positive_class", "classwise"]
 
@@ -101,16 +101,23 @@ def top_label_forecasts(
         _, norm = _normaliser(wide)
         correct = pick(labels, wide.argmax(-1))
     else:
-        # Counting the classes that beat the label shares the softmax's passes; an argmax cannot.
-        classes = jax.lax.broadcasted_iota(jnp.int32, wide.shape, 1)
-        label = labels[:, None].astype(jnp.int32)
-        maxima = row_maxima(wide, jnp.where(classes == label, wide, -jnp.inf))
-        top, own = (column[:, None] for column in maxima)
-        beats = jnp.where(classes < label, wide >= own, wide > own)
-        norm, rivals = row_sums(jnp.exp(wide - top), beats.astype(wide.dtype))
-        correct = rivals == 0
+        norm, correct = _normaliser_and_hit(wide, labels.astype(jnp.int32))
     confidence = jnp.minimum(scores.max(-1), 1) if kind == "probs" else 1 / norm
     return confidence, correct.astype(wide.dtype)
+
+
+def _normaliser_and_hit(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Whether the label is the first largest class, without an argmax, which XLA does slowly."""
+    classes, label = jax.lax.broadcasted_iota(jnp.int32, logits.shape, 1), labels[:, None]
+    if logits.shape[1] > FEW_COLUMNS:  # each reduction is then a pass of its own
+        top, earlier = row_maxima(logits, jnp.where(classes < label, logits, -jnp.inf))
+        (norm,) = row_sums(jnp.exp(logits - top[:, None]))
+        return norm, (pick(logits, labels) == top) & (earlier < top)
+    maxima = row_maxima(logits, jnp.where(classes == label, logits, -jnp.inf))
+    top, own = (column[:, None] for column in maxima)
+    beats = jnp.where(classes < label, logits >= own, logits > own)
+    norm, rivals = row_sums(jnp.exp(logits - top), beats.astype(logits.dtype))
+    return norm, rivals == 0
 
 
 def class_probabilities(logits: jax.Array) -> jax.Array:
