@@ -16,11 +16,10 @@ from tsmix._src.console.command import note
 from tsmix._src.console.tables import Table
 
 _CASES = (
-    ("evaluate", 10_000, 10, "npz"),
-    ("evaluate", 10_000, 10, "csv"),
-    ("evaluate", 10_000_000, 10, "npz"),
-    ("evaluate", 10_000_000, 10, "csv"),  # its target is set by the row above
-    ("diagnose", 10_000, 100, "npz"),
+    (10_000, "npz"),
+    (10_000, "csv"),
+    (10_000_000, "npz"),
+    (10_000_000, "csv"),  # its target is set by the row above
 )
 
 # The reading alone is timed, with no interpreter to start.
@@ -34,17 +33,41 @@ print(time.perf_counter() - start)
 
 def time_commands(repeats: int) -> Table:
     rows = [("--help", *_time(["--help"], repeats))]
-    for command, num_rows, num_classes, suffix in _CASES:
+    for num_rows, suffix in _CASES:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, f"predictions.{suffix}")
-            _write(path, *overconfident_model(num_rows, num_classes))
-            turns = repeats if num_rows * num_classes < 10**6 else 1
-            title = f"{command}, {num_rows:,} x {num_classes}, .{suffix}"
-            rows.append((title, *_time([command, str(path)], turns)))
+            _write(path, *overconfident_model(num_rows, 10))
+            turns = repeats if num_rows < 10**5 else 1
+            title = f"evaluate, {num_rows:,} x 10, .{suffix}"
+            rows.append((title, *_time(["evaluate", str(path)], turns)))
             if suffix == "csv" and num_rows >= 10**6:
                 rows += _csv_target(path, npz_seconds=float(rows[-2][1]))
     rows += _time_groups(repeats)
-    return Table("The command line", ("tsmix", "Time, s", "Peak memory, GB"), rows)
+    return Table(
+        "The command line, from an empty cache", ("tsmix", "Time, s", "Peak memory, GB"), rows
+    )
+
+
+def time_diagnosis() -> Table:
+    """The second file has other rows than the first, and finds what the first compiled."""
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "predictions.npz")
+        for size, cache in (
+            ((10_000, 100), "empty"),
+            ((10_111, 100), "after another file"),
+            ((50_000, 1000), "empty"),
+        ):
+            note(f"Timing tsmix diagnose on {size[0]:,} rows")
+            _write(path, *overconfident_model(*size))
+            (evaluate, _), (diagnose, peak) = (
+                seconds_and_gigabytes(["-m", "tsmix", x, str(path)], Path(folder, f"{x}{size[1]}"))
+                for x in ("evaluate", "diagnose")
+            )
+            cells = (f"{x:.2f}" for x in (evaluate, diagnose, diagnose / evaluate, peak))
+            rows.append(("{:,} x {:,}".format(*size), cache, *cells))
+    header = "Logits", "Cache", "evaluate, s", "diagnose, s", "Ratio", "Its peak memory, GB"
+    return Table("A diagnosis", header, rows)
 
 
 def _time_groups(repeats: int) -> list[tuple[str, str, str]]:

@@ -34,8 +34,21 @@ def convolve(maps: jax.Array, kernel: jax.Array, *, stride: int, groups: int) ->
 def max_pool(maps: jax.Array) -> jax.Array:
     """The 3x3 maximum at stride 2, padded by 1."""
     for axis in (1, 2):
-        maps = functools.reduce(jnp.maximum, _windows(maps, axis, 3, 2, -jnp.inf))
+        even, odd = (jax.lax.slice_in_dim(maps, start, None, 2, axis) for start in (0, 1))
+        spare = even.shape[axis] - odd.shape[axis]
+        before, after = _shifted(odd, axis, 1, spare - 1), _shifted(odd, axis, 0, spare)
+        maps = _larger(_larger(before, even), after)
     return maps
+
+
+def _shifted(maps: jax.Array, axis: int, low: int, high: int) -> jax.Array:
+    padding = [(low, high, 0) if i == axis else (0, 0, 0) for i in range(maps.ndim)]
+    return jax.lax.pad(maps, jnp.array(-jnp.inf, maps.dtype), padding)
+
+
+def _larger(first: jax.Array, second: jax.Array) -> jax.Array:
+    """The derivative of `jnp.maximum` keeps a float for each side, to share out ties."""
+    return jnp.where((first >= second) | jnp.isnan(first), first, second)
 
 
 def _pointwise(maps: jax.Array, matrix: jax.Array, groups: int) -> jax.Array:

@@ -59,11 +59,12 @@ class ResNeXt(nn.Module):
         maps = images.astype(self.dtype or jnp.promote_types(images.dtype, jnp.float32))
         if matmul:
             maps = maps.transpose(3, 1, 2, 0)
-        maps = nn.relu(unit(self.stem_width, size=7, stride=2, name="stem")(maps))
+        maps = unit(self.stem_width, size=7, stride=2, name="stem")(maps)
         if matmul:
             maps = convolution.max_pool(maps)
         else:
             maps = nn.max_pool(maps, (3, 3), (2, 2), ((1, 1), (1, 1)))
+        maps = nn.relu(maps)  # the same as before the pooling, on a quarter of the values
 
         for stage, depth in enumerate(self.depths):
             for block in range(depth):
