@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     def benchmark() -> None:
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU
         from experiments._speed.calibrators import time_calibrators
-        from experiments._speed.commands import time_commands
+        from experiments._speed.commands import time_commands, time_diagnosis
         from experiments._speed.first_calls import time_first_calls
         from experiments._speed.input_pipeline import time_input_pipeline
         from experiments._speed.language_model import time_language_model
@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if "start" in flags.only:
             report += time_first_calls(flags.repeats)
         if "commands" in flags.only:
-            report.append(time_commands(flags.repeats))
+            report += [time_commands(flags.repeats), time_diagnosis()]
         # From here on as in the commands that train, for every contender.
         keep_freed_memory()
         if "step" in flags.only:

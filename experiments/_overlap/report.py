@@ -18,7 +18,7 @@ from experiments._study.protocols import INTERPOLATES, Row
 from experiments._study.summary import REFERENCES, lines, method_label
 from tsmix._src.console.tables import Part, Table
 
-_DASHES = ("-", "--", ":", "-.")
+_DASHES: tuple[Any, ...] = ("-", "--", ":", "-.")
 
 
 def caption(config: Mapping[str, Any]) -> str:

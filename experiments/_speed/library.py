@@ -57,7 +57,9 @@ def count_compilations() -> Table:
     tasks |= {"evaluate": tsmix.evaluate}
     tasks |= {"A curve": functools.partial(tsmix.fit_calibrator, method="curve")}
     events: list[str] = []
-    jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, duration_secs, **_: events.append(event)
+    )
     rows = []
     for task, ours in tasks.items():
         jax.clear_caches()

@@ -7,6 +7,8 @@ from tests.diagnosis import simulation
 from tests.support import reference
 from tests.support.calibrators import intervals
 from tests.support.models import ROWS, simulate
+from tsmix._src.calibrators.folds import deal
+from tsmix._src.checks.examples import Examples
 
 
 @pytest.mark.parametrize(
@@ -138,3 +140,17 @@ def test_real_models(name, verdict, shared_data):
     some = np.random.default_rng(0).permutation(len(arrays["label"]))[:ROWS]  # a shared shape
     logits, labels = np.float32(arrays["logits"][some]), np.int32(arrays["label"][some])
     assert tsmix.diagnose(logits, labels).verdict == verdict
+
+
+def test_a_large_input_is_scored_on_one_fold_that_it_is_not_fitted_to(monkeypatch):
+    monkeypatch.setattr("tsmix._src.diagnosis.diagnose._COSTLY", 0)
+    monkeypatch.setattr("tsmix._src.diagnosis.diagnose._AMPLE_FOLD", 100)
+    logits, labels = simulate(0, temperature=2, bias=1)
+    first = np.arange(ROWS) < 500
+    result = tsmix.diagnose(logits, labels, groups=first)
+    held = deal(Examples(logits, labels, None, np.ones(ROWS), "logits"))[0] > 0
+    assert result.n == held.sum() == pytest.approx(ROWS / 5, rel=0.15)
+    fit = tsmix.fit_temperature(logits[~held], labels[~held])
+    expected = tsmix.negative_log_likelihood(logits[held] / fit.temperature, labels[held])
+    assert result.candidates["temperature"].nll == pytest.approx(float(expected), rel=1e-5)
+    assert result.before["groups"]["True"]["n"] == np.sum(held & first)

@@ -108,3 +108,13 @@ def test_a_forecast_of_one_has_its_full_weight_in_the_smooth_error():
     forecasts, outcomes = [1.0] * 500 + [0.5] * 500, [0] * 750 + [1] * 250
     error = tsmix.smooth_calibration_error(tsmix.Confidences(forecasts), outcomes)
     assert abs(float(error) - 0.5) < 1e-4
+
+
+@pytest.mark.parametrize("classes", [4, 40])
+def test_of_tied_classes_the_first_is_the_prediction(classes):
+    random = np.random.default_rng(0)
+    logits = random.integers(3, size=(500, classes)).astype(np.float32)
+    labels = random.integers(4, size=500)
+    gap = np.mean(logits.argmax(1) == labels) - reference.softmax(logits).max(1).mean()
+    found = tsmix.expected_calibration_error(logits, labels, num_bins=1)
+    assert float(found) == pytest.approx(abs(gap), abs=1e-6)

@@ -7,13 +7,14 @@ from typing import TypeVar
 
 import jax
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 _MAX_THREADS = 4  # tracing holds Python's lock, so more gain little
 
 
 def map_in_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
     """As `map`. Each thread gets the caller's precision and device, which JAX keeps by thread."""
-    wide, device = jax.config.jax_enable_x64, jax.config.jax_default_device
+    wide, device = jax.enable_x64.value, jax.default_device.value
 
     def as_caller(item: Item) -> Result:
         with jax.enable_x64(wide), jax.default_device(device):

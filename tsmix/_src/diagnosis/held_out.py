@@ -47,7 +47,7 @@ class Trial:
         if name == RAW:
             return self._logits[: self.shape[0]] if self._test is None else self._test, True
         if (test := self._test) is not None:
-            longer = filled_up(test, padded_length(*test.shape, COSTLY))
+            longer = filled_up(test, padded_length(len(test), test.shape[1], COSTLY))
             predictions, converged = self._predict(name, None, longer)
             return predictions[: len(test)], converged
         predictions, converged = np.empty_like(self._logits), True

@@ -103,7 +103,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         """The logarithms of `predict_proba`."""
         check_is_fitted(self)
         logits = logits_of(self.estimator_, X, self.classes_)
-        longer = filled_up(logits, padded_length(*logits.shape, _SERVING))
+        longer = filled_up(logits, padded_length(len(logits), logits.shape[1], _SERVING))
         with float64_on_cpu():
             calibrated = apply_calibrator(self.calibrator_, longer)
         return special.log_softmax(np.asarray(calibrated)[: len(logits)], 1)

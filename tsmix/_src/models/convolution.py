@@ -4,7 +4,6 @@ With channels first and examples last, a 1x1 convolution, a grouped convolution
 and batch norm all see the same buffer as a matrix: no activation is transposed.
 """
 
-import functools
 import itertools
 
 import jax

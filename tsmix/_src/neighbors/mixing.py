@@ -78,13 +78,11 @@ def neighbor_mixup(
     count, size = batch.indices.shape
     if arguments.require_int("d", d, 0) > size:
         raise ValueError(f"d must be at most the {size} neighbours that each row has, not {d}")
-    others = as_batch(
-        *jax.tree.map(
-            lambda leaf: leaf.reshape(count * size, *leaf.shape[2:]),
-            (batch.neighbor_inputs, batch.neighbor_labels),
-        ),
-        num_classes,
+    flat_inputs, flat_labels = jax.tree.map(
+        lambda leaf: leaf.reshape(count * size, *leaf.shape[2:]),
+        (batch.neighbor_inputs, batch.neighbor_labels),
     )
+    others = as_batch(flat_inputs, flat_labels, num_classes)
     return _mix(
         key,
         inputs,
