@@ -11,7 +11,7 @@ ROOT = Path(__file__).parent.parent
 FACES = ["tsmix", *sorted(f"tsmix.{p.stem}" for p in (ROOT / "tsmix").glob("[a-z]*.py"))]
 LAYERS = [
     {"atomic", "blocks", "checks", "console", "float64", "rowwise", "sharding", "status"},
-    {"losses", "simplex", "logits", "rows", "batches", "padding"},
+    {"losses", "simplex", "logits", "rows", "batches", "padding", "threads"},
     {"temperature", "temperature_solver", "mixing", "objective"},
     {"temperature_stream", "temperature_table", "neighbors"},
     {"calibrators", "metrics"},

@@ -186,7 +186,7 @@ CALLED_WITH_ANOTHER = {
     *(training.predict, training.reestimate_batch_stats, training.train),
 }
 TAKE_NO_BATCH = {
-    *("load", "save_report"),
+    *("load", "save_report", "as_apply_fn"),
     *("init_metrics", "sample_simplex", "sample_gaussians", "sample_overlapping"),
     *("load_calibrator", "load_images", "load_predictions", "load_variables", "save_calibrator"),
     *("save_variables", "locked", "read_json", "replacing", "write_json", "overlapping_supports"),

@@ -1,4 +1,5 @@
 import chex
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -151,3 +152,12 @@ def test_the_backward_pass_keeps_two_arrays_for_each_layer():
 
     one_array_per_layer = (128 + 128 + 256) * 2 * 2 * 500 * 4
     assert (work_space(5) - work_space(2)) / 3 < 2.4 * one_array_per_layer
+
+
+@pytest.mark.parametrize("size", [(1, 2), (5, 4), (6, 3)])
+def test_pooling_is_flaxs_and_keeps_a_nan(size):
+    maps = np.random.default_rng(0).normal(size=(2, *size, 3)).astype(np.float32)
+    expected = nn.max_pool(maps, (3, 3), (2, 2), ((1, 1), (1, 1)))
+    assert_allclose(convolution.max_pool(maps), expected)
+    maps[0, 0, 0, 0] = np.nan
+    assert np.isnan(convolution.max_pool(maps)[0, 0, 0, 0])
