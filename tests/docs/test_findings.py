@@ -27,6 +27,7 @@ def rows_of(study):
 
 def mean(setting, model, key="nll", *, protocol="standard", labels=None, study="gaussian", **keys):
     method, _, suffix = model.partition("+")
+    tested_on = keys.pop("tested_on", None)
     calibrator = {"": "none", "ts": "temperature"}.get(suffix, suffix)
     wanted = {"method": method, "protocol": protocol, **keys}
     if isinstance(setting, tuple):
@@ -36,6 +37,8 @@ def mean(setting, model, key="nll", *, protocol="standard", labels=None, study="
     rows = [row for row in rows_of(study) if wanted.items() <= row.items()]
     rows = [row for row in rows if calibrator_of(row) == calibrator]
     assert rows
+    if tested_on:
+        rows = [row["by_test_labels"][tested_on] for row in rows]
     return np.mean([(row["by_calibration_labels"][labels] if labels else row)[key] for row in rows])
 
 
@@ -144,3 +147,16 @@ def test_when_mixup_wins_on_overlapping_pairs(k):
     lead = apart(mixups[0]) - apart("early-stopping+ts")
     assert lead > 0 if k == 20 else abs(lead) < 0.02
     assert min(map(crowded, mixups)) > crowded("erm+ts")
+
+
+def test_the_resnext50_that_fits_its_noisy_labels():
+    score = functools.partial(mean, ("svhn-resnext50", 0.25))
+    clean, noisy = (functools.partial(score, tested_on=x) for x in ("clean", "noisy"))
+    assert score("erm", "train_accuracy") >= 0.99
+    for on in (clean, noisy):
+        assert max(map(on, ["mixup", "mixup+ts", "mixup+auto"])) < on("erm+auto") < on("erm+ts")
+        assert on("mixup", "accuracy") > on("erm+auto", "accuracy") + 0.05
+    assert 0.7 < (clean("erm") - clean("erm+ts")) / (clean("erm") - clean("mixup")) < 0.8
+    assert clean("erm+ts") - clean("erm+auto") < noisy("erm+ts") - noisy("erm+auto")
+    assert noisy("mixup+auto") < noisy("mixup+ts") and clean("mixup+auto") > clean("mixup+ts")
+    assert all(clean(f"{x}+auto", "ece") > clean(f"{x}+ts", "ece") for x in ("erm", "mixup"))
