@@ -10,16 +10,18 @@ from tsmix._src.calibrators.methods.isotonic import log_odds
 from tsmix._src.calibrators.record import Fit, Params, Settings
 from tsmix._src.checks import arguments
 from tsmix._src.checks.examples import Examples
-from tsmix._src.losses import soft_labels
 from tsmix._src.rowwise import varying_like
 
 
 def fit(rows: Examples, settings: Settings) -> Fit:
-    outcomes = soft_labels(rows.labels, rows.num_classes, rows.weights.dtype)
-    knots, values, fitted, support = jax.lax.map(
-        lambda column: _pool(column[0], column[1], rows.weights),
-        (log_odds(JAX, arguments.widen(rows.scores)).T, outcomes.T),
-    )
+    odds, labels = log_odds(JAX, arguments.widen(rows.scores)), rows.labels
+
+    def of_class(k: jax.Array) -> tuple[jax.Array, ...]:
+        outcomes = labels[:, k] if arguments.is_floating(labels) else labels.astype(k.dtype) == k
+        return _pool(odds[:, k], outcomes.astype(rows.weights.dtype), rows.weights)
+
+    classes = jnp.arange(rows.num_classes, dtype=jnp.int32)
+    knots, values, fitted, support = jax.lax.map(of_class, classes)
     curves = {"knots": knots, "values": values}
     return per_class.fit_blend(curves, fitted.T, support.T, rows, settings)
 
