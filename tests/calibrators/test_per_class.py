@@ -30,6 +30,18 @@ def test_isotonic_is_sklearns_with_ties_and_weights():
     assert calibrator.params["knots"].shape[1] < 60
 
 
+def test_isotonic_has_room_for_the_most_pools_that_hard_labels_allow():
+    # A miss, then pairs of a hit and a miss in which the hit weighs ever more, then a hit.
+    scores, labels = np.linspace(-4, 4, 4096), np.arange(4096) % 2
+    shares = np.repeat(np.linspace(0.1, 0.9, 2047), 2)
+    weights = np.r_[1, np.where(labels[1:-1], shares, 1 - shares), 1]
+    logits = tsmix.logits_from_binary(scores)
+    calibrator = fit_calibrator(
+        logits, labels, method="isotonic", weights=weights, regularization=0
+    )
+    assert_allclose(calibrated(calibrator, logits)[:, 1], np.r_[0, shares, 1], atol=2e-5)
+
+
 def test_histogram_gives_each_bins_frequency():
     logits = tsmix.logits_from_binary([3.0] * 4 + [-3.0] * 2)
     options = {"method": "histogram", "num_bins": 3, "regularization": 0}

@@ -15,10 +15,13 @@ from tsmix._src.rowwise import varying_like
 
 def fit(rows: Examples, settings: Settings) -> Fit:
     odds, labels = log_odds(JAX, arguments.widen(rows.scores)), rows.labels
+    soft = arguments.is_floating(labels)
+    # Of hard labels, every pool but the first and the last has both a hit and a miss.
+    most_pools = len(labels) if soft else len(labels) // 2 + 2
 
     def of_class(k: jax.Array) -> tuple[jax.Array, ...]:
-        outcomes = labels[:, k] if arguments.is_floating(labels) else labels.astype(k.dtype) == k
-        return _pool(odds[:, k], outcomes.astype(rows.weights.dtype), rows.weights)
+        outcomes = labels[:, k] if soft else labels.astype(k.dtype) == k
+        return _pool(odds[:, k], outcomes.astype(rows.weights.dtype), rows.weights, most_pools)
 
     classes = jnp.arange(rows.num_classes, dtype=jnp.int32)
     knots, values, fitted, support = jax.lax.map(of_class, classes)
@@ -26,18 +29,20 @@ def fit(rows: Examples, settings: Settings) -> Fit:
     return per_class.fit_blend(curves, fitted.T, support.T, rows, settings)
 
 
-def _pool(scores: jax.Array, outcomes: jax.Array, weights: jax.Array) -> tuple[jax.Array, ...]:
+def _pool(
+    scores: jax.Array, outcomes: jax.Array, weights: jax.Array, most_pools: int
+) -> tuple[jax.Array, ...]:
     """Pools adjacent violators, in linear time. Each pool gives a knot at both of its ends.
 
     With the knots and their values come the mean and the weight of each row's pool.
     """
     count, kept = len(weights), weights > 0
-    # Ties go by falling outcome, which makes them violators: they end up in one pool.
-    score, negated, weight = jax.lax.sort(
-        (jnp.where(kept, scores, jnp.inf), -outcomes, weights), num_keys=2
-    )
-    singles = jnp.stack([-negated * weight, weight, score, score], axis=1)  # hits, weight, ends
-    num_kept = kept.sum(dtype=jnp.int32)
+    kept_scores = jnp.where(kept, scores, jnp.inf)
+    rank = _dense_rank(kept_scores)
+    sums = jax.ops.segment_sum(jnp.stack([outcomes * weights, weights], axis=1), rank, count)
+    score = jax.ops.segment_max(kept_scores, rank, count)[:, None]
+    singles = jnp.hstack([sums, score, score])  # hits, weight, ends
+    num_kept = jnp.sum(sums[:, 1] > 0, dtype=jnp.int32)
 
     def advance(state: tuple) -> tuple:
         pools, height, current, consumed = state
@@ -53,10 +58,20 @@ def _pool(scores: jax.Array, outcomes: jax.Array, weights: jax.Array) -> tuple[j
     pools, height, _, _ = jax.lax.while_loop(
         lambda state: state[3] < num_kept, advance, varying_like(singles, start)
     )
-    ends = jnp.minimum(jnp.arange(2 * count, dtype=jnp.int32), 2 * height - 1)
+    ends = jnp.minimum(jnp.arange(2 * most_pools, dtype=jnp.int32), 2 * height - 1)
     knots, means = pools[ends // 2, 2 + ends % 2], pools[:, 0] / pools[:, 1]
     own = jnp.minimum(jnp.searchsorted(knots[1::2], scores), height - 1)
     return knots, means[ends // 2], means[own], pools[own, 1]
+
+
+def _dense_rank(values: jax.Array) -> jax.Array:
+    """How many distinct values are below each. XLA's CPU sorts lone integers six times as fast."""
+    integer = jnp.iinfo(f"int{8 * values.dtype.itemsize}")
+    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(values), integer.dtype)
+    keys = jnp.where(bits < 0, -(bits & integer.max), bits)  # in the floats' order, with -0 as 0
+    ordered = jax.lax.sort(keys, is_stable=False)
+    ranks = jnp.cumsum(jnp.diff(ordered, prepend=ordered[:1]) != 0, dtype=jnp.int32)
+    return ranks[jnp.searchsorted(ordered, keys)]
 
 
 def compact(params: Params) -> Params:
