@@ -32,6 +32,15 @@ def pytest_configure(config):
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # commands share the GPU
 
 
+@pytest.fixture(scope="module", autouse=True)
+def room_to_compile():
+    """Each compiled kernel takes a few of the 65,530 memory maps that Linux allows a process."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
+        gc.collect()
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """Real data that may not be redistributed, so a clone does not have it."""

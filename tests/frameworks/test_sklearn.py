@@ -113,12 +113,21 @@ def test_bad_input(model, options, error, message):
         model.fit(X, **{"y": Y} | options)
 
 
+class FlooredNB(GaussianNB):
+    def predict_proba(self, X):
+        return np.maximum(super().predict_proba(X), 1e-12)
+
+    def decision_function(self, X):
+        return np.log(self.predict_proba(X))
+
+
 def test_naive_bayes_far_tails_do_not_decide_the_temperature():
     x = np.column_stack([X, Y == "cat"])  # a feature that no other class has, but for one row
     x[np.argmax(Y == "dog"), -1] = 1
     assert GaussianNB().fit(x, Y).predict_log_proba(x).min() < -1e6
-    peer = CalibratedClassifierCV(GaussianNB(), method="temperature", ensemble=False).fit(x, Y)
+    # scikit-learn's own floor differs between its versions, so it gets ours.
     ours = tempered(GaussianNB()).fit(x, Y)
+    peer = CalibratedClassifierCV(FlooredNB(), method="temperature", ensemble=False).fit(x, Y)
     assert_allclose(ours.predict_proba(x), peer.predict_proba(x), atol=1e-3)
 
 

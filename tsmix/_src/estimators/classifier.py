@@ -24,7 +24,7 @@ from tsmix._src.float64 import float64_on_cpu
 from tsmix._src.padding import Slack, filled_up, padded_length
 from tsmix._src.status import FitStatus
 
-_TINY_PROBABILITY = 1e-12  # as in scikit-learn's temperature scaling
+_TINY_PROBABILITY = 1e-12  # as in scikit-learn 1.9's temperature scaling
 _SERVING = Slack(2**13, 2**16)  # a server seldom compiles again, and one row stays quick
 
 
