@@ -87,7 +87,8 @@ def over_labels(labels: Sequence[Figures]) -> Figures:
     worst = {key for key, error in table.ERRORS.items() if error.over_classes is jnp.max}
     found: Figures = {"n": labels[0]["n"]}
     for key in table.METRICS:
-        found[key] = float((np.max if key in worst else np.mean)([x[key] for x in labels]))
+        values = np.array([x[key] for x in labels])
+        found[key] = float(values.max() if key in worst else values.mean())
     if "intervals" in labels[0]:
         found["ece_if_calibrated"] = None
         found["intervals"] = {
