@@ -1,19 +1,16 @@
 """Logits from the other forms that predictions come in."""
 
-from typing import Any
-
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from tsmix._src.checks import arguments, validity
+from tsmix._src.checks import arguments, lookalikes, validity
 from tsmix._src.checks.arguments import ArrayLike
 from tsmix._src.checks.examples import Examples, as_class_scores, blank_masked
 from tsmix._src.checks.faults import checked
-from tsmix._src.sharding import kernel
+from tsmix._src.core.arrays import Array
+from tsmix._src.core.dispatch import array_function, arrays_of
 
 
-def logits_from_probs(probs: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+def logits_from_probs(probs: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
     """Turns probabilities into logits. Nothing is clipped.
 
     Args:
@@ -33,23 +30,10 @@ def logits_from_probs(probs: ArrayLike, *, mask: ArrayLike | None = None) -> jax
     """
     values = as_class_scores("probs", probs)
     examples = Examples(values, None, arguments.as_mask(mask, values.shape[:-1]), None, "probs")
-    return checked(_logits_from_probs(examples, _host_logits(values)), examples)
+    return checked(_logits_from_probs(examples), examples)
 
 
-def unchecked_logs(probs: Any, mask: Any) -> jax.Array:
-    """As `logits_from_probs`, with NaN for a bad row."""
-    return _logits_from_probs(Examples(probs, None, mask, None, "probs"), _host_logits(probs))[0]
-
-
-def _host_logits(probs: Any) -> np.ndarray | None:
-    """XLA would read a probability below 1e-38 as zero."""
-    if not isinstance(probs, np.ndarray):
-        return None
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return np.log(probs, dtype=np.float64).astype(arguments.wide_dtype(probs))
-
-
-def logits_from_binary(scores: ArrayLike) -> jax.Array:
+def logits_from_binary(scores: ArrayLike) -> Array:
     """Turns one score for each example into the logits of two classes.
 
     Args:
@@ -59,6 +43,7 @@ def logits_from_binary(scores: ArrayLike) -> jax.Array:
       The logits `(0, z)`, `[..., 2]`.
 
     Raises:
+      ValueError: If ten or more scores all lie from 0 to 1, as a sigmoid's outputs do.
       TypeError: If `scores` are not real numbers.
 
     Example:
@@ -66,26 +51,32 @@ def logits_from_binary(scores: ArrayLike) -> jax.Array:
       >>> tsmix.logits_from_binary([2.0, float("inf")]).tolist()
       [[0.0, 2.0], [-inf, 0.0]]
     """
-    return _logits_from_binary(arguments.as_floats("scores", scores))
+    scores = arguments.as_floats("scores", scores)
+    lookalikes.refuse_sigmoids(
+        "scores",
+        scores[..., None],
+        "for probabilities p, use logits_from_probs on the two columns (1 - p, p); "
+        "if they are log-odds z, stack the two columns (0, z) yourself",
+    )
+    return _logits_from_binary(scores)
 
 
-@kernel(like=lambda examples, _: examples.scores)
-def _logits_from_probs(
-    examples: Examples, host_logits: jax.Array | None
-) -> tuple[jax.Array, jax.Array]:
+def log_of(probs: Array) -> Array:
+    """With a finite gradient at zero."""
+    xp = arrays_of(probs)
+    return xp.where(probs == 0, -np.inf, xp.log(xp.where(probs == 0, 1, arguments.widen(probs))))
+
+
+@array_function(like=lambda examples: examples.scores)
+def _logits_from_probs(examples: Examples) -> tuple[Array, Array]:
     probs = blank_masked(examples.scores, examples.mask)
     valid = validity.on_simplex(probs)
-    if host_logits is None:
-        logs = jnp.log(arguments.widen(jnp.where(probs == 0, 1, probs)))
-        logits = jnp.where(probs == 0, -jnp.inf, logs)
-    else:
-        logits = host_logits
-    return validity.poison(logits, valid), valid.all()
+    return validity.poison(log_of(probs), valid), valid.all()
 
 
-@kernel(like=lambda scores: scores)
-def _logits_from_binary(scores: jax.Array) -> jax.Array:
-    scores = arguments.widen(scores)
-    certain = jnp.isposinf(scores)
-    first = jnp.where(certain, -jnp.inf, jnp.zeros_like(scores))
-    return jnp.stack([first, jnp.where(certain, 0, scores)], axis=-1)
+@array_function(like=lambda scores: scores)
+def _logits_from_binary(scores: Array) -> Array:
+    xp, scores = arrays_of(scores), arguments.widen(scores)
+    certain = scores == np.inf
+    first = xp.where(certain, -np.inf, xp.zeros_like(scores))
+    return xp.stack([first, xp.where(certain, 0, scores)], axis=-1)

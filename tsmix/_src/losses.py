@@ -6,6 +6,8 @@ import jax.numpy as jnp
 from tsmix._src.checks import arguments, validity
 from tsmix._src.checks.arguments import ArrayLike
 from tsmix._src.checks.examples import Examples, blank_masked, prepare
+from tsmix._src.core import formulas
+from tsmix._src.core.formulas import label_gap, soft_labels
 from tsmix._src.rowwise import row_sums
 from tsmix._src.sharding import kernel
 
@@ -58,18 +60,13 @@ def _softmax_cross_entropy(examples: Examples, smoothing: jax.Array | None) -> j
 
 
 def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """The bare formula. Bad logits give NaN by themselves; the caller checks the labels."""
-    logits = logits.astype(arguments.wide_dtype(logits, labels))
-    if not arguments.is_floating(labels):
-        return _of_hard_labels(logits, labels)
-    top, log_norm = _log_normaliser(logits)
-    return log_norm * labels.astype(logits.dtype).sum(-1) + label_gap(logits, top, labels)
+    """The bare formula, with a quicker gradient."""
+    if arguments.is_floating(labels):
+        return formulas.cross_entropy(logits, labels)
+    return _of_hard_labels(arguments.widen(logits), labels)
 
 
-@jax.custom_jvp
-def _of_hard_labels(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    top, log_norm = _log_normaliser(logits)
-    return log_norm + label_gap(logits, top, labels)
+_of_hard_labels = jax.custom_jvp(formulas.cross_entropy)
 
 
 @_of_hard_labels.defjvp
@@ -81,29 +78,3 @@ def _of_hard_labels_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax
     (norm,) = row_sums(masses)
     slope = masses * (1 / norm)[..., None] - soft_labels(labels, logits.shape[-1], logits.dtype)
     return jnp.log(norm) + label_gap(logits, top, labels), jnp.sum(slope * tangents[0], axis=-1)
-
-
-def _log_normaliser(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The largest logit `[..., 1]`, and the log-sum-exp less that."""
-    top = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
-    return top, jnp.log(row_sums(jnp.exp(logits - top))[0])
-
-
-def label_gap(logits: jax.Array, top: jax.Array, labels: jax.Array) -> jax.Array:
-    """How far the label's logit lies below `top`, which is `[..., 1]`."""
-    if not arguments.is_floating(labels):
-        return top[..., 0] - pick(logits, labels)
-    gaps = jnp.where((labels == 0) & jnp.isneginf(logits - top), 0, top - logits)
-    return row_sums(labels.astype(gaps.dtype) * gaps)[0]
-
-
-def pick(matrix: jax.Array, columns: jax.Array) -> jax.Array:
-    """One entry of each row."""
-    columns = columns.astype(jnp.int32)[..., None]
-    return jnp.take_along_axis(matrix, columns, axis=-1, mode="clip")[..., 0]
-
-
-def soft_labels(labels: jax.Array, num_classes: int, dtype: jax.typing.DTypeLike) -> jax.Array:
-    if arguments.is_floating(labels):
-        return labels.astype(dtype)
-    return jax.nn.one_hot(labels.astype(jnp.int32), num_classes, dtype=dtype)

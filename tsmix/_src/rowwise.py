@@ -1,4 +1,4 @@
-"""Passes over many rows that stay in the cache, and sums that stay accurate in float32."""
+"""JAX's passes over many rows that stay in the cache, and its accurate sums in float32."""
 
 import functools
 from collections.abc import Callable
@@ -7,11 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from tsmix._src.core.arrays import FEW_COLUMNS
 from tsmix._src.sharding import may_be_sharded
 
 _BLOCK_ELEMENTS = 2**18
-# Up to this many columns XLA's scalar loop, which stores nothing, beats its vector kernels.
-FEW_COLUMNS = 32
 _SUM_CHUNK = 2**12
 
 
@@ -100,16 +99,6 @@ def _reduce_each(operation: Any, *matrices: jax.Array) -> tuple[jax.Array, ...]:
     return tuple(x.sum(-1) if operation is jnp.add else x.max(-1) for x in matrices)
 
 
-def weighted_sum(values: jax.Array, weights: jax.Array) -> jax.Array:
-    """A row of weight 0 counts for nothing, even if its value is infinite."""
-    values = jnp.where((weights == 0) & jnp.isinf(values), 0, values)
-    return jnp.sum(values * weights.astype(values.dtype))
-
-
-def weighted_mean(values: jax.Array, weights: jax.Array) -> jax.Array:
-    return weighted_sum(values, weights / weights.sum())
-
-
 def bucket_sums(buckets: jax.Array, values: jax.Array, size: int, bound: jax.Array) -> jax.Array:
     """Sums `[N, C]` values into `[size, C]`, with a rounding error that does not grow with N.
 
@@ -134,10 +123,3 @@ def bucket_sums(buckets: jax.Array, values: jax.Array, size: int, bound: jax.Arr
     parts = jnp.concatenate([coarse, values - coarse], axis=1)
     sums = jax.ops.segment_sum(parts, segments, num_chunks * size, mode="clip")
     return sums.reshape(num_chunks, size, 2, -1).sum(0).sum(1)
-
-
-def varying_like(reference: jax.Array, tree: Any) -> Any:
-    """A loop's first carry. Inside `shard_map` it must already vary as the data does."""
-    return jax.tree.map(
-        lambda leaf: leaf + jnp.zeros_like(reference, jnp.result_type(leaf), shape=()), tree
-    )

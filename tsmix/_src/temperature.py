@@ -1,23 +1,25 @@
 """Temperature scaling."""
 
 import dataclasses
+from typing import Any
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 
 from tsmix._src import temperature_solver
 from tsmix._src.checks import arguments, validity
 from tsmix._src.checks.arguments import ArrayLike
-from tsmix._src.checks.examples import Examples, as_scores, prepare
+from tsmix._src.checks.examples import Examples, as_logits, prepare
 from tsmix._src.checks.faults import checked
-from tsmix._src.losses import cross_entropy
+from tsmix._src.core.arrays import Array
+from tsmix._src.core.dispatch import array_function, arrays_of
+from tsmix._src.core.formulas import cross_entropy, weighted_mean
+from tsmix._src.core.masks import mask_gap
+from tsmix._src.core.pytrees import pytree
 from tsmix._src.padding import padded
-from tsmix._src.rowwise import weighted_mean
-from tsmix._src.sharding import kernel
 from tsmix._src.status import FitStatus
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class TemperatureFit:
     """The result of `fit_temperature`.
@@ -28,12 +30,12 @@ class TemperatureFit:
       status: A `FitStatus` value.
     """
 
-    temperature: jax.Array
-    nll: jax.Array
-    status: jax.Array
+    temperature: Array
+    nll: Array
+    status: Array
 
     @property
-    def converged(self) -> jax.Array:
+    def converged(self) -> Array:
         """Whether a finite optimum was found."""
         return self.status == FitStatus.CONVERGED
 
@@ -64,8 +66,8 @@ def fit_temperature(
       A `TemperatureFit`.
 
     Raises:
-      ValueError: For a bad value, a true class of probability zero, or no example. Under a trace
-        the temperature is NaN instead, and the status `INVALID`.
+      ValueError: For a bad value, a true class of probability zero (`-inf`, or a mask such as
+        -1e4), or no example. Under a trace the temperature is NaN instead, and the status `INVALID`.
 
     Example:
       >>> import tsmix
@@ -77,7 +79,7 @@ def fit_temperature(
     return checked(_fit_temperature(padded(examples)), examples, needs_support=True)
 
 
-def apply_temperature(logits: ArrayLike, temperature: jax.typing.ArrayLike) -> jax.Array:
+def apply_temperature(logits: ArrayLike, temperature: ArrayLike) -> Array:
     """Divides logits by a temperature.
 
     Args:
@@ -96,41 +98,41 @@ def apply_temperature(logits: ArrayLike, temperature: jax.typing.ArrayLike) -> j
       [0.5, 1.5]
     """
     return _apply_temperature(
-        as_scores(logits)[1], arguments.positive_scalar("temperature", temperature)
+        as_logits(logits), arguments.positive_scalar("temperature", temperature)
     )
 
 
-@kernel()
-def _fit_temperature(examples: Examples) -> tuple[TemperatureFit, jax.Array]:
+@array_function()
+def _fit_temperature(examples: Examples) -> tuple[TemperatureFit, Array]:
     fit = fit_rows(examples.rows())
     return fit, fit.status != FitStatus.INVALID
 
 
-@kernel(like=lambda logits, _: logits)
-def _apply_temperature(logits: jax.Array, temperature: jax.Array) -> jax.Array:
+@array_function(like=lambda logits, _: logits)
+def _apply_temperature(logits: Array, temperature: Array) -> Array:
     logits = arguments.widen(logits)
     temperature = validity.poison(temperature, validity.is_positive(temperature))
-    return divide_logits(logits, temperature.astype(logits.dtype))
+    return arrays_of(logits).temper(logits, temperature.astype(logits.dtype))
 
 
-def divide_logits(logits: jax.Array, temperature: jax.Array) -> jax.Array:
-    """Keeps infinite and NaN entries, as in masked rows, out of the temperature's gradient."""
-    fixed = jax.lax.stop_gradient(temperature)
-    quotient = logits / fixed
-    finite = jnp.isfinite(quotient)
-    # Dividing first keeps the derivative of an entry near the float minimum from overflowing.
-    ratio = jnp.exp(jnp.log(fixed) - jnp.log(temperature))
-    return jnp.where(finite, jnp.where(finite, quotient, 0) * ratio, quotient)
+def fit_rows(rows: Any) -> TemperatureFit:
+    """`rows` has `[N, K]` scores, labels and weights."""
+    return arrays_of(rows.scores).with_derivative(_solve, _fit_rows_jvp)(rows)
 
 
-@jax.custom_jvp
-def fit_rows(rows: Examples) -> TemperatureFit:
-    return TemperatureFit(*temperature_solver.solve(rows))
+def _solve(rows: Any) -> TemperatureFit:
+    xp, survey = arrays_of(rows.scores), temperature_solver.survey_rows(rows)
+    is_far = survey.far_labels > 0
+    is_masked = xp.cond(is_far, lambda: xp.isfinite(mask_gap(rows.scores)), lambda: is_far)
+    survey = survey._replace(label_gap=xp.where(is_masked, np.inf, survey.label_gap))
+    return TemperatureFit(*temperature_solver.solve(rows, survey))
 
 
-@fit_rows.defjvp
 def _fit_rows_jvp(primals: tuple, tangents: tuple) -> tuple[TemperatureFit, TemperatureFit]:
     """The slope of the NLL in log T stays zero as the data moves; that gives T's derivative."""
+    import jax
+    import jax.numpy as jnp
+
     fit = fit_rows(*primals)
     nll_and_slope = jax.value_and_grad(_tempered_nll)
     zero = jnp.zeros_like(fit.temperature)
@@ -145,12 +147,10 @@ def _fit_rows_jvp(primals: tuple, tangents: tuple) -> tuple[TemperatureFit, Temp
     return fit, TemperatureFit(response * d_slope, d_nll, no_tangent)
 
 
-def _tempered_nll(log_factor: jax.Array, rows: Examples, temperature: jax.Array) -> jax.Array:
-    logits = arguments.widen(rows.scores)
-    logits = divide_logits(
-        logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)), temperature
-    )
+def _tempered_nll(log_factor: Array, rows: Examples, temperature: Array) -> Array:
+    xp = arrays_of(rows.scores)
+    logits = xp.temper(xp.below_top(arguments.widen(rows.scores)), temperature)
     # Still probability zero, but its square in the second derivative does not overflow.
-    logits = jnp.where(logits < -1e15, -1e15, logits)
-    losses = cross_entropy(divide_logits(logits, jnp.exp(log_factor)), rows.labels)
+    logits = xp.where(logits < -1e15, -1e15, logits)
+    losses = cross_entropy(xp.temper(logits, xp.exp(log_factor)), rows.labels)
     return weighted_mean(losses.astype(logits.dtype), rows.weights)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tsmix._src.blocks import row_blocks
+from tsmix._src.core.numpy_arrays import row_blocks
 from tsmix._src.checks import arguments
 from tsmix._src.checks.examples import prepare
 from tsmix._src.checks.multilabel import as_label_columns, two_class_labels, two_classes

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from tsmix._src.audit.rows import Rows
-from tsmix._src.blocks import row_blocks
+from tsmix._src.core.numpy_arrays import row_blocks
 from tsmix._src.float64 import float64_on_cpu
 from tsmix._src.metrics import table
 from tsmix._src.metrics.forecasts import top_label_forecasts

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from tsmix._src.blocks import row_blocks
+from tsmix._src.core.numpy_arrays import row_blocks
 from tsmix._src.calibrators import kernels, tempering
 from tsmix._src.calibrators.labels import are_counts
 from tsmix._src.calibrators.methods import find_method

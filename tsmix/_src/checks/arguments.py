@@ -1,29 +1,32 @@
 """Conversion of arguments, and the checks that need no look at an array's values."""
 
 import math
-from collections.abc import Sequence
+import sys
 from typing import Any, TypeAlias
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from tsmix._src.checks import tensors
 from tsmix._src.checks.options import require_choice as require_choice
 from tsmix._src.checks.options import require_int as require_int
+from tsmix._src.core.dispatch import is_concrete as is_concrete
+from tsmix._src.core.dispatch import is_jax, on_host
 
-ArrayLike: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
+# An array of NumPy, JAX or PyTorch, or a nested list.
+ArrayLike: TypeAlias = Any
 INT32 = np.iinfo(np.int32)
 
 
 def as_array(name: str, value: Any) -> Any:
     """A JAX or NumPy array of real numbers or booleans. Host data stays on the host."""
-    if not isinstance(value, jax.Array):
+    if not is_jax(value):
         value = tensors.to_numpy(name, value)
         try:
             value = np.asarray(value)
-        except jax.errors.TracerArrayConversionError:
-            value = jnp.asarray(value)  # a list that holds tracers
+        except TypeError:
+            if is_concrete(value):
+                raise
+            return sys.modules["jax"].numpy.asarray(value)  # a list that holds tracers
         except ValueError as error:
             batches = isinstance(value, list | tuple) and getattr(value[0], "ndim", 0) > 1
             cause = "tsmix.as_rows joins a list of batches" if batches else error
@@ -43,7 +46,7 @@ def as_floats(name: str, value: Any) -> Any:
 
 def as_indices(array: Any) -> Any:
     """Saturates wide host integers: converted by JAX, 2**32 + 1 would become a valid 1."""
-    if isinstance(array, jax.Array) or np.can_cast(array.dtype, np.int32):
+    if is_jax(array) or np.can_cast(array.dtype, np.int32):
         return array
     return np.clip(array, max(INT32.min, np.iinfo(array.dtype).min), INT32.max).astype(np.int32)
 
@@ -52,7 +55,7 @@ def as_mask(mask: Any, shape: tuple[int, ...]) -> Any:
     if mask is None:
         return None
     mask = as_array("mask", mask)
-    if mask.dtype != np.bool_ and isinstance(mask, jax.Array):  # its values may be unknown
+    if mask.dtype != np.bool_ and is_jax(mask):  # its values may be unknown
         raise TypeError(
             f"mask must be boolean (True keeps an example), not {mask.dtype}, "
             "when it is a JAX array; for 0s and 1s, pass mask == 1"
@@ -68,25 +71,31 @@ def as_mask(mask: Any, shape: tuple[int, ...]) -> Any:
 
 
 def is_floating(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jnp.floating)
+    kind = getattr(array.dtype, "kind", None)
+    return kind == "f" or (kind == "V" and "float" in array.dtype.name)  # such as bfloat16
 
 
 def is_integral(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jnp.integer) or array.dtype == np.bool_
-
-
-def is_concrete(value: Any) -> bool:
-    return not isinstance(value, jax.core.Tracer)
+    kind = getattr(array.dtype, "kind", "key")
+    return kind in "biu" or (kind == "V" and "int" in array.dtype.name)
 
 
 def wide_dtype(*arrays: Any) -> np.dtype:
-    """Float32, or the widest floating dtype among the arrays."""
-    wide = any(is_floating(array) and array.dtype.itemsize > 4 for array in arrays)
-    return jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32)
+    """Float32, or the widest floating dtype among the arrays, as their library computes it."""
+    if not any(is_floating(array) and array.dtype.itemsize > 4 for array in arrays):
+        return np.dtype(np.float32)
+    return np.dtype(np.float64) if on_host(arrays) else jax_float()
 
 
-def widen(array: jax.Array) -> jax.Array:
-    return array.astype(wide_dtype(array))
+def jax_float() -> np.dtype:
+    """What JAX makes of a float64."""
+    jax = sys.modules.get("jax")
+    return np.dtype(np.float64 if jax is not None and jax.enable_x64.value else np.float32)
+
+
+def widen(array: Any) -> Any:
+    dtype = wide_dtype(array)
+    return array if array.dtype == dtype and not is_jax(array) else array.astype(dtype)
 
 
 def require_shape(name: str, array: Any, shape: tuple[int, ...]) -> None:
@@ -100,7 +109,7 @@ def positive_scalar(name: str, value: Any) -> Any:
     """Raises for a concrete value that is not positive; a traced one is the kernel's job."""
     value = _scalar(name, value)
     if is_concrete(value):
-        limits = np.finfo(wide_dtype(value))
+        limits = np.finfo(min(wide_dtype(value), jax_float()))
         if not float(limits.tiny) <= float(value) <= float(limits.max):
             raise ValueError(f"{name} must be positive and finite in {limits.dtype}, not {value}")
     return value

@@ -4,14 +4,14 @@ import dataclasses
 import math
 from typing import Any, Literal, TypeAlias
 
-import jax
-import jax.numpy as jnp
-
 from tsmix._src.checks import arguments, lookalikes
 from tsmix._src.checks.arguments import ArrayLike
+from tsmix._src.core.arrays import Array
+from tsmix._src.core.dispatch import arrays_of, on_host
+from tsmix._src.core.pytrees import STATIC, pytree, tree_map
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Probabilities:
     """Class probabilities, to give `evaluate` or a calibration error in place of logits.
@@ -31,7 +31,7 @@ class Probabilities:
     values: Any
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Confidences:
     """Forecasts of events, to give `evaluate` or a calibration error in place of logits.
@@ -56,7 +56,7 @@ Predictions: TypeAlias = ArrayLike | Probabilities | Confidences
 Kind: TypeAlias = Literal["logits", "probs", "confidences"]
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Examples:
     """Arguments of checked shapes and dtypes. Their values are checked by the kernels."""
@@ -65,7 +65,7 @@ class Examples:
     labels: Any
     mask: Any
     weights: Any
-    kind: Kind = dataclasses.field(metadata={"static": True})
+    kind: Kind = dataclasses.field(metadata=STATIC)
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -84,25 +84,26 @@ class Examples:
     def flat(self) -> "Examples":
         """The examples along one axis. An empty batch becomes one masked row."""
         rank, count = len(self.batch_shape), math.prod(self.batch_shape)
-        flat = jax.tree.map(lambda leaf: leaf.reshape(count, *leaf.shape[rank:]), self)
+        flat = tree_map(lambda leaf: leaf.reshape(count, *leaf.shape[rank:]), self)
         if count:
             return flat
-        flat = jax.tree.map(lambda leaf: jnp.zeros((1, *leaf.shape[1:]), leaf.dtype), flat)
-        return dataclasses.replace(flat, mask=jnp.zeros(1, bool))
+        xp = arrays_of(self.scores)
+        flat = tree_map(lambda leaf: xp.zeros((1, *leaf.shape[1:]), leaf.dtype), flat)
+        return dataclasses.replace(flat, mask=xp.zeros(1, bool))
 
     def rows(self) -> "Examples":
         """As `flat`, with weights in place of the mask. A masked row is valid and weighs 0."""
         flat = self.flat()
-        dtype = arguments.wide_dtype(self.scores)
-        weights = jnp.ones(flat.scores.shape[0], dtype) if flat.weights is None else flat.weights
-        weights = weights.astype(dtype)
+        xp, dtype = arrays_of(self.scores), arguments.wide_dtype(self.scores)
+        weights = xp.ones(flat.scores.shape[0], dtype) if flat.weights is None else flat.weights
+        weights = xp.astype(weights, dtype)
         if flat.mask is None:
             return dataclasses.replace(flat, weights=weights)
         return Examples(
             blank_masked(flat.scores, flat.mask),
             blank_masked(flat.labels, flat.mask),
             None,
-            jnp.where(flat.mask, weights, 0),
+            xp.where(flat.mask, weights, 0),
             self.kind,
         )
 
@@ -128,15 +129,16 @@ def prepare(
         weights = arguments.as_floats("weights", weights)
         arguments.require_shape("weights", weights, shape)
     mask = arguments.as_mask(mask, shape)
-    if kind == "logits" and lookalikes.on_host(scores, mask):  # else `checked` does, once it waits
-        lookalikes.warn_if_probabilities(scores, mask)
+    if kind == "logits" and on_host(scores, mask):  # else `checked` does, once it waits
+        lookalikes.refuse_probabilities(scores, mask)
     return Examples(scores, labels, mask, weights, kind)
 
 
-def as_scores(predictions: Predictions) -> tuple[Kind, Any]:
+def as_logits(logits: ArrayLike) -> Any:
     """Logits that come without labels."""
-    examples = prepare(predictions, None, labelled=False)
-    return examples.kind, examples.scores
+    _, scores = _as_scores(logits, logits_only=True)
+    lookalikes.refuse_probabilities(scores)
+    return scores
 
 
 def _as_scores(predictions: Predictions, logits_only: bool) -> tuple[Kind, Any]:
@@ -188,17 +190,21 @@ def as_labels(value: Any, scores_shape: tuple[int, ...], scores_name: str) -> An
     )
 
 
-def blank_masked(array: jax.Array, mask: jax.Array | None) -> jax.Array:
+def blank_masked(array: Array, mask: Array | None) -> Array:
     """Gives masked rows a value that is valid as logits, probabilities and labels alike."""
     if mask is None:
         return array
+    xp = arrays_of(array, mask)
     if array.ndim == mask.ndim:
-        return jnp.where(mask, array, jnp.zeros((), array.dtype))
-    first_class = (jnp.arange(array.shape[-1]) == 0).astype(array.dtype)
-    return jnp.where(mask[..., None], array, jnp.broadcast_to(first_class, array.shape))
+        return xp.where(mask, array, xp.zeros((), array.dtype))
+    first_class = (xp.arange(array.shape[-1]) == 0).astype(array.dtype)
+    return xp.where(mask[..., None], array, xp.broadcast_to(first_class, array.shape))
 
 
 def _binary_remedy(name: str) -> str:
     if name == "logits":
-        return "for one binary score per example, use logits_from_binary"
+        return (
+            "for one log-odds per example, use logits_from_binary; for one probability p, "
+            "such as a sigmoid's output, use logits_from_probs on the two columns (1 - p, p)"
+        )
     return "for one probability per example, use Confidences or stack (1 - p, p)"

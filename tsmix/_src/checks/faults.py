@@ -1,16 +1,19 @@
 """Finds and names the bad value behind a kernel's validity flag, on the host."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import jax
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 
 from tsmix._src.checks import lookalikes
-from tsmix._src.checks.arguments import INT32, is_concrete, is_floating
-from tsmix._src.checks.examples import Examples
+from tsmix._src.checks.arguments import INT32, is_floating, wide_dtype
+from tsmix._src.checks.examples import Examples, blank_masked
 from tsmix._src.checks.validity import simplex_tolerance
+from tsmix._src.core.arrays import Array
+from tsmix._src.core.dispatch import arrays_of, is_concrete, is_jax, on_host
+from tsmix._src.core.masks import without_masks
+from tsmix._src.core.pytrees import tree_leaves, tree_map
 
 Result = TypeVar("Result")
 Index = tuple[int, ...]
@@ -24,7 +27,7 @@ def row_name(index: Index) -> str:
 
 
 def checked(
-    outcome: tuple[Result, jax.Array | np.bool_],
+    outcome: tuple[Result, Array],
     examples: Examples,
     *,
     needs_support: bool = False,
@@ -40,22 +43,20 @@ def checked(
         return result
     if not valid:
         raise ValueError(_explain(examples, needs_support, name_row) or otherwise)
-    if examples.kind == "logits" and not lookalikes.on_host(examples.scores, examples.mask):
-        lookalikes.warn_if_probabilities(examples.scores, examples.mask)
+    if examples.kind == "logits" and not on_host(examples.scores, examples.mask):
+        lookalikes.refuse_probabilities(examples.scores, examples.mask)
     return result
 
 
 def _explain(
     examples: Examples, needs_support: bool, name_row: Callable[[Index], str]
 ) -> str | None:
+    dtype = wide_dtype(examples.scores, *filter(is_jax, tree_leaves(examples)))
     # Outside jit, stop_gradient unwraps the tracers of jax.grad.
-    examples = jax.tree.map(
-        lambda leaf: np.asarray(leaf if is_concrete(leaf) else jax.lax.stop_gradient(leaf)),
-        examples,
-    )
+    examples = tree_map(lambda leaf: np.asarray(arrays_of(leaf).stop_gradient(leaf)), examples)
     kept = np.ones(examples.batch_shape, bool) if examples.mask is None else examples.mask
     with np.errstate(all="ignore"):
-        faults = list(_faults(examples, needs_support))
+        faults = list(_faults(examples, needs_support, dtype))
     found = [
         (tuple(map(int, np.argwhere(bad & kept)[0])), describe)
         for bad, describe in faults
@@ -73,26 +74,27 @@ def _explain(
     return None
 
 
-def _faults(examples: Examples, needs_support: bool) -> Iterator[Fault]:
+def _faults(examples: Examples, needs_support: bool, dtype: np.dtype) -> Iterator[Fault]:
+    """`dtype` is the kernel's, in which a float64 may have overflowed to infinity."""
     if examples.kind == "confidences":
         yield _interval_fault("confidences", examples.scores)
         if examples.labels is not None:
             yield _interval_fault("outcomes", examples.labels)
     else:
         if examples.kind == "logits":
-            yield from _logit_faults(_as_computed(examples.scores))
+            yield from _logit_faults(examples.scores.astype(dtype))
         else:
             yield from _simplex_faults("probs", examples.scores, "if they are logits, pass logits")
         if examples.labels is not None:
             yield from _label_faults(examples.labels, examples.num_classes)
     if examples.weights is not None:
-        weights = _as_computed(examples.weights)
+        weights = examples.weights.astype(dtype)
         yield (
             ~((weights >= 0) & (weights < np.inf)),
             lambda i, row: f"weights has {weights[i]} in {row}; weights must be finite and >= 0",
         )
     if needs_support:
-        yield _support_fault(examples)
+        yield _support_fault(examples, dtype)
 
 
 def _logit_faults(logits: np.ndarray) -> Iterator[Fault]:
@@ -130,8 +132,8 @@ def _simplex_faults(name: str, probs: np.ndarray, remedy: str) -> Iterator[Fault
     )
 
     def describe(index: Index, row: str) -> str:
-        was_narrow = abs(sums[index] - 1) <= simplex_tolerance(jnp.bfloat16) and np.array_equal(
-            values[index], values[index].astype(jnp.bfloat16)
+        was_narrow = abs(sums[index] - 1) <= simplex_tolerance(ml_dtypes.bfloat16) and np.array_equal(
+            values[index], values[index].astype(ml_dtypes.bfloat16)
         )
         advice = "if they were bfloat16, pass them in that dtype" if was_narrow else remedy
         return f"{name} must sum to 1, but {row} sums to {sums[index]:.6g}; {advice}"
@@ -147,21 +149,18 @@ def _interval_fault(name: str, array: np.ndarray) -> Fault:
     )
 
 
-def _support_fault(examples: Examples) -> Fault:
+def _support_fault(examples: Examples, dtype: np.dtype) -> Fault:
     labels = examples.labels
     if not is_floating(labels):
         labels = labels[..., None] == np.arange(examples.num_classes)
-    bad = ((labels > 0) & np.isneginf(_as_computed(examples.scores))).any(-1)
+    logits = blank_masked(examples.scores.astype(dtype), examples.mask)
+    zeros = np.isneginf(without_masks(logits.reshape(-1, examples.num_classes)))
+    bad = ((labels > 0) & zeros.reshape(logits.shape)).any(-1)
     return (
         bad if examples.weights is None else bad & (examples.weights > 0),
         lambda _, row: (
-            f"logits gives the true class of {row} probability 0 (-inf), at every temperature; "
-            "clip the probabilities, or leave the row out with mask"
+            f"logits gives the true class of {row} probability 0 (-inf, or a mask such as -1e4), "
+            "which no temperature mends; use method=\"auto\", clip the probabilities, "
+            "or leave the row out with mask"
         ),
     )
-
-
-def _as_computed(array: np.ndarray) -> Any:
-    """The values as the kernel saw them: without x64, a float64 may overflow to infinity."""
-    wide = array.dtype.itemsize > 4
-    return array.astype(jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32))

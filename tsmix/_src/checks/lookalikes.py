@@ -1,51 +1,61 @@
-"""The warning for logits that are plainly probabilities. It reads only a few rows."""
+"""The refusal of probabilities that are given as logits. It reads only a few rows."""
 
-import inspect
-import warnings
 from typing import Any
 
-import jax
 import numpy as np
 
-from tsmix._src.checks.arguments import is_concrete
 from tsmix._src.checks.validity import simplex_tolerance
+from tsmix._src.core.dispatch import is_concrete, is_jax
 
 _ROWS = 64
+# By chance, real logits pass for a few rows of rounded probabilities, and for a few sigmoids.
+_ENOUGH_ROWS, _ENOUGH_SCORES = 4, 10
 
 
-def on_host(*arrays: Any) -> bool:
-    return not any(isinstance(array, jax.Array) for array in arrays)
-
-
-def warn_if_probabilities(logits: Any, mask: Any) -> None:
-    """Waits for arrays that are on a device."""
-    if not all(on_host(x) or (is_concrete(x) and x.is_fully_addressable) for x in (logits, mask)):
-        return
-    mask = None if mask is None else np.asarray(mask)
-    if not on_host(logits):
-        shard = logits.addressable_shards[0]
-        mask = None if mask is None else mask[shard.index[:-1]]
-        logits = np.asarray(shard.data) if shard.device.platform == "cpu" else shard.data
-    # One row clears nearly all real logits.
-    for count in (1, _ROWS):
-        rows = _first_rows(logits, mask, count)
-        if not (rows.size and rows.min() >= 0 and rows.max() <= 1):
-            return
-    off = np.abs(rows.sum(-1) - 1).max()
-    one_made_up_row = (rows == rows[0]).all() and rows.max() == 1  # such as [1, 0]
-    if off <= simplex_tolerance(logits.dtype) and not one_made_up_row:
-        warn(
-            "logits looks like probabilities: its rows are non-negative and sum to 1. They are "
-            "read as logits all the same; convert probabilities with tsmix.logits_from_probs"
+def refuse_probabilities(logits: Any, mask: Any = None) -> None:
+    """For `[..., K]` logits. It waits for arrays on a device, and passes those under a trace."""
+    rows = _rows_from_0_to_1(logits, mask)
+    if rows is not None and are_probabilities(rows, simplex_tolerance(logits.dtype)):
+        raise ValueError(
+            "logits holds probabilities: its rows are non-negative and sum to 1. Give their "
+            "logarithms, as tsmix.logits_from_probs does; if they are logits, subtract 1 from all"
         )
 
 
-def warn(message: str) -> None:
-    """Points at the caller's line, however deep in tsmix this is."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith("tsmix."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+def refuse_sigmoids(name: str, log_odds: Any, remedy: str, mask: Any = None) -> None:
+    """For `[..., L]` log-odds, each of a yes-or-no forecast of its own."""
+    rows = _rows_from_0_to_1(log_odds, mask)
+    if rows is None or rows.size < _ENOUGH_SCORES:
+        return
+    values = np.asarray(log_odds)[... if mask is None else np.asarray(mask)]
+    if 0 <= values.min() < values.max() <= 1:
+        raise ValueError(f"{name} must be log-odds, but all lie from 0 to 1, as probabilities do; {remedy}")
+
+
+def are_probabilities(rows: np.ndarray, tolerance: float) -> bool:
+    """For `[N, K]` values from 0 to 1. The fewer the rows, the more exactly they must sum to 1."""
+    off = np.abs(rows.sum(-1) - 1).max()
+    if len(np.unique(rows, axis=0)) >= _ENOUGH_ROWS:
+        return bool(off <= tolerance)
+    are_round = (rows * 2**12 % 1 == 0).all()  # as logits in 16 bits are, and [1, 0]
+    return bool(off <= 1e-6 and not are_round)
+
+
+def _rows_from_0_to_1(scores: Any, mask: Any) -> np.ndarray | None:
+    """The first rows, if all their values are so."""
+    if not all(is_concrete(x) and getattr(x, "is_fully_addressable", True) for x in (scores, mask)):
+        return None
+    mask = None if mask is None else np.asarray(mask)
+    if is_jax(scores):
+        shard = scores.addressable_shards[0]
+        mask = None if mask is None else mask[shard.index[:-1]]
+        scores = np.asarray(shard.data) if shard.device.platform == "cpu" else shard.data
+    # One row clears nearly all real logits.
+    for count in (1, _ROWS):
+        rows = _first_rows(scores, mask, count)
+        if not (rows.size and rows.min() >= 0 and rows.max() <= 1.001):
+            return None
+    return rows
 
 
 def _first_rows(logits: Any, mask: np.ndarray | None, count: int) -> np.ndarray:

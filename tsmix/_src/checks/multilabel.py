@@ -1,13 +1,10 @@
 """Log-odds whose columns are yes-or-no forecasts of their own."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 
-from tsmix._src.checks import arguments
-
-_MANY = 20
+from tsmix._src.checks import arguments, lookalikes
 
 
 def as_label_columns(
@@ -28,7 +25,7 @@ def as_label_columns(
     weights = np.ones(shape) if weights is None else arguments.as_floats("weights", weights)
     arguments.require_shape("weights", weights, shape)
     mask = arguments.as_mask(mask, shape)
-    if not all(map(arguments.is_concrete, (logits, labels, mask, weights))):
+    if not arguments.is_concrete((logits, labels, mask, weights)):
         raise TypeError("multilabel=True runs on the host; call it outside jit, vmap and grad")
     weights = np.where(True if mask is None else mask, np.asarray(weights, float), 0).ravel()
     logits, labels = (
@@ -44,12 +41,7 @@ def as_label_columns(
     if not len(kept := np.flatnonzero(weights)):
         raise ValueError("no example is left: the rows are masked, weigh 0, or there are none")
     logits = logits[kept]
-    if logits.size >= _MANY and 0 <= logits.min() < logits.max() <= 1:
-        warnings.warn(
-            "these logits all lie from 0 to 1, as probabilities do; multilabel=True takes "
-            "log-odds, so give log(p) - log(1 - p)",
-            stacklevel=4,
-        )
+    lookalikes.refuse_sigmoids("with multilabel=True, logits", logits, "give log(p) - log(1 - p)")
     return logits, labels[kept], weights[kept], kept
 
 

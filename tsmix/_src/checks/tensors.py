@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-import jax.numpy as jnp
+import ml_dtypes
 
 
 def to_numpy(name: str, value: Any, *, copy: bool = True) -> Any:
@@ -20,7 +20,7 @@ def to_numpy(name: str, value: Any, *, copy: bool = True) -> Any:
     try:
         tensor = value.detach().to_dense().to("cpu", copy=copy)
         if tensor.dtype == torch.bfloat16:  # which NumPy itself does not know
-            return tensor.view(torch.int16).numpy().view(jnp.bfloat16)
+            return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
         if tensor.is_floating_point() and tensor.element_size() == 1:
             tensor = tensor.float()
         return tensor.numpy(force=True)

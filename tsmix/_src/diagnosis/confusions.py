@@ -9,7 +9,7 @@ import numpy as np
 import scipy
 
 from tsmix._src.audit.paired import difference_interval
-from tsmix._src.blocks import row_blocks
+from tsmix._src.core.numpy_arrays import row_blocks
 from tsmix._src.checks.examples import Examples
 from tsmix._src.metrics.intervals import Interval
 

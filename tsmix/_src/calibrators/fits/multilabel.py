@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from tsmix._src.blocks import row_blocks
+from tsmix._src.core.numpy_arrays import row_blocks
 from tsmix._src.calibrators.multilabel import BIASES, SLOPES
 from tsmix._src.calibrators.record import Method
 from tsmix._src.checks.multilabel import as_label_columns, two_class_labels, two_classes

@@ -1,18 +1,22 @@
-"""The `xp` that a calibrator's `apply` is written against.
+"""The `xp` that formulas are written against, so that each is written once.
 
 It is an array library's namespace, as the array API standard has it, and the few operations that
-the standard lacks. Those are written here in the standard's terms. A library that has a faster or
-a safer one of its own puts that in a subclass.
+the standard lacks. Those that a calibrator's `apply` needs are written here in the standard's
+terms. A library that has a faster or a safer one of its own puts that in a subclass.
+
+Fits and metrics run on NumPy and JAX alone. `numpy_arrays.py` and `jax_arrays.py` add the loops and
+the sums that they need.
 """
 
 import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from tsmix._src.calibrators import multilabel
-
 Array: TypeAlias = Any
 Params: TypeAlias = dict[str, Array]
+
+# Up to this many columns a row is too short for vector kernels, in NumPy and in XLA alike.
+FEW_COLUMNS = 32
 
 
 class Arrays:
@@ -22,21 +26,12 @@ class Arrays:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.namespace, name)
 
-    def calibrate(self, method: Any, params: Params, logits: Array) -> Array:
-        """A `Method` on `[N, K]` logits of the parameters' dtype. A bad row becomes NaN."""
-        if multilabel.SLOPES in params:
-            return multilabel.apply(self, method, params, logits)
-        valid = self.all(logits < math.inf, axis=1) & self.any(logits > -math.inf, axis=1)
-        if "clip" in params:
-            logits = self.maximum(self.log_softmax(logits), self.log(params["clip"]))
-        return self.nan_unless(valid[:, None], method.apply(self, params, logits))
-
     def nan_unless(self, valid: Array, values: Array) -> Array:
         """By a product, so that gradients are NaN too."""
         ones = self.ones_like(valid, dtype=values.dtype)
         return values * self.where(valid, ones, math.nan)
 
-    def constant(self, values: list[float], like: Array) -> Array:
+    def constant(self, values: Any, like: Array) -> Array:
         return self.asarray(values, dtype=like.dtype, device=like.device)
 
     def positions(self, count: int, like: Array) -> Array:
@@ -67,9 +62,17 @@ class Arrays:
     def below_top(self, logits: Array) -> Array:
         return logits - self.stop_gradient(self.max(logits, axis=-1, keepdims=True))
 
+    def masked(self, logits: Array, gap: Array) -> Array:
+        """With `-inf` for those that lie `gap` or more below their row's top."""
+        return self.where(self.below_top(logits) <= -gap, -math.inf, logits)
+
     def log_softmax(self, logits: Array) -> Array:
         gaps = self.below_top(logits)
         return gaps - self.log(self.row_sum(self.exp(gaps)))
+
+    def softmax(self, logits: Array) -> Array:
+        masses = self.exp(self.below_top(logits))
+        return masses * (1 / self.row_sum(masses))
 
     def logaddexp(self, first: Array, second: Array) -> Array:
         """ONNX's own underflows, and PyTorch's has a NaN gradient where both are `-inf`."""

@@ -1,0 +1,201 @@
+"""`xp` for NumPy: loops in Python, over blocks of rows that stay in the cache."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tsmix._src.core.arrays import FEW_COLUMNS, Array, Arrays
+from tsmix._src.core.pytrees import tree_map
+
+_BLOCK_VALUES = 2**16
+
+
+def row_blocks(array: np.ndarray, values: int = 2**20) -> list[slice]:
+    """Slices small enough for their temporaries not to count."""
+    size = max(1, values * len(array) // max(array.size, 1))
+    return [slice(start, start + size) for start in range(0, len(array), size)]
+
+
+def laid_out(array: np.ndarray) -> np.ndarray:
+    """NumPy is slow along a short last axis, so a few columns are kept one after the other."""
+    if array.ndim == 2 and array.shape[1] <= FEW_COLUMNS and array.strides[0] != array.itemsize:
+        return np.asfortranarray(array)
+    return array
+
+
+class NumpyArrays(Arrays):
+    def clip(self, values: Array, min: Any = None, max: Any = None) -> Array:
+        values = values if min is None else np.maximum(values, min)
+        return values if max is None else np.minimum(values, max)
+
+    def astype(self, values: Array, dtype: Any, copy: bool = False) -> Array:
+        return np.asarray(values).astype(dtype, copy=copy)
+
+    def nan_unless(self, valid: Array, values: Array) -> Array:
+        return values if valid.all() else np.where(valid, values, np.nan)
+
+    def add_at(self, target: Array, rows: Array, values: Array) -> Array:
+        # `add.at` is quick only along one axis.
+        cells = rows[:, None].astype(np.intp) * target.shape[1] + np.arange(target.shape[1])
+        flat = target.ravel()
+        np.add.at(flat, cells.ravel(), values.ravel())
+        return flat.reshape(target.shape)
+
+    def take_along_axis(self, values: Array, index: Array, axis: int) -> Array:
+        return np.take_along_axis(values, self.clip(index, 0, values.shape[axis] - 1), axis)
+
+    # Control flow.
+
+    def while_loop(self, going: Callable, step: Callable, state: Any, like: Array) -> Any:
+        """`like` is some of the data, which a state inside `shard_map` must vary as."""
+        while going(state):
+            state = step(state)
+        return state
+
+    def cond(self, holds: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        return then() if holds else otherwise()
+
+    def scan(self, step: Callable, state: Any, count: int, like: Array) -> tuple[Any, Any]:
+        """`step(state, index)` gives the next state and a result. The results are stacked."""
+        results = []
+        for index in range(count):
+            state, result = step(state, np.int32(index))
+            results.append(result)
+        return state, tree_map(_stacked, *results)
+
+    def map(self, function: Callable, count: int) -> Any:
+        return tree_map(_stacked, *(function(np.int32(index)) for index in range(count)))
+
+    def with_derivative(self, function: Callable, rule: Callable) -> Callable:
+        """`rule` is as for `jax.custom_jvp`."""
+        return function
+
+    def root(self, equation: Callable, search: Callable, solve: Callable, start: Array) -> Any:
+        """`search(start)` gives a point at which `equation` is zero, and a flag.
+
+        The point is differentiated implicitly. `solve(matrix_times, target)` is for that.
+        """
+        return search(start)
+
+    # Passes over rows.
+
+    def map_rows(self, function: Callable, *arrays: Array) -> Any:
+        """`function(*arrays)` for a function that treats each row by itself."""
+        blocks = row_blocks(arrays[0], _BLOCK_VALUES)
+        if len(blocks) < 2:
+            return function(*map(laid_out, arrays))
+        count, outputs = len(arrays[0]), None
+        for rows in blocks:
+            parts = function(*(laid_out(x[rows]) for x in arrays))
+            if outputs is None:
+                outputs = tree_map(lambda x: np.empty_like(x, shape=(count, *x.shape[1:])), parts)
+            tree_map(lambda output, part, rows=rows: np.copyto(output[rows], part), outputs, parts)
+        return outputs
+
+    def sum_rows(self, function: Callable, weights: Array, *arrays: Array) -> Any:
+        """`function(weights, *arrays)` for a function that gives weighted sums over the rows."""
+        blocks = row_blocks(arrays[0], _BLOCK_VALUES)
+        first = function(weights[blocks[0]], *(laid_out(x[blocks[0]]) for x in arrays))
+        if len(blocks) < 2:
+            return first
+        sums = tree_map(np.float64, first)
+        for rows in blocks[1:]:
+            parts = function(weights[rows], *(laid_out(x[rows]) for x in arrays))
+            sums = tree_map(np.add, sums, parts)
+        return tree_map(lambda total, part: total.astype(part.dtype), sums, first)
+
+    # As `sum_rows`. In JAX it is the one to differentiate in what `function` closes over.
+    sum_blocks = sum_rows
+
+    def row_sums(self, *matrices: Array) -> tuple[Array, ...]:
+        return tuple(x.sum(-1) for x in matrices)
+
+    def row_maxima(self, *matrices: Array) -> tuple[Array, ...]:
+        return tuple(x.max(-1) for x in matrices)
+
+    def row_dot(self, first: Array, second: Array) -> Array:
+        return np.einsum("...k,...k->...", first, second)
+
+    def column_dot(self, first: Array, second: Array) -> Array:
+        return np.einsum("nk,nk->k", first, second)
+
+    # Gathers, scatters and sorts.
+
+    def pick(self, matrix: Array, columns: Array) -> Array:
+        """One entry of each row."""
+        columns = self.clip(columns.astype(np.intp), 0, matrix.shape[-1] - 1)
+        if matrix.ndim == 2:
+            return matrix[np.arange(len(matrix)), columns]
+        return np.take_along_axis(matrix, columns[..., None], -1)[..., 0]
+
+    def one_hot(self, labels: Array, size: int, dtype: Any) -> Array:
+        if labels.ndim == 1 and size <= FEW_COLUMNS:
+            return (np.arange(size)[:, None] == labels).T.astype(dtype)
+        return (labels[..., None] == np.arange(size)).astype(dtype)
+
+    def segment_sum(self, values: Array, segments: Array, size: int) -> Array:
+        """Adds each value to its segment's sum. The two have one shape."""
+        order: Any = "F" if values.flags.f_contiguous else "C"
+        sums = np.bincount(segments.ravel(order), values.ravel(order), size)
+        return sums.astype(values.dtype)
+
+    def bucket_sums(self, buckets: Array, columns: list[Array], size: int, bound: Array) -> list:
+        """Each column's sum in each bucket, accurately. No value may be larger than `bound`."""
+        buckets = self.clip(buckets.astype(np.intp), 0, size - 1)
+        return [self.segment_sum(column, buckets, size) for column in columns]
+
+    def sort_by(self, keys: Array, *others: Array) -> tuple[Array, ...]:
+        order = np.argsort(keys)
+        return tuple(x[order] for x in (keys, *others))
+
+    def top_k(self, matrix: Array, count: int) -> tuple[Array, Array]:
+        """Each row's few largest values and their columns, the largest first."""
+        left, rows = np.array(matrix, order="C"), np.arange(len(matrix))
+        columns = np.empty((len(matrix), count), np.intp, order="F")
+        for rank in range(count):
+            columns[:, rank] = left.argmax(1)
+            left[rows, columns[:, rank]] = -np.inf
+        return laid_out(np.take_along_axis(matrix, columns, 1)), columns
+
+    def distinct(self, keys: Array, most: int) -> tuple[Array, Array]:
+        """The distinct keys in order, and each key's place among them.
+
+        JAX repeats the last, up to a length of `most`.
+        """
+        return np.unique(keys, return_inverse=True)
+
+    def where_true(self, flags: Array, most: int) -> Array:
+        """Their positions. JAX repeats the last, up to a length of `most`."""
+        return np.flatnonzero(flags)
+
+    def isotonic(self, means: Array, weights: Array) -> Array:
+        """The nearest rising sequence. Entries of weight 0 come last, and repeat its end."""
+        from scipy.optimize import isotonic_regression  # which is slow to import
+
+        count = np.count_nonzero(weights)
+        rising = isotonic_regression(means[:count], weights=weights[:count]).x
+        return _extended(rising.astype(means.dtype), len(means))
+
+    def solve(self, matrix: Array, target: Array) -> Array:
+        try:
+            return np.linalg.solve(matrix, target)
+        except np.linalg.LinAlgError:
+            return target * np.nan
+
+
+def _stacked(*parts: Array) -> Array:
+    """Vectors of different lengths, as `where_true` gives them, repeat their last entries."""
+    if np.ndim(parts[0]) == 1:
+        length = max(map(len, parts))
+        return np.stack([_extended(part, length) for part in parts])
+    return np.stack(parts)
+
+
+def _extended(vector: Array, length: int) -> Array:
+    if len(vector) == length:
+        return vector
+    return np.concatenate([vector, np.full(length - len(vector), vector[-1])])
+
+
+NUMPY = NumpyArrays(np)
