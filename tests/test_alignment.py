@@ -54,6 +54,10 @@ def test_a_trillion_logits_are_not_read():
         )
 
 
+def previous(labels):
+    return np.pad(labels[:, :-1], ((0, 0), (1, 0)))
+
+
 def rightly_aligned(kind, rng):
     classes = rng.choice([2, 3, 9, 50])
     shape = rng.choice([1, 2, 16, 64]), rng.choice([2, 3, 8, 32, 64])
@@ -72,9 +76,9 @@ def rightly_aligned(kind, rng):
         for position in range(1, shape[1]):
             stays = rng.random(shape[0]) < 0.3
             labels[stays, position] = labels[stays, position - 1]
-        return noise + skill * one_hot[np.roll(labels, 1, -1)], labels
+        return noise + skill * one_hot[previous(labels)], labels
     elif kind == "untrained echo":
-        return 0.1 * (noise + skill * one_hot[np.roll(labels, 1, -1)]), labels
+        return 0.1 * (noise + skill * one_hot[previous(labels)]), labels
     return noise + skill * one_hot[labels], labels
 
 
