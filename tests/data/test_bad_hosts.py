@@ -5,6 +5,7 @@ import hashlib
 import http.server
 import random
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -36,6 +37,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.server.over.wait()
         elif act == "throttle":
             self.reply(429, Retry_After=0)
+        elif act.startswith("wait "):
+            self.reply(503, Retry_After=act.removeprefix("wait "))
         elif not rest:
             self.reply(416)
         elif act == "no ranges":
@@ -109,3 +112,29 @@ def test_what_an_earlier_try_left_is_verified(fetch, tmp_path, left, starts):
 def test_endless_throttling_is_named(fetch):
     with pytest.raises(ConnectionError, match="HTTP 429"):
         fetch(*["throttle"] * 20)
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    seconds = []
+    monkeypatch.setattr(download, "time", SimpleNamespace(sleep=seconds.append))
+    return seconds
+
+
+@pytest.mark.parametrize(
+    ("asked", "message", "expected"),
+    [
+        ("3600", "HTTP 503; the host asks to try again in 3600 s", []),
+        ("Fri, 01 Jan 2100 00:00:00 GMT", "try again after 'Fri, 01 Jan 2100", []),
+        ("60", "try again in 60 s", [60, 60]),
+    ],
+)
+def test_a_long_wait_is_refused(fetch, waits, asked, message, expected):
+    with pytest.raises(ConnectionError, match=message):
+        fetch(*[f"wait {asked}"] * 20)
+    assert waits == expected
+
+
+def test_a_short_wait_is_announced(fetch, waits, capsys):
+    assert fetch("wait 20", "wait a little") == [0, 0, 0]
+    assert waits == [20] and "HTTP 503; trying again in 20 s" in capsys.readouterr().err

@@ -4,9 +4,11 @@ import contextlib
 import gzip
 import hashlib
 import sys
+import time
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, Self
 
 import requests
 import rich.console
@@ -17,8 +19,43 @@ from tsmix._src.atomic import replacing
 from tsmix._src.data.catalogue import OfficialFile
 
 _CONNECT_SECONDS, _ANSWER_SECONDS = 5, 60
+_PATIENCE_SECONDS = 130  # of waiting between the tries of one request, all together
+
+
+class _BoundedRetry(urllib3.Retry):
+    """Says when it waits, and gives up at once if the host asks for too long a wait."""
+
+    waited = 0.0
+
+    def new(self, **changes: Any) -> Self:
+        retry = super().new(**changes)
+        retry.waited = self.waited
+        return retry
+
+    def increment(self, *arguments: Any, **options: Any) -> Self:
+        retry = super().increment(*arguments, **options)
+        if retry.waited + retry._pause(options.get("response")) > _PATIENCE_SECONDS:
+            raise urllib3.exceptions.MaxRetryError(options["_pool"], retry.history[-1].url or "")
+        return retry
+
+    def sleep(self, response: urllib3.BaseHTTPResponse | None = None) -> None:
+        seconds = self._pause(response)
+        if seconds:
+            cause = "No answer" if response is None else f"HTTP {response.status}"
+            print(f"{cause}; trying again in {seconds:.0f} s", file=sys.stderr)
+            time.sleep(seconds)
+            self.waited += seconds
+
+    def _pause(self, response: urllib3.BaseHTTPResponse | None) -> float:
+        try:
+            asked = None if response is None else self.get_retry_after(response)
+        except urllib3.exceptions.InvalidHeader:
+            asked = None
+        return asked or self.get_backoff_time()
+
+
 # A host that throttles gets two minutes, and one that cannot be reached a few seconds.
-_RETRIES = urllib3.Retry(
+_RETRIES = _BoundedRetry(
     None,
     connect=2,
     read=2,
@@ -43,11 +80,10 @@ def obtain(files: Sequence[OfficialFile], folder: Path) -> list[Path]:
             _download(file, path)
         except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
             missing = ", ".join(other.url for other in files if not (folder / other.name).exists())
-            answer = getattr(error, "response", None)
-            cause = type(error).__name__ if answer is None else f"HTTP {answer.status_code}"
             raise ConnectionError(
-                f"could not download {file.name} ({cause}); another try goes on from what arrived. "
-                f"Or put these files in {folder}, or give their folder as `source`: {missing}"
+                f"could not download {file.name} ({_cause(error)}); another try goes on from what "
+                f"arrived. Or put these files in {folder}, or give their folder as `source`: "
+                f"{missing}"
             ) from error
     return [folder / file.name for file in files]
 
@@ -55,6 +91,17 @@ def obtain(files: Sequence[OfficialFile], folder: Path) -> list[Path]:
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _cause(error: Exception) -> str:
+    answer = getattr(error, "response", None)
+    if answer is None:
+        return type(error).__name__
+    asked = answer.headers.get("Retry-After", "").strip()
+    if not asked:
+        return f"HTTP {answer.status_code}"
+    when = f"in {asked[:20]} s" if asked.isdigit() else f"after {asked[:40]!r}"
+    return f"HTTP {answer.status_code}; the host asks to try again {when}"
 
 
 def _download(file: OfficialFile, path: Path) -> None:
