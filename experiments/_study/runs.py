@@ -114,6 +114,7 @@ def train(
             checkpoint_seconds=checkpoint_seconds,
             on_progress=on_progress,
             on_epoch=lambda at, state: team.decide(lambda: follow(at, state.variables)),
+            batch_stats="running",  # `_finished` measures them, in the protocol's batches
         )
         epochs = team.decide(lambda: plan.epochs)
         team.decide(finish)
@@ -147,7 +148,10 @@ def _finished(
 ) -> Trained:
     """With whether the model interpolates, and the figures of the paper's Table 1."""
     inputs, labels = problem.train
-    variables = training.reestimate_batch_stats(model, variables, inputs, batch_size=_SCORING_BATCH)
+    if "batch_stats" in variables:
+        variables = training.reestimate_batch_stats(
+            model, variables, inputs, batch_size=_SCORING_BATCH
+        )
     logits = predict(model, variables, inputs, "standard")
     second, first = np.sort(logits, axis=1)[:, -2:].mean(axis=0, dtype=np.float64)
     fit = {

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from tsmix._src.models.batch_norm import ExamplesLastBatchNorm
+from tsmix._src.training.devices import Share
 
 Variables: TypeAlias = dict[str, Any]
 
@@ -82,13 +83,21 @@ def as_apply_fn(model: Model) -> ApplyFn:
     return hashable(model)
 
 
+def apply_to_share(
+    apply_fn: ApplyFn, mode: Any, share: Share, variables: Variables, inputs: Any
+) -> tuple[jax.Array, Variables]:
+    """A pass outside training, over this device's rows."""
+    forward = ForwardPass(mode, jax.random.key(0), share.axis_name, share.mask)
+    return apply_fn(variables, share.take(inputs), forward)
+
+
 def hashable(function: Any) -> Any:
     """A function without a hash may be changed later, so it shares no compiled program."""
     return function if _has_hash(function) else functools.partial(function)
 
 
-def mode_flags(module: nn.Module, train: bool) -> dict[str, Any]:
-    accepted = inspect.signature(module.__call__).parameters  # type: ignore[operator]
+def mode_flags(module: Any, train: bool) -> dict[str, Any]:
+    accepted = inspect.signature(module.__call__).parameters
     return {name: value == train for name, value in _MODE_FLAGS.items() if name in accepted}
 
 

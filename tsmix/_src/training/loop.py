@@ -9,7 +9,7 @@ import os
 import time
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -18,7 +18,8 @@ from tsmix._src.checks import arguments, validity
 from tsmix._src.checks.examples import Examples, as_labels
 from tsmix._src.checks.faults import checked
 from tsmix._src.io.locks import locked
-from tsmix._src.training import checkpoints
+from tsmix._src.training import checkpoints, clean_stats
+from tsmix._src.training.batch_stats import has_batch_stats
 from tsmix._src.training.batches import count_rows
 from tsmix._src.training.devices import as_devices, outside_mesh
 from tsmix._src.training.feed import make_feed
@@ -29,6 +30,7 @@ from tsmix._src.training.step import Recipe, Step
 from tsmix._src.training.team import Team, from_leader, is_alone, largest
 
 _ACCELERATOR_LEAD = 64  # steps that the host may queue before it waits for one
+_BATCHES_EACH_EPOCH = 10  # that give `on_epoch` its statistics
 _EPOCH_LOSSES = "epoch losses"  # in a checkpoint, so that a resumed epoch has the same mean
 
 
@@ -53,7 +55,6 @@ class Progress:
     loss: float
 
 
-@outside_mesh
 def train(
     key: jax.Array,
     step: Step,
@@ -69,12 +70,17 @@ def train(
     data_on_device: bool | None = None,
     may_change: Collection[str] = (),
     on_epoch: Callable[[Progress, TrainState], bool | None] | None = None,
+    batch_stats: Literal["clean", "running"] = "clean",
 ) -> TrainState:
     """Takes steps until `state.step` has covered `epochs` passes over the data.
 
     Each epoch is shuffled anew and sees every row once; its last batch may be short. All
     randomness comes from `key` and the step number, so a resumed run ends where an undisturbed
     one does.
+
+    If the objective changes the inputs, as Mixup does, batch norm's running averages do not suit
+    clean ones. The statistics are then measured on `inputs`: on all of them for the final state,
+    and on ten batches for `on_epoch`. Training itself and its checkpoints keep the averages.
 
     Args:
       key: A random key.
@@ -97,6 +103,8 @@ def train(
       on_epoch: Called at the end of each epoch, before its checkpoint, with the mean loss of its
         batches and the state, which is valid only during the call. If it returns True, training
         saves and stops there. Of several processes, all must return the same.
+      batch_stats: `"running"` hands out the running averages, for those who measure the
+        statistics themselves.
 
     Returns:
       The final state.
@@ -104,7 +112,8 @@ def train(
     Raises:
       DivergenceError: If the loss stops being finite. No such state is saved.
       ValueError: For bad data, or a checkpoint with another model, key, data, batch size,
-        objective or optimiser.
+        objective or optimiser. After the first step, if statistics are to be measured on inputs
+        that the model does not take as they are.
       OSError: If the folder is in use, or a checkpoint cannot be written or read just now.
 
     Example:
@@ -124,7 +133,47 @@ def train(
     may_change = [may_change] if isinstance(may_change, str) else list(may_change)
     for name in may_change:
         arguments.require_choice("may_change", name, CHANGEABLE)
-    labels = np.asarray(labels)
+    arguments.require_choice("batch_stats", batch_stats, ("clean", "running"))
+    state, running = _train(
+        key,
+        step,
+        clean_stats.with_running_stats(state),
+        inputs,
+        np.asarray(labels),
+        epochs=epochs,
+        batch_size=batch_size,
+        folder=None if checkpoint_dir is None else Path(checkpoint_dir),
+        checkpoint_seconds=checkpoint_seconds,
+        on_progress=on_progress,
+        data_on_device=data_on_device,
+        may_change=may_change,
+        on_epoch=on_epoch,
+        renews_stats=batch_stats == "clean" and has_batch_stats(state.variables),
+    )
+    if running is not None:
+        clean_stats.remember_running_stats(state, running)
+    return state
+
+
+@outside_mesh
+def _train(
+    key: jax.Array,
+    step: Step,
+    state: TrainState,
+    inputs: Any,
+    labels: np.ndarray,
+    *,
+    epochs: int,
+    batch_size: int,
+    folder: Path | None,
+    checkpoint_seconds: float,
+    on_progress: Callable[[Progress], None] | None,
+    data_on_device: bool | None,
+    may_change: Collection[str],
+    on_epoch: Callable[[Progress, TrainState], bool | None] | None,
+    renews_stats: bool,
+) -> tuple[TrainState, Any]:
+    """The final state, and its running averages if it holds other statistics in their place."""
     count = count_rows((inputs, labels))
     recipe: Recipe | None = getattr(step, "tsmix_recipe", None)
     if recipe:
@@ -137,9 +186,10 @@ def train(
     team, lead = Team(devices), 1 if devices[0].platform == "cpu" else _ACCELERATOR_LEAD
     losses = _Losses(total, steps_per_epoch, on_progress)
     feed = make_feed((inputs, labels), devices, data_on_device)
+    stats = clean_stats.CleanStats(step, inputs, batch_size, is_wanted=renews_stats)
 
     with contextlib.ExitStack() as stack:
-        folder, stop = None if checkpoint_dir is None else Path(checkpoint_dir), DeferredStop()
+        stop = DeferredStop()
         if folder is not None:
             settings = describe_run(key, recipe, state, (inputs, labels), batch_size, total)
             check = functools.partial(admit, folder, state, settings, may_change)
@@ -150,11 +200,12 @@ def train(
 
         last_save = time.monotonic()
         for number, rows in _schedule(order_key, count, batch_size, int(state.step), total):
-            state, metrics = step(state, feed(rows), step_key)
+            state, metrics = stats.step(state, feed(rows), step_key)
             losses.add(number, metrics["loss"], lead)
             last = number == total
             if on_epoch is not None and number % steps_per_epoch == 0:
-                last |= bool(on_epoch(losses.close_epoch(number), state))
+                progress = losses.close_epoch(number)
+                last |= bool(on_epoch(progress, stats.renew(state, _BATCHES_EACH_EPOCH)))
             signal, due = 0, int(last)
             if folder is not None and (is_alone(team) or number % lead == 0):
                 overdue = team.leads and time.monotonic() - last_save >= checkpoint_seconds
@@ -170,7 +221,11 @@ def train(
                 last_save = time.monotonic()
             if last:
                 break
-    return state
+    if stats.awaits_a_step:  # the run was over already, so a copy takes one
+        copy, rows = jax.tree.map(jax.numpy.copy, state), np.arange(min(batch_size, count))
+        stats.step(copy, feed(rows), step_key)
+    final = stats.renew(state)
+    return final, None if final is state else state.variables["batch_stats"]
 
 
 class _Losses:

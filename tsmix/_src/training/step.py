@@ -1,8 +1,10 @@
 """One optimiser step on an objective, across devices."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -28,11 +30,27 @@ Step = Callable[[TrainState, tuple[Any, Any], jax.Array], tuple[TrainState, dict
 class Recipe:
     """What a step was made from. It is the step's attribute, so `functools.wraps` hands it on."""
 
+    apply_fn: ApplyFn
     optimizer: optax.GradientTransformation
     objective: Objective
     keywords: dict[str, Any]  # of a built-in objective; empty for the user's own
     num_classes: int
     devices: tuple[jax.Device, ...]
+
+
+Calls = list[tuple[Recipe, tuple[Any, Any]]]
+_calls: contextvars.ContextVar[Calls | None] = contextvars.ContextVar("calls", default=None)
+
+
+@contextlib.contextmanager
+def recorded_calls() -> Iterator[Calls]:
+    """The recipe and the batch of each step of ours that is called, however it is wrapped."""
+    calls: Calls = []
+    token = _calls.set(calls)
+    try:
+        yield calls
+    finally:
+        _calls.reset(token)
 
 
 class _Default(int):
@@ -114,12 +132,15 @@ def make_train_step(
         objective = Objective(hashable(objective.transform), hashable(objective.loss))
         keywords, family = {}, ()
     apply_fn, classes = as_apply_fn(model), arguments.require_int("num_classes", num_classes, 2)
-    recipe = Recipe(optimizer, objective, keywords, classes, as_devices(devices))
+    recipe = Recipe(apply_fn, optimizer, objective, keywords, classes, as_devices(devices))
 
     @outside_mesh
     def step(
         state: TrainState, batch: tuple[Any, Any], key: jax.Array
     ) -> tuple[TrainState, dict[str, jax.Array]]:
+        calls = _calls.get()
+        if calls is not None:
+            calls.append((recipe, batch))
         inputs, labels = batch
         labels = as_batch_labels(labels, count_rows(inputs), classes)
         # Unmixed integers stay integers (they may be tokens), so they cannot share a program.
