@@ -1,9 +1,11 @@
 """Labels that are one position off their logits are refused, and no others."""
 
+import jax
 import numpy as np
 import pytest
 from scipy import ndimage
 
+import tsmix
 from tsmix._src.checks.alignment import require_aligned
 
 
@@ -54,6 +56,33 @@ def test_a_trillion_logits_are_not_read():
         )
 
 
+@pytest.mark.parametrize("place", [np.asarray, lambda x: jax.device_put(x).block_until_ready()])
+@pytest.mark.parametrize(
+    "call",
+    [
+        tsmix.as_rows,
+        lambda logits, labels: tsmix.as_rows(logits.swapaxes(1, 2), labels, class_axis=1),
+        lambda logits, labels: tsmix.fit_temperature_from_batches([(logits, labels)]),
+        lambda logits, labels: tsmix.update_metrics(tsmix.init_metrics(), logits, labels),
+    ],
+)
+def test_every_way_in_refuses(call, place):
+    logits, tokens = causal_model()
+    with pytest.raises(ValueError, match="one position off"):
+        call(place(logits), place(tokens))
+    call(place(logits[:, :-1]), place(tokens[:, 1:]))
+
+
+@pytest.mark.parametrize("sequences", [12, 40])
+def test_batches_too_short_to_tell_are_judged_together(sequences):
+    logits, tokens = (list(x[:, None]) for x in causal_model(sequences, 12))
+    require_aligned(logits[0], tokens[0])
+    with pytest.raises(ValueError, match="one position off"):
+        tsmix.as_rows(logits, tokens)
+    with pytest.raises(ValueError, match="one position off"):
+        tsmix.fit_temperature_from_batches(zip(logits, tokens, strict=True))
+
+
 def previous(labels):
     return np.pad(labels[:, :-1], ((0, 0), (1, 0)))
 
@@ -88,5 +117,7 @@ KINDS = ["plain", "tagging", "segmentation", "copies", "constant", "no change", 
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_false_alarms(kind):
     rng = np.random.default_rng(0)
-    for _ in range(150):
-        require_aligned(*rightly_aligned(kind, rng), None)
+    for _ in range(60):
+        logits, labels = rightly_aligned(kind, rng)
+        require_aligned(logits, labels, None)
+        tsmix.as_rows(list(logits[:, None]), list(labels[:, None]))

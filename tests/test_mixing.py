@@ -141,6 +141,13 @@ def test_mixup_loss_is_the_mean_loss_of_the_mixed_batch(key, regmixup):
     assert rows == 9 * (1 + regmixup)
 
 
+@pytest.mark.parametrize(("regmixup", "alpha"), [(False, 1), (True, 10)])
+def test_the_default_alpha_is_each_methods_own(key, regmixup, alpha):
+    batch, options = reference.predictions(0, rows=9), {"num_classes": 4, "regmixup": regmixup}
+    expected = tsmix.mixup_loss(key, jnp.sin, *batch, alpha=alpha, **options)
+    assert tsmix.mixup_loss(key, jnp.sin, *batch, **options) == expected
+
+
 @pytest.mark.parametrize("differentiate", [jax.jacfwd, jax.jacrev])
 def test_masked_rows_get_no_gradient_and_spoil_none(key, differentiate):
     def loss(w, x, y, mask):
@@ -200,7 +207,7 @@ def test_a_token_keeps_the_share_of_a_masked_partner(key):
 
     def loss(x):
         return tsmix.mixup_loss(
-            key, lambda x: x, x, y, num_classes=4, d=2, mask=kept, regmixup=True
+            key, lambda x: x, x, y, num_classes=4, d=2, alpha=1, mask=kept, regmixup=True
         )
 
     value, gradient = jax.device_get(jax.jit(jax.value_and_grad(loss))(x))

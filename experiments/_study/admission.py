@@ -1,6 +1,5 @@
 """What is checked before a study touches its folder."""
 
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -24,11 +23,6 @@ def require_sensible(settings: Training, rows: int) -> None:
                 f"{method.name} needs --neighbors from {method.d} to {rows - 1}, "
                 f"not {settings.neighbors}"
             )
-    if settings.alpha == 1 and any(method.family == "regmixup" for method in settings.methods):
-        warnings.warn(
-            "RegMixup runs with --alpha 1 here, as Mixup does; its authors use 10 to 20",
-            stacklevel=1,
-        )
     if is_reference(settings.model) and settings.precision != "float32":
         raise ValueError(f"--precision does not reach {settings.model}; set the dtype in the model")
 

@@ -129,10 +129,21 @@ def _merged_config(path: Path, config: dict[str, Any]) -> dict[str, Any]:
     saved = saved_config(path)
     if saved is None:
         return config
-    require_same(path, saved, config, "seeds", "methods", "calibrators", "preset")
-    merged = config | {
-        "seeds": max(saved["seeds"], config["seeds"]),
-        "methods": sorted({*saved["methods"], *config["methods"]}, key=parse_method),
-    }
+    free = ["seeds", "methods", "calibrators", "preset"]
+    if not (_has_regmixup(saved) and _has_regmixup(config)):
+        free.append("regmixup_alpha")
+    require_same(path, saved, config, *free)
+    merged = (
+        saved
+        | config
+        | {
+            "seeds": max(saved["seeds"], config["seeds"]),
+            "methods": sorted({*saved["methods"], *config["methods"]}, key=parse_method),
+        }
+    )
     calibrators = sorted({*saved.get("calibrators", []), *config.get("calibrators", [])})
     return merged | ({"calibrators": calibrators} if calibrators else {})
+
+
+def _has_regmixup(config: dict[str, Any]) -> bool:
+    return any(parse_method(name).family == "regmixup" for name in config["methods"])

@@ -18,7 +18,9 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
 PAPER_PRESET = {"model": "resnext50", "epochs": 200, "seeds": 5, "batch_size": 500}
 _PAPER_RATES = {"learning_rate": 1e-3, "alpha": 1.0}
 _SGD_RATE = 0.1
+_REGMIXUP_ALPHA = 10.0  # its authors use 10 to 20
 _AUGMENTATIONS = ("crop", "flip")
+_DIGITS = ("svhn", "mnist")  # a mirrored digit is none
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Training:
     weight_decay: float = 0.0
     augment: tuple[str, ...] = ()
     until_fit: bool = False
+    regmixup_alpha: float | None = None  # where it is not `alpha`
     neighbors: int = 10
     label_smoothing: float = 0.1
     focal_gamma: float = 3.0
@@ -73,7 +76,7 @@ def add_preset_flags(parser: argparse.ArgumentParser, quick: str) -> None:
         "--augment",
         nargs="*",
         choices=_AUGMENTATIONS,
-        help="random crops and left-right flips; name one for it alone, as crop for digits",
+        help="random crops and left-right flips, or crops alone for svhn and mnist; or name them",
     )
 
 
@@ -140,7 +143,7 @@ def add_training_flags(
         "--alpha",
         type=number(1e-30, 1e30),
         metavar="X",
-        help="Dirichlet concentration of the mixing weights (default: 1, uniform)",
+        help="Dirichlet concentration of the mixing weights (default: 1, or 10 for regmixup)",
     )
     for flag, kind, metavar, text in (
         ("neighbors", integer(1), "N", "the nearest points that nn-mixup draws partners from"),
@@ -179,7 +182,10 @@ def resolve_training(flags: argparse.Namespace, quick: Mapping[str, Any]) -> Tra
         chosen["learning_rate"] = _SGD_RATE
     chosen |= {name: given[name] for name in chosen if name in given}
     if "augment" in given:
-        chosen["augment"] = tuple(sorted(set(given["augment"] or _AUGMENTATIONS)))
+        usual = ("crop",) if given.get("dataset") in _DIGITS else _AUGMENTATIONS
+        chosen["augment"] = tuple(sorted(set(given["augment"] or usual)))
+    if "alpha" not in given and any(method.family == "regmixup" for method in flags.methods):
+        chosen["regmixup_alpha"] = _REGMIXUP_ALPHA
     chosen["calibrators"] = tuple(sorted(set(flags.calibrators) - {"temperature", "none"}))
     methods = {*flags.methods, *[ERM] * chosen["until_fit"]}
     # A cosine schedule has no step size left after its last epoch.
@@ -198,7 +204,7 @@ def default_folder(stem: str, training: Training) -> Path:
     parts = [stem, file_name(training.model), f"{epochs}epochs"]
     usual = {"batch_size": 500} | _PAPER_RATES | DEFAULTS
     for name, value in vars(training).items():
-        if name == "calibrators" or usual.get(name, value) == value:
+        if name in ("calibrators", "regmixup_alpha") or usual.get(name, value) == value:
             continue
         if isinstance(value, str | tuple):
             parts += [value] if isinstance(value, str) else value

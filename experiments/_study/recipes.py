@@ -64,8 +64,11 @@ def build_step(
             keywords = {"objective": _neighbor_mixup(num_classes, method.d, settings.alpha)}
         case "label-smoothing":
             keywords = {"d": 0, "label_smoothing": settings.label_smoothing}
-        case family:
-            keywords = {"d": method.d, "alpha": settings.alpha, "regmixup": family == "regmixup"}
+        case "regmixup":
+            alpha = settings.regmixup_alpha or settings.alpha
+            keywords = {"d": method.d, "alpha": alpha, "regmixup": True}
+        case _:
+            keywords = {"d": method.d, "alpha": settings.alpha}
     step = training.make_train_step(
         model, optimizer, num_classes=num_classes, devices=jax.devices(), **keywords
     )

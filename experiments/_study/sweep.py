@@ -37,6 +37,9 @@ class Entry:
 
 def sweep_entries(studies: Mapping[str, Mapping[str, Any]]) -> list[Entry]:
     configs = {name: _UNSTATED | x["config"] for name, x in studies.items()}
+    for config in configs.values():  # only a study with RegMixup has that setting
+        if config["regmixup_alpha"] is None:
+            del config["regmixup_alpha"]
     names = dict.fromkeys(key for config in configs.values() for key in config)
     varied = [
         key

@@ -123,7 +123,9 @@ def test_a_rerun_skips_finished_runs_and_may_add_seeds_and_methods(finished, cal
     before = snapshot(folder / "runs")
     run = call(*COMMAND, "--methods", "erm", "regmixup", "--seeds", 2, "--out", folder)
     assert "of which 1 are finished" in run.stderr and "Mixup (n=1)" in run.stdout
-    assert "its authors use 10 to 20" in run.stderr and "authors" not in finished[1].stderr
+    assert results(folder)["config"]["regmixup_alpha"] == 10
+    other = call(*COMMAND, "--methods", "regmixup", "--alpha", 1, "--out", folder)
+    assert other.returncode == 2 and "regmixup_alpha is 10.0 there" in other.stderr
     assert before.items() <= snapshot(folder / "runs").items()
     rows = results(folder)["rows"]
     assert all(row in rows for row in results(finished[0])["rows"])

@@ -225,3 +225,12 @@ def test_names_are_parsed_back_in_the_tables_order():
     names = [*METHODS[:4], "mixup", "10-mixup", "regmixup", "nn-mixup", "2-nn-mixup", "a.b:C"]
     assert [x.name for x in sorted(map(parse_method, reversed(names)))] == names
     assert parse_method("1-NN-Mixup") == dataclasses.replace(parse_method("2-nn-mixup"), d=1)
+
+
+@pytest.mark.parametrize(("dataset", "kinds"), [("svhn", ("crop",)), ("cifar10", ("crop", "flip"))])
+def test_digits_are_not_mirrored(dataset, kinds):
+    parser = argparse.ArgumentParser()
+    options.add_preset_flags(parser, "")
+    options.add_training_flags(parser, ["erm"])
+    flags = parser.parse_args(["--augment"], argparse.Namespace(dataset=dataset))
+    assert options.resolve_training(flags, {}).augment == kinds

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import tsmix
 from tests.support.pages import run_page
 
 
@@ -29,3 +30,18 @@ def test_the_page():
     found = [names[x]["nll"] for x in ("before", "after")]
     assert_allclose(found, losses(texts[1::2], 1, best), rtol=1e-5)
     assert 3 < found[0] < 6  # labels off by one would give about 10
+
+    # Hugging Face's own loss, of one text at a time and so without padding.
+    tokenizer, model = names["tokenizer"], names["model"]
+    alone = [tokenizer(text, return_tensors="pt").input_ids for text in texts]
+    own = [model(ids, labels=ids).loss.item() for ids in alone]
+    expected = np.average(own, weights=[ids.numel() - 1 for ids in alone])
+    for side in ("left", "right"):
+        tokenizer.padding_side = side
+        inputs = tokenizer(texts, padding=True, return_tensors="pt")
+        labels = inputs.input_ids.masked_fill(inputs.attention_mask == 0, -100)
+        for batch in (*names["batches"](texts), names["as_batch"](**inputs, labels=labels)):
+            state = tsmix.update_metrics(tsmix.init_metrics(), **batch)
+            assert_allclose(tsmix.compute_metrics(state)["nll"], expected, rtol=1e-4)
+    with pytest.raises(ValueError, match="one position off"):
+        tsmix.as_rows(model(**inputs).logits, labels, ignore_label=-100)

@@ -11,13 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from tsmix._src.checks import arguments, tensors
+from tsmix._src.checks.alignment import require_aligned
 from tsmix._src.checks.examples import Examples, prepare
 from tsmix._src.checks.lookalikes import on_host
 
 
 def prepare_view(logits: Any, labels: Any, mask: Any = None, weights: Any = None) -> Examples:
     """As `prepare`, but a tensor of logits is not copied: `take_rows` does that, piece by piece."""
-    return prepare(tensors.to_numpy("logits", logits, copy=False), labels, mask, weights)
+    examples = prepare(tensors.to_numpy("logits", logits, copy=False), labels, mask, weights)
+    arrays = examples.scores, examples.labels, examples.mask
+    if examples.scores.ndim > 2 and all(on_host(x) or _readable_now(x) for x in arrays):
+        require_aligned(*jax.tree.map(np.asarray, arrays))  # views
+    return examples
 
 
 def block_rows(num_classes: int, values: int) -> int:
@@ -62,6 +67,8 @@ def equal_blocks(examples: Examples, size: int) -> Iterator[Examples]:
 
 
 def _readable_now(array: jax.Array) -> bool:
+    if not arguments.is_concrete(array) or len(array.devices()) > 1:
+        return False
     return next(iter(array.devices())).platform == "cpu" and array.is_ready()  # type: ignore[attr-defined]
 
 

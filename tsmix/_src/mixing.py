@@ -15,6 +15,8 @@ from tsmix._src.objective import Objective, row_losses, transformed
 from tsmix._src.sharding import kernel
 from tsmix._src.simplex import as_concentration, draw_weights
 
+_REGMIXUP_ALPHA = 10.0  # its authors use 10 to 20, which mixes near the middle
+
 
 def mixup(
     key: jax.Array,
@@ -122,7 +124,7 @@ def mixup_loss(
     *,
     num_classes: int,
     d: int = 1,
-    alpha: jax.typing.ArrayLike = 1.0,
+    alpha: jax.typing.ArrayLike | None = None,
     per_example: bool = False,
     mask: ArrayLike | None = None,
     label_smoothing: jax.typing.ArrayLike = 0.0,
@@ -139,13 +141,12 @@ def mixup_loss(
       labels: As for `mixup`.
       num_classes: K.
       d: As for `mixup`.
-      alpha: As for `mixup`.
+      alpha: As for `mixup`. By default 1, or 10 with `regmixup`.
       per_example: As for `mixup`.
       mask: As for `mixup`. A batch with every row masked has loss 0.
       label_smoothing: As for `softmax_cross_entropy`.
       regmixup: Give `apply_fn` the clean batch followed by the mixed one, and add the two mean
-        losses (Pinto et al., arXiv 2206.14502). Its authors use an `alpha` of 10 to 20, which
-        mixes near the middle; pass one, since the default is Mixup's.
+        losses (Pinto et al., arXiv 2206.14502).
       has_aux: Whether `apply_fn` returns `(logits, aux)`.
 
     Returns:
@@ -164,6 +165,7 @@ def mixup_loss(
     """
     inputs, labels = as_batch(inputs, labels, num_classes)
     kept = _as_mask(mask, inputs, labels)
+    alpha = default_alpha(regmixup) if alpha is None else alpha
     objective = mixup_objective(d, alpha, per_example, regmixup, label_smoothing, kept)
     inputs, targets = transformed(objective, key, inputs, as_targets(labels, num_classes, kept))
     outputs = apply_fn(inputs)
@@ -172,6 +174,10 @@ def mixup_loss(
     count = losses.size if kept is None else (1 + bool(regmixup)) * _spread(kept, labels).sum()
     loss = losses.sum() / jnp.maximum(count, 1).astype(losses.dtype)
     return (loss, aux) if has_aux else loss
+
+
+def default_alpha(regmixup: bool) -> float:
+    return _REGMIXUP_ALPHA if regmixup else 1.0
 
 
 def mixup_objective(

@@ -4,12 +4,16 @@ import math
 import numbers
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from tsmix._src.checks import arguments, tensors
+from tsmix._src.checks.alignment import ShortBatches, require_aligned
 from tsmix._src.checks.examples import as_class_scores
 from tsmix._src.checks.lookalikes import on_host
+
+_VALUES_FETCHED = 2**24  # from an accelerator, to see whether the labels are shifted
 
 
 def as_rows(
@@ -32,7 +36,8 @@ def as_rows(
       share memory with the arguments.
 
     Raises:
-      ValueError: If the shapes do not fit, or soft labels come with `ignore_label`.
+      ValueError: If the shapes do not fit, or soft labels come with `ignore_label`. Also if the
+        labels of sequences fit far better when shifted by one, as a causal model's inputs do.
       TypeError: For an array or an option of the wrong type.
 
     Example:
@@ -48,15 +53,22 @@ def as_rows(
     if ignore_label is not None:
         ignore_label = _integer("ignore_label", ignore_label)
     batches = _batches(logits, labels)
-    parts = []
+    parts, short = [], ShortBatches()
     for number, batch in enumerate(batches):
         try:
-            parts.append(_rows(*batch, class_axis, ignore_label))
-            _require_alike(parts[0], parts[-1])
+            rows, scores = _rows(*batch, class_axis, ignore_label)
+            parts.append(rows)
+            _require_alike(parts[0], rows)
+            sequences = _sequences_on_host(scores, rows)
+            if sequences is not None:
+                require_aligned(*sequences)
+                if len(batches) > 1:
+                    short.add(*sequences)
         except (TypeError, ValueError) as error:
             if len(batches) == 1:
                 raise
             raise type(error)(f"in batch {number}, {error}") from None
+    short.require_aligned()
     return {name: _join([part[name] for part in parts]) for name in parts[0]}
 
 
@@ -78,7 +90,10 @@ def _batches(logits: Any, labels: Any) -> list[tuple[Any, Any]]:
     return [(x, labels[end - len(x) : end]) for x, end in zip(logits, ends, strict=True)]
 
 
-def _rows(logits: Any, labels: Any, axis: int, ignore_label: int | None) -> dict[str, Any]:
+def _rows(
+    logits: Any, labels: Any, axis: int, ignore_label: int | None
+) -> tuple[dict[str, Any], Any]:
+    """The rows, and the logits as they were with the classes last."""
     logits, labels = _view("logits", logits), _view("labels", labels)
     if not -logits.ndim <= axis < logits.ndim:
         raise ValueError(f"class_axis is {axis}, but logits has shape {logits.shape}")
@@ -93,7 +108,8 @@ def _rows(logits: Any, labels: Any, axis: int, ignore_label: int | None) -> dict
         if ignore_label is not None:
             raise ValueError("ignore_label needs integer labels, but labels has the logits' shape")
         labels = arguments.as_floats("labels", labels).transpose(order)
-        return rows | {"labels": labels.reshape(rows["logits"].shape), "mask": np.ones(count, bool)}
+        rows |= {"labels": labels.reshape(rows["logits"].shape), "mask": np.ones(count, bool)}
+        return rows, scores
     if labels.shape not in (shape, (*shape[:axis], 1, *shape[axis:])):
         raise ValueError(
             f"labels of shape {labels.shape} do not fit logits {logits.shape} with classes on "
@@ -105,7 +121,25 @@ def _rows(logits: Any, labels: Any, axis: int, ignore_label: int | None) -> dict
     if labels.dtype.itemsize < 4 or not count:  # in uint8, JAX would take -100 for 156
         labels = labels.astype(np.int32)
     mask = np.ones(count, bool) if ignore_label is None else labels != ignore_label
-    return rows | {"labels": arguments.as_indices(labels), "mask": mask}
+    return rows | {"labels": arguments.as_indices(labels), "mask": mask}, scores
+
+
+def _sequences_on_host(scores: Any, rows: dict[str, Any]) -> tuple[Any, Any, Any] | None:
+    """The logits, labels and mask of the first sequences; None if there are none to be read."""
+    arrays = scores, rows["labels"], rows["mask"]
+    if scores.ndim < 3 or rows["labels"].ndim > 1 or not scores.size:
+        return None
+    if not all(on_host(x) or (arguments.is_concrete(x) and x.is_fully_addressable) for x in arrays):
+        return None
+    labels, mask = (np.asarray(x).reshape(scores.shape[:-1]) for x in arrays[1:])
+    if isinstance(scores, jax.Array) and any(x.platform != "cpu" for x in scores.devices()):
+        shard = scores.addressable_shards[0]
+        if shard.data.shape[-1] != scores.shape[-1]:
+            return None
+        first = slice(max(1, _VALUES_FETCHED // math.prod(shard.data.shape[1:])))
+        scores = shard.data[first]
+        labels, mask = (x[shard.index[:-1]][first] for x in (labels, mask))
+    return np.asarray(scores), labels, mask
 
 
 def _require_alike(first: dict[str, Any], other: dict[str, Any]) -> None:

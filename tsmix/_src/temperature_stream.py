@@ -11,6 +11,7 @@ import numpy as np
 from tsmix._src import temperature_solver, temperature_table
 from tsmix._src.batches import block_rows, kept_rows, prepare_view, take_rows
 from tsmix._src.checks import arguments
+from tsmix._src.checks.alignment import ShortBatches
 from tsmix._src.checks.examples import Examples
 from tsmix._src.checks.faults import checked, row_name
 from tsmix._src.losses import cross_entropy
@@ -143,16 +144,18 @@ def _blocks(batches: Iterable[Any]) -> Iterator[tuple[list[_Piece], Examples]]:
 def _checked_batches(batches: Iterable[Any]) -> Iterator[tuple[int, Examples]]:
     if isinstance(batches, Mapping) or not isinstance(batches, Iterable):
         raise TypeError(f"batches must be an iterable of batches, not a {type(batches).__name__}")
-    num_classes = None
+    num_classes, short = None, ShortBatches()
     for number, batch in enumerate(batches):
         try:
             examples = _on_host(batch)
             num_classes = num_classes or examples.num_classes
             if examples.num_classes != num_classes:
                 raise ValueError(f"logits has {examples.num_classes} classes, not {num_classes}")
+            short.add(examples.scores, examples.labels, examples.mask)
         except (TypeError, ValueError) as error:
             raise type(error)(f"in batch {number}, {error}") from None
         yield number, examples
+    short.require_aligned()
 
 
 def _on_host(batch: Any) -> Examples:

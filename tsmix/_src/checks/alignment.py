@@ -9,6 +9,7 @@ _LABELS_READ, _PAIRS_COMPARED = 2**14, 2**11
 _LOGITS_READ, _LEAST_ROWS_READ = 2**24, 128
 _LOG_ODDS_AGAINST_CHANCE = 18  # under 2e-8, since a stream is checked at every batch
 _LEAST_DISTINCT_HITS = 6
+_PAIRS_POOLED = 192
 
 Places = tuple[np.ndarray, ...]
 
@@ -28,18 +29,46 @@ def require_aligned(logits: Any, labels: Any, mask: Any = None) -> None:
     It reads a bounded sample, and only by indexing. Labels outside 0..K-1 count as masked. Soft
     labels, fewer than three axes, and shapes that do not fit are left to the other checks.
     """
-    if np.ndim(logits) < 3:
+    if not _are_sequences(logits, labels, mask):
         return
     labels = np.asarray(labels)
-    if labels.dtype.kind not in "iu" or labels.shape != tuple(logits.shape[:-1]):
-        return
-    if mask is not None and np.shape(mask) != labels.shape:
-        return
-    if not labels.size or labels.shape[-1] < 2:
-        return
     earlier, later = _neighbouring_places(labels, mask, logits.shape[-1])
     _compare(logits, earlier, labels[earlier], labels[later], ahead=True)
     _compare(logits, later, labels[later], labels[earlier], ahead=False)
+
+
+class ShortBatches:
+    """Judges the first batches of a stream together, where each is too short to show a shift."""
+
+    def __init__(self) -> None:
+        self._pairs: list[tuple[np.ndarray, np.ndarray]] = []
+        self._wanted = _PAIRS_POOLED
+
+    def add(self, logits: Any, labels: Any, mask: Any = None) -> None:
+        if not self._wanted or not _are_sequences(logits, labels, mask):
+            return
+        labels = np.asarray(labels)
+        earlier, later = _neighbouring_places(labels, mask, logits.shape[-1])
+        both = tuple(np.stack(axis, 1)[: self._wanted] for axis in zip(earlier, later, strict=True))
+        self._pairs.append((np.asarray(logits[both]), labels[both]))
+        self._wanted -= len(both[0])
+        if not self._wanted:
+            self.require_aligned()
+
+    def require_aligned(self) -> None:
+        pairs, self._pairs = self._pairs, []
+        if len(pairs) > 1:
+            require_aligned(*map(np.concatenate, zip(*pairs, strict=True)))
+
+
+def _are_sequences(logits: Any, labels: Any, mask: Any) -> bool:
+    if np.ndim(logits) < 3:
+        return False
+    labels = np.asarray(labels)
+    fits = labels.shape == tuple(logits.shape[:-1]) and (
+        mask is None or np.shape(mask) == labels.shape
+    )
+    return fits and labels.dtype.kind in "iu" and labels.size > 0 and labels.shape[-1] > 1
 
 
 def _neighbouring_places(labels: np.ndarray, mask: Any, num_classes: int) -> tuple[Places, Places]:
@@ -104,8 +133,11 @@ def _may_echo_its_input(rows: np.ndarray, accuracy: float, previous_accuracy: fl
     """Whether a rightly aligned model could name the previous label so often.
 
     A forecast of "no change" does, and so does an untrained model with tied embeddings. These echo
-    nearly always, or with little confidence, or are often right all the same.
+    nearly always, or with little confidence, or are often right all the same. A few rows
+    cannot rule that out.
     """
+    if len(rows) < _LEAST_ROWS_READ:
+        return True
     with np.errstate(all="ignore"):
         confidence = np.mean(1 / np.exp(rows - rows.max(-1, keepdims=True)).sum(-1))
     is_confident = confidence >= previous_accuracy / 2

@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 from tsmix._src.checks import arguments
-from tsmix._src.mixing import as_batch_labels, as_targets, mixup_objective
+from tsmix._src.mixing import as_batch_labels, as_targets, default_alpha, mixup_objective
 from tsmix._src.objective import Objective, row_losses, transformed
 from tsmix._src.training.batches import count_rows
 from tsmix._src.training.devices import AXIS, Share, as_devices, outside_mesh, replicated_map
@@ -67,7 +67,7 @@ def make_train_step(
     num_classes: int,
     objective: Objective | None = None,
     d: int = _ONE,
-    alpha: float = 1.0,
+    alpha: float | None = None,
     per_example: bool = False,
     regmixup: bool = False,
     label_smoothing: float = 0.0,
@@ -87,7 +87,7 @@ def make_train_step(
       num_classes: The number of logits.
       objective: What to minimise, in place of the five arguments that follow.
       d: Partners per example: 0 is ERM, 1 is Mixup.
-      alpha: As for `tsmix.mixup`.
+      alpha: As for `tsmix.mixup_loss`.
       per_example: As for `tsmix.mixup`.
       regmixup: As for `tsmix.mixup_loss`.
       label_smoothing: As for `tsmix.softmax_cross_entropy`.
@@ -109,6 +109,7 @@ def make_train_step(
       >>> from tsmix import models, training
       >>> step = training.make_train_step(models.MLP(10), optax.adam(1e-3), num_classes=10, d=4)
     """
+    alpha = default_alpha(regmixup) if alpha is None else alpha
     keywords: dict[str, Any] = {
         "d": arguments.require_int("d", d, 0),
         "alpha": float(alpha),
