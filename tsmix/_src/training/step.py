@@ -1,8 +1,10 @@
 """One optimiser step on an objective, across devices."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +12,7 @@ import numpy as np
 import optax
 
 from tsmix._src.checks import arguments
-from tsmix._src.mixing import as_batch_labels, as_targets, mixup_objective
+from tsmix._src.mixing import as_batch_labels, as_targets, default_alpha, mixup_objective
 from tsmix._src.objective import Objective, row_losses, transformed
 from tsmix._src.training.batches import count_rows
 from tsmix._src.training.devices import AXIS, Share, as_devices, outside_mesh, replicated_map
@@ -28,11 +30,27 @@ Step = Callable[[TrainState, tuple[Any, Any], jax.Array], tuple[TrainState, dict
 class Recipe:
     """What a step was made from. It is the step's attribute, so `functools.wraps` hands it on."""
 
+    apply_fn: ApplyFn
     optimizer: optax.GradientTransformation
     objective: Objective
     keywords: dict[str, Any]  # of a built-in objective; empty for the user's own
     num_classes: int
     devices: tuple[jax.Device, ...]
+
+
+Calls = list[tuple[Recipe, tuple[Any, Any]]]
+_calls: contextvars.ContextVar[Calls | None] = contextvars.ContextVar("calls", default=None)
+
+
+@contextlib.contextmanager
+def recorded_calls() -> Iterator[Calls]:
+    """The recipe and the batch of each step of ours that is called, however it is wrapped."""
+    calls: Calls = []
+    token = _calls.set(calls)
+    try:
+        yield calls
+    finally:
+        _calls.reset(token)
 
 
 class _Default(int):
@@ -49,7 +67,7 @@ def make_train_step(
     num_classes: int,
     objective: Objective | None = None,
     d: int = _ONE,
-    alpha: float = 1.0,
+    alpha: float | None = None,
     per_example: bool = False,
     regmixup: bool = False,
     label_smoothing: float = 0.0,
@@ -69,7 +87,7 @@ def make_train_step(
       num_classes: The number of logits.
       objective: What to minimise, in place of the five arguments that follow.
       d: Partners per example: 0 is ERM, 1 is Mixup.
-      alpha: As for `tsmix.mixup`.
+      alpha: As for `tsmix.mixup_loss`.
       per_example: As for `tsmix.mixup`.
       regmixup: As for `tsmix.mixup_loss`.
       label_smoothing: As for `tsmix.softmax_cross_entropy`.
@@ -91,6 +109,7 @@ def make_train_step(
       >>> from tsmix import models, training
       >>> step = training.make_train_step(models.MLP(10), optax.adam(1e-3), num_classes=10, d=4)
     """
+    alpha = default_alpha(regmixup) if alpha is None else alpha
     keywords: dict[str, Any] = {
         "d": arguments.require_int("d", d, 0),
         "alpha": float(alpha),
@@ -114,12 +133,15 @@ def make_train_step(
         objective = Objective(hashable(objective.transform), hashable(objective.loss))
         keywords, family = {}, ()
     apply_fn, classes = as_apply_fn(model), arguments.require_int("num_classes", num_classes, 2)
-    recipe = Recipe(optimizer, objective, keywords, classes, as_devices(devices))
+    recipe = Recipe(apply_fn, optimizer, objective, keywords, classes, as_devices(devices))
 
     @outside_mesh
     def step(
         state: TrainState, batch: tuple[Any, Any], key: jax.Array
     ) -> tuple[TrainState, dict[str, jax.Array]]:
+        calls = _calls.get()
+        if calls is not None:
+            calls.append((recipe, batch))
         inputs, labels = batch
         labels = as_batch_labels(labels, count_rows(inputs), classes)
         # Unmixed integers stay integers (they may be tokens), so they cannot share a program.
