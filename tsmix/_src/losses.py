@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from tsmix._src.checks import arguments, validity
 from tsmix._src.checks.arguments import ArrayLike
-from tsmix._src.checks.examples import Examples, blank_masked, prepare
+from tsmix._src.checks.examples import Predictions, blank_masked, prepare
 from tsmix._src.core import formulas
 from tsmix._src.core.formulas import label_gap, soft_labels
 from tsmix._src.rowwise import row_sums
@@ -42,11 +42,12 @@ def softmax_cross_entropy(
     """
     smoothing = arguments.bounded_scalar("label_smoothing", label_smoothing, 0, 1)
     unsmoothed = arguments.is_concrete(smoothing) and smoothing == 0
-    return _softmax_cross_entropy(prepare(logits, labels, mask), None if unsmoothed else smoothing)
+    examples = prepare(logits, labels, mask, kinds=("logits",))
+    return _softmax_cross_entropy(examples, None if unsmoothed else smoothing)
 
 
 @kernel(like=lambda examples, _: examples.scores)
-def _softmax_cross_entropy(examples: Examples, smoothing: jax.Array | None) -> jax.Array:
+def _softmax_cross_entropy(examples: Predictions, smoothing: jax.Array | None) -> jax.Array:
     logits = blank_masked(examples.scores, examples.mask)
     labels = blank_masked(examples.labels, examples.mask)
     valid = validity.valid_labels(labels, examples.num_classes)

@@ -1,52 +1,56 @@
-"""One way to fit and to apply every calibrator."""
+"""A fitted calibrator, and the one way to apply it."""
 
 import dataclasses
-import warnings
+import math
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from tsmix._src.calibrators import kernels
-from tsmix._src.calibrators.fits.multilabel import pool
-from tsmix._src.calibrators.labels import effective_rows
-from tsmix._src.calibrators.methods import METHODS, find_method
-from tsmix._src.calibrators.multilabel import SLOPES
-from tsmix._src.calibrators.record import Settings
-from tsmix._src.checks import arguments
-from tsmix._src.checks.arguments import ArrayLike
-from tsmix._src.checks.examples import as_scores, prepare
-from tsmix._src.checks.faults import checked
-from tsmix._src.padding import CHEAP, COSTLY, padded
-from tsmix._src.status import FitStatus
+from tsmix._src.calibrators import multilabel
+from tsmix._src.calibrators.method import Method
+from tsmix._src.calibrators.methods import find_method
+from tsmix._src.core import arguments, intake, lookalikes
+from tsmix._src.core.arrays import Array, Arrays, Params
+from tsmix._src.core.dispatch import array_function, arrays_of, on_host
+from tsmix._src.core.numpy_arrays import NUMPY
+from tsmix._src.core.predictions import Predictions, Scores, checked_logs
+from tsmix._src.core.pytrees import STATIC, pytree
+from tsmix._src.core.status import FitStatus
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Calibrator:
-    """A fitted calibrator: a pytree whose `method` and `num_classes` are static.
+    """A fitted calibrator: a pytree whose leaves are `params` and `status`.
 
     Attributes:
       params: The fitted arrays by name, such as `"temperature"`.
       status: A `FitStatus` value.
       method: The name given to `fit_calibrator`.
       num_classes: K; or None for a saved `TemperatureFit`, which serves any K.
+      classes: The names of the K columns, if the fit was given them.
+      positive_class: The column that is the event, if the fit was told.
+      unseen: The columns that had no row to learn from. They keep the model's own level.
     """
 
-    params: dict[str, jax.Array]
-    status: jax.Array
-    method: str = dataclasses.field(metadata={"static": True})
-    num_classes: int | None = dataclasses.field(metadata={"static": True})
+    params: dict[str, Array]
+    status: Array
+    method: str = dataclasses.field(metadata=STATIC)
+    num_classes: int | None = dataclasses.field(metadata=STATIC)
+    classes: tuple[str, ...] | None = dataclasses.field(default=None, metadata=STATIC)
+    positive_class: int | None = dataclasses.field(default=None, metadata=STATIC)
+    unseen: tuple[int, ...] = dataclasses.field(default=(), metadata=STATIC)
 
     @property
-    def converged(self) -> jax.Array:
+    def converged(self) -> Array:
         """Whether a finite optimum was found."""
         return self.status == FitStatus.CONVERGED
 
     @property
     def multilabel(self) -> bool:
         """Whether it maps the log-odds of `num_classes` labels, and not the logits of classes."""
-        return SLOPES in self.params
+        return multilabel.SLOPES in self.params
 
     @property
     def blend(self) -> dict[str, float]:
@@ -59,117 +63,68 @@ class Calibrator:
         return blend(self.params) if blend else {self.method: 1.0}
 
 
-def fit_calibrator(
-    logits: ArrayLike,
-    labels: ArrayLike,
-    *,
-    method: str = "temperature",
-    mask: ArrayLike | None = None,
-    weights: ArrayLike | None = None,
-    regularization: jax.typing.ArrayLike = 1.0,
-    num_bins: int = 15,
-    multilabel: bool = False,
-) -> Calibrator:
-    """Fits a map from logits to calibrated logits, on rows that the model was not trained on.
-
-    Args:
-      logits: `[..., K]`; `-inf` means probability zero.
-      labels: Integers `[...]` or soft labels `[..., K]`.
-      method: One of `CALIBRATORS`. If in doubt take `"auto"`, which blends the others by
-        cross-validation. `"temperature"` divides the logits by one number. `"curve"` bends all
-        log-probabilities alike, and keeps the predicted class. `"overlap"` learns which classes
-        share their mass. `"temperature_bias"` adds a bias per class, `"vector"` also a scale per
-        class, and `"matrix"` also a term per pair of classes. `"isotonic"` regression and
-        `"histogram"` binning give each class a free curve.
-      mask: Booleans `[...]`; false leaves a row out.
-      weights: Non-negative counts `[...]`; their sum sets how much the prior matters.
-      regularization: Multiplies the method's prior; 0 removes it. `"temperature"` has none.
-      num_bins: The equal-width bins of `"histogram"`.
-      multilabel: Whether each column is a yes-or-no forecast of its own. `logits` are then log-odds
-        `[..., L]`, here and in `apply_calibrator`, and `labels` are 0 or 1 in the same shape. The
-        method is shared by all labels. With any but `"temperature"`, each label first gets its own
-        slope and bias, for which a rare label leans on the others.
-
-    Returns:
-      The calibrator, for `apply_calibrator` and `save_calibrator`.
-
-    Raises:
-      ValueError: For a bad value or no example; with `"temperature"`, also for a true class of
-        probability zero. Under a trace the arrays are NaN instead, and the status `INVALID`.
-      TypeError: If `"auto"` or several labels are fitted under a trace. They run on the host.
-
-    Warns:
-      UserWarning: If the weights are too small to be counts, so that the prior would swamp them.
-
-    Example:
-      >>> import jax, tsmix
-      >>> logits, labels = [[4.0, 0.0]] * 400, [0, 1, 1, 1] * 100
-      >>> calibrator = tsmix.fit_calibrator(logits, labels, method="temperature_bias")
-      >>> probs = jax.nn.softmax(tsmix.apply_calibrator(calibrator, [4.0, 0.0]))
-      >>> bool(calibrator.converged), round(float(probs[1]), 2)
-      (True, 0.75)
-    """
-    arguments.require_choice("method", method, METHODS)
-    record = find_method(method)
-    strength = arguments.bounded_scalar("regularization", regularization, 0)
-    settings = Settings(strength, arguments.require_int("num_bins", num_bins, 1))
-    if multilabel:
-        terms, (pairs, outcomes, shares) = pool(
-            (logits, labels, mask, weights), record, float(strength)
-        )
-        options: Any = {"method": method, "regularization": strength, "num_bins": num_bins}
-        shared = fit_calibrator(pairs, outcomes, weights=shares, **options)
-        params = shared.params | jax.device_put(terms)
-        return Calibrator(params, shared.status, method, len(terms[SLOPES]))
-    examples = prepare(logits, labels, mask, weights)
-    rows = kernels.weighted_rows(padded(examples, CHEAP if method == "temperature" else COSTLY))
-    concrete = all(map(arguments.is_concrete, jax.tree.leaves((rows, settings))))
-    if record.from_folds is None:
-        params, status = kernels.fit(record, rows, settings)
-    elif concrete:
-        valid_rows = checked((rows, kernels.are_valid(rows, settings)), examples)
-        params, status = record.fit(jax.device_get(valid_rows), settings)
-    else:
-        raise TypeError(
-            f"method={method!r} cross-validates on the host, and cannot be fitted under jit, "
-            "vmap or grad; fit it outside them, and apply_calibrator will work in all three"
-        )
-    checked((params, status != FitStatus.INVALID), examples, needs_support=record.needs_support)
-    if concrete and arguments.is_concrete(status):
-        params = record.compact(params)
-        if weights is not None and record.has_prior and strength > 0:
-            _warn_unless_counts(np.asarray(rows.weights, np.float64))
-    return Calibrator(params, status, method, examples.num_classes)
-
-
-def apply_calibrator(calibrator: Calibrator, logits: ArrayLike) -> jax.Array:
+def apply_calibrator(
+    calibrator: Calibrator, logits: Scores, *, classes: Sequence[object] | None = None
+) -> Any:
     """Calibrates logits. It works under `jit` and `vmap` with every method.
 
     Args:
       calibrator: From `fit_calibrator` or `load_calibrator`.
-      logits: `[..., K]`; `-inf` means probability zero.
+      logits: `[..., K]`, where `-inf` means probability zero; or `Probabilities`, or `Predictions`.
+      classes: The names of the columns, which are matched to the calibrator's. Without names,
+        the columns must be in the order that it was fitted to.
 
     Returns:
-      The calibrated logits `[..., K]`, in float32 or wider. A row with a bad value becomes NaN.
+      The calibrated logits `[..., K]`, in the caller's order, in float32 or wider. A row with a bad
+      value becomes NaN. `Predictions` come back as `Predictions` that hold those logits.
 
     Raises:
-      ValueError: If K is not the calibrator's.
+      ValueError: If K or the names are not the calibrator's, or if `logits` are probabilities.
       TypeError: If `calibrator` is something else.
 
     Example:
       >>> import tsmix
-      >>> calibrator = tsmix.fit_calibrator([[4.0, 0.0]] * 4, [0, 0, 0, 1])
-      >>> round(float(tsmix.apply_calibrator(calibrator, [4.0, 0.0])[0]), 3)  # ln 3
-      1.099
+      >>> logits, labels = [[4.0, 0.0]] * 400, [0, 1, 1, 1] * 100
+      >>> calibrator = tsmix.fit_calibrator(logits, labels, classes=["cat", "dog"])
+      >>> dog, cat = tsmix.apply_calibrator(calibrator, [0.0, 4.0], classes=["dog", "cat"])
+      >>> bool(dog > cat)
+      True
     """
     require_calibrator(calibrator)
-    _, scores = as_scores(logits)
-    if calibrator.num_classes not in (None, scores.shape[-1]):
-        raise ValueError(
-            f"logits has {scores.shape[-1]} classes, but the calibrator was fitted to "
-            f"{calibrator.num_classes}"
-        )
-    return kernels.apply(find_method(calibrator.method), calibrator.params, scores)
+    given = intake.gathered(logits, classes=classes)
+    scores = _as_scores(calibrator, given)
+    order = class_order(calibrator, intake.as_names(given.classes, scores.shape[-1]))
+    scores = scores if order is None else scores[..., order]
+    rows = Predictions(scores, kind=given.kind, multilabel=calibrator.multilabel)
+    method = find_method(calibrator.method)
+    if on_host(calibrator.params, scores):
+        calibrated = _apply_on_host(method, calibrator.params, rows)
+    else:
+        calibrated = _apply_in_jax(method, calibrator.params, rows)
+    calibrated = calibrated if order is None else calibrated[..., np.argsort(order)]
+    if isinstance(logits, Predictions):
+        return dataclasses.replace(given, scores=calibrated, kind="logits")
+    return calibrated
+
+
+def apply_to_rows(calibrator: Calibrator, rows: Predictions) -> Predictions:
+    """For admitted rows, in the calibrator's order."""
+    logits = _apply_on_host(find_method(calibrator.method), calibrator.params, rows)
+    return dataclasses.replace(rows, scores=logits, kind="logits")
+
+
+def calibrate(xp: Arrays, method: Method, params: Params, logits: Array) -> Array:
+    """In any array library, on `[N, K]` logits of the parameters' dtype. A bad row becomes NaN."""
+    if multilabel.SLOPES in params:
+        shared, pairs = multilabel.as_pairs(xp, params, logits)
+        calibrated = calibrate(xp, method, shared, pairs)
+        return xp.reshape(calibrated[:, 1] - calibrated[:, 0], (-1, logits.shape[1]))
+    valid = xp.all(logits < math.inf, axis=1) & xp.any(logits > -math.inf, axis=1)
+    if "mask_gap" in params:
+        logits = xp.masked(logits, params["mask_gap"])
+    if "clip" in params:
+        logits = xp.maximum(xp.log_softmax(logits), xp.log(params["clip"]))
+    return xp.nan_unless(valid[:, None], method.apply(xp, params, logits))
 
 
 def require_calibrator(calibrator: Calibrator) -> None:
@@ -177,15 +132,78 @@ def require_calibrator(calibrator: Calibrator) -> None:
         raise TypeError(
             f"calibrator must come from fit_calibrator, not be a {type(calibrator).__name__}"
         )
-    if calibrator.status.ndim:
+    if np.ndim(calibrator.status):
         raise ValueError("calibrator is a stack of calibrators; use jax.vmap, or pick one")
 
 
-def _warn_unless_counts(weights: np.ndarray) -> None:
-    total, rows = weights.sum(), np.count_nonzero(weights)
-    if total < effective_rows(weights) / 2:
-        warnings.warn(
-            f"weights are counts, and these {rows:,} rows count as only {total:.3g}, so the prior "
-            f"outweighs them; multiply the weights by {rows / total:.3g}, for a mean of 1",
-            stacklevel=3,
+def class_order(calibrator: Calibrator, names: Sequence[str] | None) -> np.ndarray | None:
+    """Where columns of these names have each of the calibrator's classes; None if in its order."""
+    if names is None:
+        return None
+    if calibrator.classes is None and not _tells_classes_apart(calibrator):
+        return None
+    if calibrator.classes is None and not all(map(str.isdecimal, names)):
+        raise ValueError(
+            "the calibrator has no names for its classes, so which is which would be a guess; fit "
+            "it with `classes`, or give the columns' numbers in its order as their `classes`"
         )
+    numbers = sorted(names, key=int) if calibrator.classes is None else None
+    return intake.matching_order(calibrator.classes or numbers or (), names)
+
+
+def _tells_classes_apart(calibrator: Calibrator) -> bool:
+    arrays = find_method(calibrator.method).stored(calibrator.params)
+    return calibrator.multilabel or any("K" in stored.shape for stored in arrays.values())
+
+
+def _as_scores(calibrator: Calibrator, given: Predictions) -> Array:
+    scores = intake.as_scores(given, ("logits", "probs"))
+    if calibrator.num_classes not in (None, scores.shape[-1]):
+        raise ValueError(
+            f"logits has {scores.shape[-1]} classes, but the calibrator was fitted to "
+            f"{calibrator.num_classes}"
+        )
+    if given.multilabel and not calibrator.multilabel:
+        raise ValueError("the calibrator was fitted without `multilabel`")
+    if given.kind == "logits" and given.source is None:
+        if calibrator.multilabel:
+            remedy = "give them as tsmix.Probabilities"
+            lookalikes.refuse_sigmoids("with several labels, logits", scores, remedy)
+        else:
+            lookalikes.refuse_probabilities(scores)
+    return scores
+
+
+def _apply_on_host(method: Method, params: Params, rows: Predictions) -> np.ndarray:
+    # Tables were fitted in their own dtype, and a tie at a knot or an edge must stay one.
+    tables = [np.asarray(value) for value in params.values() if np.ndim(value)]
+    dtype = min(arguments.wide_dtype(rows.scores), arguments.wide_dtype(*tables or [rows.scores]))
+    params = _in_dtype(params, dtype)
+
+    def of_block(scores: np.ndarray) -> np.ndarray:
+        block = Predictions(scores, kind=rows.kind, multilabel=rows.multilabel)
+        logits = block.logits(dtype)
+        if rows.kind == "probs" and not rows.multilabel:
+            logits = NUMPY.nan_unless(~np.isnan(checked_logs(scores)[:, :1]), logits)
+        return calibrate(NUMPY, method, params, logits)
+
+    flat = rows.scores.reshape(-1, rows.num_classes)
+    with np.errstate(all="ignore"):  # infinities are meant
+        calibrated = NUMPY.map_rows(of_block, flat) if len(flat) else flat.astype(dtype)
+    return np.ascontiguousarray(calibrated).reshape(rows.scores.shape)
+
+
+@array_function(like=lambda method, params, rows: rows.scores, static_argnums=0)
+def _apply_in_jax(method: Method, params: Params, rows: Predictions) -> Array:
+    xp, logits = arrays_of(rows.scores), arguments.widen(rows.scores)
+    if rows.kind == "probs":
+        logits = xp.log(logits) - xp.log1p(-logits) if rows.multilabel else checked_logs(rows.scores)
+    flat = logits.reshape(-1, logits.shape[-1])
+    return calibrate(xp, method, _in_dtype(params, logits.dtype), flat).reshape(logits.shape)
+
+
+def _in_dtype(params: Params, dtype: Any) -> Params:
+    return {
+        name: value.astype(dtype) if arguments.is_floating(value) else value
+        for name, value in params.items()
+    }

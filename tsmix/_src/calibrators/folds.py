@@ -1,113 +1,128 @@
 """Cross-validation of methods, and of chains of them, on the host."""
 
-import dataclasses
-import math
-import threading
-from collections.abc import Callable
-from typing import Any, TypeVar
-
-import jax
 import numpy as np
 
-from tsmix._src.core.numpy_arrays import row_blocks
-from tsmix._src.calibrators import kernels, tempering
-from tsmix._src.calibrators.labels import are_counts
+from tsmix._src.calibrators.method import Chain, Fit
 from tsmix._src.calibrators.methods import find_method
-from tsmix._src.calibrators.record import Chain, Fit, Settings
-from tsmix._src.checks.examples import Examples
+from tsmix._src.calibrators.sample import Sample
+from tsmix._src.core.numpy_arrays import NUMPY
+from tsmix._src.core.observations import fingerprints
+from tsmix._src.core.predictions import Predictions
 
 FOLDS = 5
-Made = TypeVar("Made")
+# With fewer observations, one fold's rows sway the priors too much for a fold to keep them.
+_ENOUGH_TO_REFIT = 1500
+
+
+def deal(rows: Predictions, seed: int = 0, keys: np.ndarray | None = None) -> list[np.ndarray]:
+    """For each fold, the share that it holds of each row's weight.
+
+    An observation stays whole: a row, a case, or one of a row's count. The folds do not depend on
+    the rows' order, since the rows are dealt in the order of `keys`, by default their own values.
+    Nor are they stratified: a class that is rarer in a fold would then be commoner in the rest.
+    """
+    keys = fingerprints(rows.scores, rows.labels) if keys is None else keys
+    random = np.random.default_rng(seed)
+    if rows.counts:
+        order, counts = np.argsort(keys), np.empty((len(keys), FOLDS))
+        counts[order] = random.multinomial(rows.weights[order].astype(np.int64), [1 / FOLDS] * FOLDS)
+        return list(counts.T / rows.weights)
+    if rows.weights is not None:
+        keys = keys + rows.weights / rows.weights.max()
+    keys = keys if rows.cases is None else np.bincount(rows.cases, keys)
+    folds = np.empty(len(keys), np.int8)
+    folds[np.argsort(keys)] = random.permutation(len(keys)) % FOLDS
+    folds = folds if rows.cases is None else folds[rows.cases]
+    return [folds == fold for fold in range(FOLDS)]
+
+
+def first_folds(shares: list[np.ndarray], weights: np.ndarray, enough: float, fewest: int) -> list:
+    """As many folds as hold `enough` weight. One with none of the rows, or all, is of no use."""
+    useful = [share for share in shares if share.any() and not (share == 1).all()]
+    reached = np.cumsum([share @ weights for share in useful])
+    return useful[: max(np.searchsorted(reached, enough) + 1, fewest)]
 
 
 class CrossValidation:
-    """Valid rows, dealt into folds. Each fit is made once, whichever thread asks for it.
+    """A sample with some of its folds. Each fit is made once."""
 
-    A fold is left out by its weights, so that all fits of a method share one compiled program.
-    """
+    def __init__(self, sample: Sample, shares: list[np.ndarray]) -> None:
+        self.sample, self.numbers = sample, range(len(shares))
+        self.held = [sample.part(share.astype(sample.dtype)) for share in shares]
+        self._kept = [1 - share.astype(sample.dtype) for share in shares]
+        self._fits: dict[tuple[Chain, int | None], Fit] = {}
+        self._at_labels: dict[tuple[Chain, int], np.ndarray] = {}
+        # What the next method of a chain starts from. Only the latest are kept: they are large.
+        self._inputs: dict[int | None, tuple[Chain, Sample]] = {}
+        self._held_inputs: dict[int, tuple[Chain, np.ndarray]] = {}
 
-    def __init__(self, rows: Examples, settings: Settings, held: np.ndarray) -> None:
-        """`held` is `[folds, N]`: the weight that each fold takes of each row."""
-        self.rows, self.settings, self.held = rows, settings, held
-        self._made: dict[tuple, Any] = {}
-        self._locks: dict[tuple, threading.Lock] = {}
+    def sample_without(self, fold: int | None) -> Sample:
+        return self.sample if fold is None else self.sample.part(self._kept[fold])
 
-    def weights(self, without: int | None) -> np.ndarray:
-        weights = np.asarray(self.rows.weights)
-        return weights if without is None else (weights - self.held[without]).astype(weights.dtype)
+    def fit(self, chain: Chain, without: int | None) -> Fit:
+        """That of the chain's last method, to all the rows or without one fold."""
+        if (chain, without) in self._fits:
+            return self._fits[chain, without]
+        method = find_method(chain[-1])
+        if method.blend is not None:
+            found = method.fit(self, without)
+        elif self.sample.total < _ENOUGH_TO_REFIT:
+            found = method.fit(self._input(chain[:-1], without))
+        else:
+            found = self._fit_every_fold(chain)[without]
+        # A refit holds arrays as large as the logits.
+        self._fits[chain, without] = Fit(found.params, found.status)
+        return self._fits[chain, without]
 
-    def held_rows(self, fold: int) -> np.ndarray:
-        """The fold's rows, then others up to one length for all folds, which saves compiling."""
-        count = self.held.shape[1]
-        usual = count // FOLDS + 2 * math.isqrt(count)  # so that other rows as many share it too
-        length = max(np.count_nonzero(self.held, axis=1).max(), usual)
-        return np.argsort(self.held[fold] == 0, kind="stable")[:length]
-
-    def fits(self, chain: Chain, without: int | None) -> tuple[Fit, ...]:
-        """Each method's fit, to all the rows or without one fold."""
+    def held_out(self, chain: Chain, fold: int) -> np.ndarray:
+        """The chain's logits for a fold's rows, which it was not fitted to."""
         if not chain:
-            return ()
-        last = self.once(("fit", chain, without), lambda: self._fit_last(chain, without))
-        return (*self.fits(chain[:-1], without), last)
-
-    def predict(self, chain: Chain, without: int | None, logits: Any) -> jax.Array:
-        for name, (params, _) in zip(chain, self.fits(chain, without), strict=True):
-            method = find_method(name)
-            # A blend's members are compiled already, and each fold may blend other ones.
-            if method.blend:
-                logits = method.apply(kernels.JAX, params, logits)
-            else:
-                logits = kernels.apply(method, params, logits)
+            return self.held[fold].rows.scores
+        known, logits = self._held_inputs.get(fold, ((), None))
+        if known == chain and logits is not None:
+            return logits
+        logits = self.predict(chain, fold, self.held_out(chain[:-1], fold))
+        if len(chain) == 1:
+            self._held_inputs[fold] = chain, logits
         return logits
 
-    def once(self, key: tuple, make: Callable[[], Made]) -> Made:
-        with self._locks.setdefault(key, threading.Lock()):
-            if key not in self._made:
-                self._made[key] = make()
-        return self._made[key]
+    def at_labels(self, chain: Chain, fold: int) -> np.ndarray:
+        """The held-out probability of each entry of a fold's labels, among the seen classes."""
 
-    def _fit_last(self, chain: Chain, without: int | None) -> Fit:
-        method = find_method(chain[-1])
-        if method.from_folds is not None:
-            return method.from_folds(self, without)
-        logits = self.predict(chain[:-1], without, self.rows.scores)
-        rows = dataclasses.replace(self.rows, scores=logits, weights=self.weights(without))
-        if method.needs_support:
-            rows, _ = tempering.without_impossible(rows, self.settings)
-        return jax.block_until_ready(kernels.fit(method, rows, self.settings))
+        def of_block(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+            log_probs = NUMPY.log_softmax(self.sample.among_seen(logits))
+            return NUMPY.take_along_axis(log_probs, labels, axis=1)
 
+        if (chain, fold) not in self._at_labels:
+            labels, _ = self.held[fold].entries
+            log_probs = NUMPY.map_rows(of_block, self.held_out(chain, fold), labels)
+            self._at_labels[chain, fold] = np.exp(log_probs, dtype=float).ravel()
+        return self._at_labels[chain, fold]
 
-def deal(rows: Examples, seed: int = 0) -> np.ndarray:
-    """Random folds that depend neither on the rows' order nor on whether repeats are merged.
+    def predict(self, chain: Chain, without: int | None, logits: np.ndarray) -> np.ndarray:
+        """The chain's last method, on the logits that those before it give."""
+        method, params = find_method(chain[-1]), self.fit(chain, without).params
+        return NUMPY.map_rows(lambda block: method.apply(NUMPY, params, block), logits)
 
-    They are not stratified: a class that is rarer in a fold would then be commoner in the rest.
-    """
-    weights = np.asarray(rows.weights, np.float64)
-    counted = are_counts(weights) and weights.sum() < 2**53
-    units = weights if counted else np.sign(weights)
-    kept = np.flatnonzero(units)
-    keys = fingerprints(rows.scores, rows.labels)[kept]
-    kept, (_, kind) = kept[np.argsort(keys)], np.unique(np.sort(keys), return_inverse=True)
-    # Lay the units out in a line, kind by kind, and cut each kind's stretch into the folds.
-    totals = np.bincount(kind, units[kept]).astype(np.int64)
-    cuts = np.random.default_rng(seed).multinomial(totals, [1 / FOLDS] * FOLDS).cumsum()
-    starts = units[kept].cumsum() - units[kept]
-    reached = np.clip(cuts.reshape(-1, FOLDS)[kind].T - starts, 0, units[kept])
-    held = np.zeros((FOLDS, len(weights)))
-    held[:, kept] = np.diff(reached, axis=0, prepend=0) * (weights[kept] / units[kept])
-    return held
+    def _fit_every_fold(self, chain: Chain) -> dict[int | None, Fit]:
+        method, sample = find_method(chain[-1]), self._input(chain[:-1], None)
+        whole = method.fit(sample)
+        fits: dict[int | None, Fit] = {None: Fit(whole.params, whole.status)}
+        for fold, kept in enumerate(self._kept):
+            if whole.refit is None:
+                fits[fold] = method.fit(sample.part(kept))
+            else:
+                fits[fold] = Fit(whole.refit(kept), whole.status)
+        self._fits |= {(chain, without): found for without, found in fits.items()}
+        return fits
 
-
-def fingerprints(logits: Any, labels: Any = None) -> np.ndarray:
-    """A number for each row, which only rows of the same probabilities and label share."""
-    logits, size = np.asarray(logits), logits.shape[1]
-    of_gap, of_label = np.random.default_rng(0).random((2, size))
-    keys = np.empty(len(logits))
-    for rows in row_blocks(logits):
-        block = logits[rows].astype(np.float64)
-        gaps = np.minimum(block.max(1, keepdims=True) - block, 1e40)
-        keys[rows] = np.sum(np.log1p(gaps) * of_gap, axis=1)
-    if labels is None:
-        return keys
-    truth = np.asarray(labels)
-    return keys + (of_label[truth] if truth.ndim == 1 else np.sum(truth * of_label, axis=1))
+    def _input(self, chain: Chain, without: int | None) -> Sample:
+        known, sample = self._inputs.get(without, ((), None))
+        if known != chain or sample is None:
+            if chain:
+                before = self._input(chain[:-1], without)
+                sample = before.with_logits(self.predict(chain, without, before.rows.scores))
+            else:
+                sample = self.sample_without(without)
+            self._inputs[without] = chain, sample
+        return sample

@@ -31,6 +31,10 @@ class Arrays:
         ones = self.ones_like(valid, dtype=values.dtype)
         return values * self.where(valid, ones, math.nan)
 
+    def where_any(self, holds: Array, make: Callable[[], Any], otherwise: Array) -> Array:
+        """`where`, for values that are costly to make and seldom needed."""
+        return self.where(holds, make(), otherwise)
+
     def constant(self, values: Any, like: Array) -> Array:
         return self.asarray(values, dtype=like.dtype, device=like.device)
 

@@ -47,7 +47,7 @@ def array_function(**options: Any) -> Callable[[Callable[..., Any]], Callable[..
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.cache
         def compiled() -> Callable[..., Any]:
-            from tsmix._src.sharding import kernel
+            from tsmix._src.core.sharding import kernel
 
             return kernel(**options)(function)
 

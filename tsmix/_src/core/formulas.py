@@ -1,4 +1,4 @@
-"""The cross-entropy and the weighted mean, from which the losses, fits and metrics are made."""
+"""What the losses, fits and metrics are made of: the cross-entropy, masks and weighted means."""
 
 from typing import Any
 
@@ -7,6 +7,9 @@ import numpy as np
 from tsmix._src.checks import arguments
 from tsmix._src.core.arrays import Array
 from tsmix._src.core.dispatch import arrays_of
+
+LEAST_MASK_GAP = 900.0  # below a row's top logit
+_CHASM = 10
 
 
 def cross_entropy(logits: Array, labels: Array) -> Array:
@@ -36,10 +39,51 @@ def soft_labels(labels: Array, num_classes: int, dtype: Any) -> Array:
     return xp.one_hot(labels, num_classes, dtype)
 
 
+def log_of(probs: Array) -> Array:
+    """With a finite gradient at zero."""
+    xp, zero = arrays_of(probs), probs == 0
+    logs = xp.log(xp.where_any(zero, lambda: 1, arguments.widen(probs)))
+    return xp.where_any(zero, lambda: -np.inf, logs)
+
+
+def mask_gap(logits: Array) -> Array:
+    """For `[N, K]` logits: the gap below its row's top from which one is a mask, or infinity.
+
+    A model may mask a class with a huge negative logit, such as -1e4, and not with `-inf`. Taken at
+    its word, one true class so masked would decide a temperature alone. A mask is told from a logit
+    of a large scale by the chasm between it and all the others.
+    """
+    xp, dtype = arrays_of(logits), arguments.wide_dtype(logits)
+
+    def beside_the_cut(block: Array) -> tuple[Array, ...]:
+        gaps = -xp.below_top(arguments.widen(block))
+        far = gaps >= LEAST_MASK_GAP
+        return xp.row_maxima(xp.where(far, 0, gaps), xp.where(far, -gaps, -np.inf))
+
+    def has_chasm() -> Array:
+        near, far = (x.max() for x in xp.map_rows(beside_the_cut, xp.stop_gradient(logits)))
+        return (near > 0) & (-far >= _CHASM * near) & (-far < np.inf)
+
+    with np.errstate(all="ignore"):
+        is_wide = xp.astype(logits.max(), dtype) - xp.astype(logits.min(), dtype) >= LEAST_MASK_GAP
+        found = xp.cond(is_wide, has_chasm, lambda: is_wide)
+    return xp.astype(xp.where(found, LEAST_MASK_GAP, np.inf), dtype)
+
+
+def without_masks(logits: Array) -> Array:
+    """On the host: the same array, or a copy with `-inf` for each mask."""
+    gap = mask_gap(logits) if logits.size else np.inf
+    if gap == np.inf:
+        return logits
+    xp = arrays_of(logits)
+    with np.errstate(all="ignore"):
+        return xp.map_rows(lambda block: xp.masked(arguments.widen(block), gap), logits)
+
+
 def weighted_sum(values: Array, weights: Array) -> Array:
     """A row of weight 0 counts for nothing, even if its value is infinite."""
     xp = arrays_of(values, weights)
-    values = xp.where((weights == 0) & xp.isinf(values), 0, values)
+    values = xp.where_any((weights == 0) & xp.isinf(values), lambda: 0, values)
     return (values * xp.astype(weights, values.dtype)).sum()
 
 

@@ -1,4 +1,7 @@
-"""`xp` for JAX. `numpy_arrays.py` says what each operation does."""
+"""`xp` for JAX: passes over rows that stay in the cache, and sums that are accurate in float32.
+
+`numpy_arrays.py` says what each operation does.
+"""
 
 import functools
 from collections.abc import Callable
@@ -8,8 +11,122 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tsmix._src import rowwise
-from tsmix._src.core.arrays import Array, Arrays
+from tsmix._src.core.arrays import FEW_COLUMNS, Array, Arrays
+from tsmix._src.core.sharding import may_be_sharded
+
+_BLOCK_ELEMENTS = 2**18
+_SUM_CHUNK = 2**12
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def map_rows(function: Callable[..., Any], *arrays: jax.Array) -> Any:
+    """`function(*arrays)` for a function that treats each row by itself, a block at a time."""
+    count, block = arrays[0].shape[0], _block_rows(arrays[0])
+    if block == count:
+        return function(*arrays)
+
+    def fill(index: jax.Array, outputs: Any) -> Any:
+        start = jnp.minimum(index * block, count - block)  # the last block overlaps
+        parts = function(*(jax.lax.dynamic_slice_in_dim(x, start, block) for x in arrays))
+        return jax.tree.map(
+            lambda output, part: jax.lax.dynamic_update_slice_in_dim(output, part, start, 0),
+            outputs,
+            parts,
+        )
+
+    # Only the outputs' types are used here, so XLA drops the whole-array call.
+    empty = jax.tree.map(jnp.zeros_like, function(*arrays))
+    return jax.lax.fori_loop(0, -(-count // block), fill, empty)
+
+
+def sum_blocks(function: Callable[..., Any], weights: jax.Array, *arrays: jax.Array) -> Any:
+    """`function(weights, *arrays)` for a function that gives weighted sums over the rows.
+
+    It goes a block at a time, and stores nothing per row, even for a derivative in what `function`
+    closes over. For a derivative in the arrays, use `sum_rows`.
+    """
+    count, block = weights.shape[0], _block_rows(arrays[0])
+    if block == count:
+        return function(weights, *arrays)
+
+    def partial_sums(first: jax.Array) -> Any:
+        start = jnp.minimum(first, count - block)  # the last block overlaps, with weight 0
+        shares, *parts = (jax.lax.dynamic_slice_in_dim(x, start, block) for x in (weights, *arrays))
+        return function(jnp.where(jnp.arange(block) >= first - start, shares, 0), *parts)
+
+    sums = jax.lax.map(jax.checkpoint(partial_sums, prevent_cse=False), jnp.arange(0, count, block))
+    return jax.tree.map(lambda leaf: leaf.sum(0), sums)
+
+
+def _whole_jvp(function: Callable[..., Any], primals: tuple, tangents: tuple) -> tuple:
+    # Through the loop, each block would add up a cotangent as large as the whole input.
+    return jax.jvp(function, primals, tangents)
+
+
+sum_rows = jax.custom_jvp(sum_blocks, nondiff_argnums=(0,))
+map_rows.defjvp(_whole_jvp)
+sum_rows.defjvp(_whole_jvp)
+
+
+def _block_rows(array: jax.Array) -> int:
+    # A block of a sharded array would have to be gathered, and every device would work on it.
+    if jax.export.is_symbolic_dim(array.size) or may_be_sharded(array):
+        return array.shape[0]
+    block = max(1, _BLOCK_ELEMENTS * len(array) // array.size)
+    return block if len(array) > 2 * block and jax.default_backend() == "cpu" else len(array)
+
+
+def row_sums(*matrices: jax.Array) -> tuple[jax.Array, ...]:
+    """The sums over the last axis of arrays of one shape and dtype, in one pass."""
+    return _reduce_rows(jnp.add, 0, *matrices)
+
+
+def row_maxima(*matrices: jax.Array) -> tuple[jax.Array, ...]:
+    return _reduce_rows(jnp.maximum, -jnp.inf, *matrices)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _reduce_rows(operation: Any, identity: float, *matrices: jax.Array) -> tuple[jax.Array, ...]:
+    if matrices[0].shape[-1] > FEW_COLUMNS:
+        return _reduce_each(operation, *matrices)
+    start = (jnp.full((), identity, matrices[0].dtype),) * len(matrices)
+    axis = matrices[0].ndim - 1
+    return tuple(jax.lax.reduce(matrices, start, lambda a, b: tuple(map(operation, a, b)), (axis,)))
+
+
+@_reduce_rows.defjvp
+def _reduce_rows_jvp(operation: Any, identity: float, primals: tuple, tangents: tuple) -> tuple:
+    return jax.jvp(functools.partial(_reduce_each, operation), primals, tangents)
+
+
+def _reduce_each(operation: Any, *matrices: jax.Array) -> tuple[jax.Array, ...]:
+    return tuple(x.sum(-1) if operation is jnp.add else x.max(-1) for x in matrices)
+
+
+def _bucket_sums(buckets: jax.Array, values: jax.Array, size: int, bound: jax.Array) -> jax.Array:
+    """Sums `[N, C]` values into `[size, C]`, with a rounding error that does not grow with N.
+
+    A scatter adds one row after another, and so drifts. Here each value is split into a part on
+    a coarse grid, whose sums within a chunk of rows are exact, and a small remainder. No value
+    may be larger than `bound`.
+    """
+    if values.dtype.itemsize > 4:  # float64 drifts too little to matter
+        return jax.ops.segment_sum(values, buckets, size, mode="clip")
+    count, chunk = values.shape[0], max(_SUM_CHUNK, size)
+    if not jax.export.is_symbolic_dim(count):
+        chunk = min(chunk, count)
+    spare_bits = jnp.finfo(values.dtype).nmant + 1 - (chunk - 1).bit_length()
+    exponent = jnp.maximum(
+        jnp.frexp(jax.lax.stop_gradient(bound))[1] - spare_bits, jnp.finfo(values.dtype).minexp
+    )
+    grid = jnp.ldexp(jnp.ones((), values.dtype), exponent)
+    coarse = jax.lax.stop_gradient(jnp.round(values / grid) * grid)
+
+    num_chunks = (count - 1) // chunk + 1
+    segments = jnp.arange(count, dtype=jnp.int32) // chunk * size + buckets
+    parts = jnp.concatenate([coarse, values - coarse], axis=1)
+    sums = jax.ops.segment_sum(parts, segments, num_chunks * size, mode="clip")
+    return sums.reshape(num_chunks, size, 2, -1).sum(0).sum(1)
 
 
 class JaxArrays(Arrays):
@@ -19,15 +136,17 @@ class JaxArrays(Arrays):
     logaddexp: Any = staticmethod(jnp.logaddexp)
     # A GPU's default precision keeps 10 bits, and a TPU's 7.
     matmul = staticmethod(functools.partial(jnp.matmul, precision="highest"))
+    einsum = staticmethod(functools.partial(jnp.einsum, precision="highest"))
     take_along_axis = staticmethod(functools.partial(jnp.take_along_axis, mode="clip"))
     cond = staticmethod(jax.lax.cond)
+    running_sum = staticmethod(jnp.cumsum)
     top_k = staticmethod(jax.lax.top_k)
     solve = staticmethod(jnp.linalg.solve)
-    map_rows = staticmethod(rowwise.map_rows)
-    sum_rows = staticmethod(rowwise.sum_rows)
-    sum_blocks = staticmethod(rowwise.sum_blocks)
-    row_sums = staticmethod(rowwise.row_sums)
-    row_maxima = staticmethod(rowwise.row_maxima)
+    map_rows = staticmethod(map_rows)
+    sum_rows = staticmethod(sum_rows)
+    sum_blocks = staticmethod(sum_blocks)
+    row_sums = staticmethod(row_sums)
+    row_maxima = staticmethod(row_maxima)
 
     def nan_unless(self, valid: Array, values: Array) -> Array:
         factor = jnp.where(valid, 1, jnp.nan).astype(values.dtype)
@@ -56,7 +175,7 @@ class JaxArrays(Arrays):
         return target.at[rows].add(values)
 
     def row_sum(self, values: Array) -> Array:
-        return rowwise.row_sums(values)[0][..., None]
+        return row_sums(values)[0][..., None]
 
     def loop(self, count: int, step: Callable[[Any, Array], Array], state: Array) -> Array:
         return jax.lax.scan(lambda x, i: (step(i, x), None), state, np.arange(count, dtype="i4"))[0]
@@ -87,13 +206,26 @@ class JaxArrays(Arrays):
         return point, flag > 0
 
     def row_dot(self, first: Array, second: Array) -> Array:
-        return rowwise.row_sums(first * second)[0]
-
-    def column_dot(self, first: Array, second: Array) -> Array:
-        return jnp.sum(first * second, axis=0)
+        return row_sums(first * second)[0]
 
     def pick(self, matrix: Array, columns: Array) -> Array:
         return self.take_along_axis(matrix, columns.astype(jnp.int32)[..., None], axis=-1)[..., 0]
+
+    def sum_and_hit(self, masses: Array, logits: Array, labels: Array) -> tuple[Array, Array]:
+        """Without an argmax, which XLA does slowly."""
+        classes = jax.lax.broadcasted_iota(jnp.int32, logits.shape, 1)
+        label = labels.astype(jnp.int32)[:, None]
+        if logits.shape[1] > FEW_COLUMNS:  # each reduction is then a pass of its own
+            top, earlier = row_maxima(logits, jnp.where(classes < label, logits, -jnp.inf))
+            return row_sums(masses)[0], (self.pick(logits, labels) == top) & (earlier < top)
+        own = row_maxima(jnp.where(classes == label, logits, -jnp.inf))[0][:, None]
+        beats = jnp.where(classes < label, logits >= own, logits > own)
+        total, rivals = row_sums(masses, beats.astype(logits.dtype))
+        return total, rivals == 0
+
+    def without_column(self, matrix: Array, columns: Array) -> Array:
+        classes = jax.lax.broadcasted_iota(jnp.int32, matrix.shape, 1)
+        return jnp.where(classes == columns.astype(jnp.int32)[:, None], 0, matrix)
 
     def one_hot(self, labels: Array, size: int, dtype: Any) -> Array:
         return jax.nn.one_hot(labels.astype(jnp.int32), size, dtype=dtype)
@@ -101,8 +233,12 @@ class JaxArrays(Arrays):
     def segment_sum(self, values: Array, segments: Array, size: int) -> Array:
         return jnp.zeros_like(values, shape=size).at[segments].add(values)
 
+    def sums_by_column(self, columns: Array, matrices: list[Array], size: int) -> list[Array]:
+        add = jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=size))
+        return [add(matrix, columns) for matrix in matrices]
+
     def bucket_sums(self, buckets: Array, columns: list[Array], size: int, bound: Array) -> list:
-        return list(rowwise.bucket_sums(buckets, jnp.stack(columns, axis=1), size, bound).T)
+        return list(_bucket_sums(buckets, jnp.stack(columns, axis=1), size, bound).T)
 
     def sort_by(self, keys: Array, *others: Array) -> tuple[Array, ...]:
         return tuple(jax.lax.sort((keys, *others), num_keys=1))

@@ -25,6 +25,10 @@ def laid_out(array: np.ndarray) -> np.ndarray:
 
 
 class NumpyArrays(Arrays):
+    def __getattr__(self, name: str) -> Any:
+        setattr(self, name, getattr(np, name))  # small fits make many thousands of these look-ups
+        return getattr(np, name)
+
     def clip(self, values: Array, min: Any = None, max: Any = None) -> Array:
         values = values if min is None else np.maximum(values, min)
         return values if max is None else np.minimum(values, max)
@@ -35,6 +39,9 @@ class NumpyArrays(Arrays):
     def nan_unless(self, valid: Array, values: Array) -> Array:
         return values if valid.all() else np.where(valid, values, np.nan)
 
+    def where_any(self, holds: Array, make: Callable[[], Any], otherwise: Array) -> Array:
+        return np.where(holds, make(), otherwise) if holds.any() else otherwise
+
     def add_at(self, target: Array, rows: Array, values: Array) -> Array:
         # `add.at` is quick only along one axis.
         cells = rows[:, None].astype(np.intp) * target.shape[1] + np.arange(target.shape[1])
@@ -43,7 +50,10 @@ class NumpyArrays(Arrays):
         return flat.reshape(target.shape)
 
     def take_along_axis(self, values: Array, index: Array, axis: int) -> Array:
-        return np.take_along_axis(values, self.clip(index, 0, values.shape[axis] - 1), axis)
+        """Of two matrices. NumPy's own is several times as slow."""
+        if axis == 0:
+            return np.take(values.T, index + np.arange(values.shape[1]) * len(values), mode="clip")
+        return values[np.arange(len(values))[:, None], index]
 
     # Control flow.
 
@@ -111,14 +121,14 @@ class NumpyArrays(Arrays):
     def row_sums(self, *matrices: Array) -> tuple[Array, ...]:
         return tuple(x.sum(-1) for x in matrices)
 
+    def running_sum(self, values: Array) -> Array:
+        return np.cumsum(values, dtype=np.float64)
+
     def row_maxima(self, *matrices: Array) -> tuple[Array, ...]:
         return tuple(x.max(-1) for x in matrices)
 
     def row_dot(self, first: Array, second: Array) -> Array:
         return np.einsum("...k,...k->...", first, second)
-
-    def column_dot(self, first: Array, second: Array) -> Array:
-        return np.einsum("nk,nk->k", first, second)
 
     # Gathers, scatters and sorts.
 
@@ -128,6 +138,16 @@ class NumpyArrays(Arrays):
         if matrix.ndim == 2:
             return matrix[np.arange(len(matrix)), columns]
         return np.take_along_axis(matrix, columns[..., None], -1)[..., 0]
+
+    def sum_and_hit(self, masses: Array, logits: Array, labels: Array) -> tuple[Array, Array]:
+        """Each row's sum of `masses`, and whether its label is its first largest logit."""
+        return masses.sum(-1), logits.argmax(-1) == labels
+
+    def without_column(self, matrix: Array, columns: Array) -> Array:
+        """With a zero in one column of each row."""
+        copy = matrix.copy(order="K")
+        copy[np.arange(len(copy)), self.clip(columns.astype(np.intp), 0, copy.shape[1] - 1)] = 0
+        return copy
 
     def one_hot(self, labels: Array, size: int, dtype: Any) -> Array:
         if labels.ndim == 1 and size <= FEW_COLUMNS:
@@ -140,6 +160,12 @@ class NumpyArrays(Arrays):
         sums = np.bincount(segments.ravel(order), values.ravel(order), size)
         return sums.astype(values.dtype)
 
+    def sums_by_column(self, columns: Array, matrices: list[Array], size: int) -> list[Array]:
+        """Within each row, adds each entry to the sum that `columns` names, of `size` sums."""
+        count = len(columns)
+        cells = columns * count + np.arange(count)[:, None]
+        return [self.segment_sum(x, cells, size * count).reshape(size, count).T for x in matrices]
+
     def bucket_sums(self, buckets: Array, columns: list[Array], size: int, bound: Array) -> list:
         """Each column's sum in each bucket, accurately. No value may be larger than `bound`."""
         buckets = self.clip(buckets.astype(np.intp), 0, size - 1)
@@ -148,6 +174,15 @@ class NumpyArrays(Arrays):
     def sort_by(self, keys: Array, *others: Array) -> tuple[Array, ...]:
         order = np.argsort(keys)
         return tuple(x[order] for x in (keys, *others))
+
+    def searchsorted(self, ordered: Array, values: Array) -> Array:
+        """How many of `ordered` are below each value."""
+        if len(ordered) > FEW_COLUMNS or len(values) < 256:
+            return np.searchsorted(ordered, values)
+        below = np.zeros(len(values), np.int8)  # a binary search would mispredict its branches
+        for edge in ordered:
+            below += values > edge
+        return below
 
     def top_k(self, matrix: Array, count: int) -> tuple[Array, Array]:
         """Each row's few largest values and their columns, the largest first."""

@@ -1,21 +1,29 @@
-"""How far a metric moves by chance: the bootstrap, and its value under perfect calibration."""
+"""Every interval in closed form, from weighted sums in float64 on the host.
+
+A calibration error is a norm of the bins' gaps, and noise can only add to a norm, on average. So an
+upper end needs the estimate's standard error alone, while a lower end first takes off what noise
+added. docs/metrics.md has the reasoning, and the coverage by simulation.
+"""
 
 import dataclasses
-from collections.abc import Callable
+import statistics
 from typing import Any
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 
-from tsmix._src.checks import arguments, validity
-from tsmix._src.checks.arguments import ArrayLike
-from tsmix._src.checks.examples import Examples, Predictions, prepare
-from tsmix._src.sharding import kernel
+from tsmix._src.core.numpy_arrays import NUMPY, row_blocks
+from tsmix._src.core.observations import Observations
+from tsmix._src.core.pytrees import pytree
+from tsmix._src.metrics import bins as binning
+from tsmix._src.metrics.bins import MIN_BANDWIDTH, PARTITIONS, Partition, Smoother
+from tsmix._src.metrics.forecasts import Forecasts
 
-Metric = Callable[..., jax.Array]
+Ends = tuple[float, float]
+LEVEL = 0.95
+_CHANCE_DRAWS = 2000
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Interval:
     """An estimate with an interval.
@@ -26,205 +34,222 @@ class Interval:
       high: Its upper end.
     """
 
-    estimate: jax.Array
-    low: jax.Array
-    high: jax.Array
+    estimate: Any
+    low: Any
+    high: Any
 
 
-def bootstrap_interval(
-    key: jax.Array,
-    metric: Metric,
-    logits: Predictions,
-    labels: ArrayLike,
-    *,
-    mask: ArrayLike | None = None,
-    weights: ArrayLike | None = None,
-    num_resamples: int = 1000,
-    level: float = 0.95,
-) -> Interval:
-    """A metric with its plain percentile bootstrap interval.
+@dataclasses.dataclass(frozen=True)
+class Moments:
+    """Sums over rows of values x, weights w, and the weights u of the rows' observations.
 
-    Warning:
-      For a calibration error this is not a confidence interval. Noise lifts the estimate, and each
-      resample again, so for a nearly calibrated model it lies wholly above the true error.
-      `calibrated_baseline` shows that noise; the intervals of `tsmix evaluate` allow for it.
-
-    Args:
-      key: A random key.
-      metric: Any JAX function `metric(logits, labels)` that gives a scalar. It also gets `mask=`
-        and `weights=` if they are given here. Each new function object is compiled anew.
-      logits, labels: Whatever the metric takes.
-      mask: Masked rows are never drawn.
-      weights: Rows are drawn with equal chance, and keep their weights.
-      num_resamples: How many resamples to score.
-      level: The share of the resamples that the interval holds.
-
-    Returns:
-      An `Interval`: the metric, and the ends of the central interval of its resamples.
-
-    Raises:
-      ValueError: If an option is bad, or the metric refuses the rows.
-      TypeError: If `metric` is no function that gives a JAX scalar.
-
-    Example:
-      >>> import jax, tsmix
-      >>> logits, labels = [[1.0, 0.0]] * 100, [0] * 75 + [1] * 25
-      >>> result = tsmix.bootstrap_interval(jax.random.key(0), tsmix.accuracy, logits, labels)
-      >>> bool(0.6 < result.low < result.estimate < result.high < 0.9)
-      True
+    They are scalars, or there is one for each bin. Where each row is an observation, u is w.
     """
-    _check_options(metric, num_resamples, level)
-    examples = prepare(logits, labels, mask, weights, logits_only=False)
-    estimate = _evaluate(metric, examples)
-    return _interval(estimate, _bootstrap(key, examples, metric, num_resamples), level)
+
+    weight: np.ndarray  # w
+    total: np.ndarray  # w x
+    weight_squares: np.ndarray  # w u
+    products: np.ndarray  # w u x
+    squares: np.ndarray  # w u x²
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self.total / self.weight
+
+    @property
+    def rows(self) -> np.ndarray:
+        """As many rows of equal weight would be as precise (Kish)."""
+        return self.weight**2 / self.weight_squares
+
+    @property
+    def variance(self) -> np.ndarray:
+        """Of the mean."""
+        spread = self.squares - self.mean * (2 * self.products - self.mean * self.weight_squares)
+        return np.maximum(spread, 0) / self.weight**2
 
 
-def bootstrap_difference(
-    key: jax.Array,
-    metric: Metric,
-    logits_a: Predictions,
-    logits_b: Predictions,
-    labels: ArrayLike,
-    *,
-    mask: ArrayLike | None = None,
-    weights: ArrayLike | None = None,
-    num_resamples: int = 1000,
-    level: float = 0.95,
+@dataclasses.dataclass(frozen=True)
+class GapMoments(Moments):
+    """The moments of confidence minus outcome, x = c - o, in each bin."""
+
+    confidence: np.ndarray  # w c
+    by_chance: np.ndarray  # w u (c (1 - c) - o (1 - o)): the variance of `total`, if calibrated
+
+    def filled(self) -> "GapMoments":
+        return GapMoments(*(sums[self.weight_squares > 0] for sums in vars(self).values()))
+
+
+def moments_of(values: np.ndarray, observations: Observations) -> Moments:
+    def sums(weights: np.ndarray, values: np.ndarray, shared: np.ndarray) -> np.ndarray:
+        terms = weights * values
+        columns = weights, terms, weights * shared, terms * shared, terms * shared * values
+        return np.array([column.sum() for column in columns])
+
+    with np.errstate(over="ignore", invalid="ignore"):  # a loss may be infinite
+        shared = observations.shared_weights(values)
+        return Moments(*NUMPY.sum_rows(sums, observations.weights, values, shared))
+
+
+def gap_moments(
+    confidence: np.ndarray, outcome: np.ndarray, observations: Observations, num_bins: int
+) -> dict[Partition, GapMoments]:
+    weights = observations.weights
+    quantiles = weighted_quantiles(confidence, binning.quantile_levels(num_bins, 1e-12), weights)
+    has_cases = observations.cases is not None
+    residuals = _residuals(confidence, outcome, weights, num_bins) if has_cases else []
+    shared = observations.shared_weights(*residuals)
+    sums: dict[Partition, Any] = dict.fromkeys(PARTITIONS, 0)
+    for rows in row_blocks(confidence, 2**15):
+        c, o, u = (x[rows].astype(float) for x in (confidence, outcome, shared))
+        x, forecasts = c - o, Forecasts(confidence[rows], o, weights[rows])
+        columns = np.ones_like(x), x, u, u * x, u * x**2, c, u * (c * (1 - c) - o * (1 - o))
+        for name in PARTITIONS:
+            tallies = binning.tally(forecasts, name, num_bins, *columns, quantiles=quantiles)
+            sums[name] = sums[name] + np.array(tallies[1:])
+    return {name: GapMoments(*fields) for name, fields in sums.items()}
+
+
+def weighted_quantiles(values: np.ndarray, levels: Any, weights: np.ndarray) -> np.ndarray:
+    """The first value at which each share of the weight is reached."""
+    if weights.min() < weights.max():
+        return np.quantile(values, levels, method="inverted_cdf", weights=weights)
+    places = np.ceil(np.multiply(levels, len(values))).astype(int) - 1
+    return np.sort(values)[places.clip(0, len(values) - 1)]  # quicker than `quantile`'s partition
+
+
+def _residuals(
+    confidence: np.ndarray, outcome: np.ndarray, weights: np.ndarray, num_bins: int
+) -> list[np.ndarray]:
+    """As they are; and with the sign of their bin's gap, as the ECE adds them up."""
+    residuals, index = confidence - outcome, binning.equal_width_index(confidence, num_bins)
+    return [residuals, residuals * np.sign(np.bincount(index, weights * residuals))[index]]
+
+
+def normal_quantile(level: float) -> float:
+    """How many standard errors a central interval at `level` reaches to each side."""
+    if not 0 < level < 1:
+        raise ValueError(f"level must be between 0 and 1, not {level!r}")
+    return statistics.NormalDist().inv_cdf((1 + level) / 2)
+
+
+def wilson(share: Any, count: Any, z: float) -> tuple[Any, Any]:
+    centre = (share * count + z**2 / 2) / (count + z**2)
+    reach = z * np.sqrt(np.maximum(share * (1 - share), 0) * count + z**2 / 4) / (count + z**2)
+    return centre - reach, centre + reach
+
+
+def normal_interval(moments: Moments, level: float) -> Ends:
+    """Of a weighted mean. One infinite row makes the population's mean infinite too."""
+    mean, rows = float(moments.mean), moments.rows
+    if np.isinf(mean):
+        return mean, mean
+    known = rows > 1 and not np.isnan(moments.variance)  # its terms may have overflowed
+    variance = moments.variance * rows / (rows - 1) if known else np.inf
+    reach = normal_quantile(level) * np.sqrt(variance)
+    return mean - reach, mean + reach
+
+
+def share_interval(moments: Moments, level: float) -> Ends:
+    """Wilson's, if every value is 0 or 1. Weights may leave it fewer rows than Kish's count."""
+    share, rows = moments.mean, moments.rows
+    if np.isclose(moments.squares, moments.products, rtol=1e-9, atol=0):
+        design_effect = moments.variance * rows / max(share * (1 - share), 1e-12)
+        low, high = wilson(share, rows / max(design_effect, 1), normal_quantile(level))
+    else:
+        low, high = normal_interval(moments, level)
+    return low, min(high, 1)
+
+
+def mean_difference(
+    first: np.ndarray, second: np.ndarray, observations: Observations, level: float = LEVEL
 ) -> Interval:
-    """`metric(a) - metric(b)` with its paired interval: both models get the same resamples.
+    """Of `first - second`, row by row. Rows that are infinite in both do not differ."""
+    with np.errstate(all="ignore"):
+        differences = np.where(first == second, 0, np.subtract(first, second, dtype=np.float64))
+        moments = moments_of(differences, observations)
+        return Interval(float(moments.mean), *map(float, normal_interval(moments, level)))
 
-    Args:
-      key, metric, labels, mask, weights, num_resamples, level: As for `bootstrap_interval`, whose
-        warning holds here too.
-      logits_a, logits_b: Two models' predictions for the same rows.
 
-    Returns:
-      An `Interval` of the difference.
+def expected_gap_interval(estimate: float, gaps: GapMoments, level: float) -> Ends:
+    bins = gaps.filled()
+    lift = _lift(bins.total, _noise(bins)).sum() / bins.weight.sum()
+    reach = _reach_of_mean(estimate, bins, np.sign(bins.total) @ bins.products, level)
+    return estimate - lift - reach, estimate + reach
 
-    Raises:
-      ValueError: If an option is bad, the shapes differ, or the metric refuses the rows.
-      TypeError: If `metric` is no function that gives a JAX scalar.
 
-    Example:
-      >>> import jax, tsmix
-      >>> a, b, labels = [[9.0, 0.0]] * 100, [[1.0, 0.0]] * 100, [0] * 75 + [1] * 25
-      >>> key, nll = jax.random.key(0), tsmix.negative_log_likelihood
-      >>> bool(tsmix.bootstrap_difference(key, nll, a, b, labels).low > 0)
-      True
+def smoothed_gap_interval(estimate: float, grid: GapMoments, level: float) -> Ends:
+    """That of the error at the bandwidth `estimate`, which holds the fixed point's.
+
+    The error falls as the bandwidth grows, so the true fixed point lies between `estimate` and the
+    true error at that bandwidth.
     """
-    _check_options(metric, num_resamples, level)
-    a, b = (prepare(x, labels, mask, weights, logits_only=False) for x in (logits_a, logits_b))
-    if a.scores.shape != b.scores.shape:
-        raise ValueError(
-            f"logits_a and logits_b must share a shape, not {a.scores.shape} and {b.scores.shape}"
-        )
-    estimate = _evaluate(metric, a) - _evaluate(metric, b)
-    samples_a, samples_b = (_bootstrap(key, x, metric, num_resamples) for x in (a, b))
-    return _interval(estimate, samples_a - samples_b, level)
+    width, nodes = max(estimate, MIN_BANDWIDTH), np.linspace(0, 1, len(grid.total))
+    # A Gaussian's square is a narrower Gaussian. Near an end it also meets its own reflection.
+    overlap = 1 + np.exp(-((nodes / width) ** 2)) + np.exp(-(((1 - nodes) / width) ** 2))
+    squares = np.stack([grid.squares, grid.by_chance]) * overlap / (2 * np.sqrt(np.pi) * width)
+    total, products = (Smoother(x).density(width) for x in (grid.total, grid.products))
+    variances = [Smoother(x).density(width / np.sqrt(2)) for x in squares]
+    noise = np.sqrt(np.maximum(np.maximum(*variances), np.finfo(float).tiny))
+    lift = np.trapezoid(_lift(total, noise), nodes) / grid.weight.sum()
+    reach = _reach_of_mean(estimate, grid, np.trapezoid(np.sign(total) * products, nodes), level)
+    return estimate - lift - reach, estimate + reach
 
 
-def calibrated_baseline(
-    key: jax.Array,
-    metric: Metric,
-    logits: Predictions,
-    *,
-    mask: ArrayLike | None = None,
-    weights: ArrayLike | None = None,
-    num_resamples: int = 1000,
-    level: float = 0.95,
-) -> Interval:
-    """What a metric would show at this sample size if these predictions were exactly calibrated.
-
-    Labels are drawn from the predictions. An observed ECE above `high` is more than sampling noise.
-
-    Args:
-      key, metric, logits, mask, weights, num_resamples, level: As for `bootstrap_interval`.
-
-    Returns:
-      An `Interval`: the mean of the draws, and the ends of their central interval.
-
-    Raises:
-      ValueError: If an option is bad, or the metric refuses the rows.
-      TypeError: If `metric` is no function that gives a JAX scalar.
-
-    Example:
-      >>> import jax, tsmix
-      >>> ece = tsmix.expected_calibration_error
-      >>> baseline = tsmix.calibrated_baseline(jax.random.key(0), ece, [[0.0, 0.0]] * 100)
-      >>> round(float(baseline.estimate), 2)
-      0.04
-    """
-    _check_options(metric, num_resamples, level)
-    examples = prepare(logits, None, mask, weights, logits_only=False, labelled=False)
-    _evaluate(metric, _with_drawn_labels(key, examples))  # raises for a bad value
-    samples = _simulate(key, examples, metric, num_resamples)
-    return _interval(samples.mean(), samples, level)
+def average_gap_interval(estimate: float, gaps: GapMoments, level: float) -> Ends:
+    bins = gaps.filled()
+    lift = np.mean(_lift(bins.total, _noise(bins)) / bins.weight)
+    rows = _rows(bins)
+    variances = bins.variance + 0.25 / rows**2  # a bin of one row shows no variance
+    reach = _reach(variances.sum(), rows.min() + normal_quantile(level) ** 2, level) / len(rows)
+    return estimate - lift - reach, estimate + reach
 
 
-def _evaluate(metric: Metric, examples: Examples) -> jax.Array:
-    options: dict[str, Any] = {"mask": examples.mask, "weights": examples.weights}
-    given = {name: value for name, value in options.items() if value is not None}
-    value = metric(examples.predictions, examples.labels, **given)
-    if not isinstance(value, jax.Array) or value.ndim:
-        raise TypeError(f"metric must return a JAX scalar, not {jax.tree.map(jnp.shape, value)}")
-    return arguments.widen(value)
+def maximum_gap_interval(estimate: float, gaps: GapMoments, level: float) -> Ends:
+    """Any bin may look worst by chance, so the lower ends must all hold at once (Bonferroni)."""
+    bins = gaps.filled()
+    sizes, confidence = np.abs(bins.mean), bins.confidence / bins.weight
+    lows = sizes - _reach(bins.variance, _rows(bins), 1 - (1 - level) / (2 * len(sizes)))
+    highs = sizes + _reach(bins.variance, _rows(bins), level)
+    return lows.max(), np.minimum(highs, np.maximum(confidence, 1 - confidence)).max()
 
 
-@kernel(static_argnums=(2, 3))
-def _bootstrap(key: jax.Array, examples: Examples, metric: Metric, num_resamples: int) -> jax.Array:
-    flat = examples.flat()
-    count = flat.scores.shape[0]
-    kept = jnp.ones(count, bool) if flat.mask is None else flat.mask
-    kept_first, num_kept = jnp.argsort(~kept), kept.sum()
-
-    def resample(key: jax.Array) -> jax.Array:
-        draws = jax.random.randint(key, (count,), 0, num_kept)
-        if flat.mask is None:
-            return _evaluate(metric, jax.tree.map(lambda leaf: leaf[draws], flat))
-        drawn = jax.tree.map(lambda leaf: leaf[kept_first[draws]], flat)
-        return _evaluate(metric, dataclasses.replace(drawn, mask=jnp.arange(count) < num_kept))
-
-    return jax.lax.map(resample, jax.random.split(key, num_resamples))
+def ece_by_chance(gaps: GapMoments, level: float, random: np.random.Generator) -> float:
+    """The ECE's quantile at `level` when each outcome is drawn from its own confidence."""
+    bins, eces = gaps.filled(), np.zeros(_CHANCE_DRAWS)
+    for weight, forecast, variance in zip(
+        bins.weight, bins.confidence, bins.by_chance, strict=True
+    ):
+        if variance > 0:  # the binomial with the mean and variance of the bin's hits
+            trials = np.clip(round(forecast * (weight - forecast) / variance), 1, 2**53)
+            hits = random.binomial(trials, min(forecast / weight, 1), _CHANCE_DRAWS)
+            eces += np.abs(hits / trials * weight - forecast)
+    return float(np.quantile(eces / bins.weight.sum(), level))
 
 
-@kernel(static_argnums=(2, 3))
-def _simulate(key: jax.Array, examples: Examples, metric: Metric, num_resamples: int) -> jax.Array:
-    return jax.lax.map(
-        lambda key: _evaluate(metric, _with_drawn_labels(key, examples)),
-        jax.random.split(key, num_resamples),
-    )
+def _lift(total: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """What normal noise added to `|total|`: on average right for a true 0, and ample elsewhere."""
+    return 2 / np.sqrt(np.pi) * noise * np.exp(-0.5 * np.minimum(np.abs(total / noise), 30) ** 2)
 
 
-def _with_drawn_labels(key: jax.Array, examples: Examples) -> Examples:
-    return dataclasses.replace(examples, labels=_draw_labels(key, examples))
+def _noise(bins: GapMoments) -> np.ndarray:
+    """The standard deviation of each bin's `total`, with a row to spare for the smallest bins."""
+    variance = np.maximum(bins.squares, bins.by_chance) * (bins.rows + 1) / _rows(bins)
+    return np.sqrt(np.maximum(variance, np.finfo(float).tiny))
 
 
-@kernel(like=lambda _, examples: examples.scores)
-def _draw_labels(key: jax.Array, examples: Examples) -> jax.Array:
-    scores = arguments.widen(examples.scores)
-    draws = jax.random.uniform(key, examples.batch_shape, scores.dtype)
-    if examples.kind == "confidences":
-        return (draws < scores).astype(scores.dtype)
-    probs = jax.nn.softmax(scores) if examples.kind == "logits" else scores
-    reached = jnp.cumsum(probs, axis=-1)
-    # Rounding in the running sum must never select a class of probability zero.
-    reached = jnp.where(probs > 0, reached, -1)
-    return jnp.argmax(reached >= draws[..., None] * reached.max(-1, keepdims=True), axis=-1)
+def _rows(bins: GapMoments) -> np.ndarray:
+    """A bin may have missed its heavy rows, so none counts as lighter than the sample's usual."""
+    return np.clip(bins.weight * bins.weight.sum() / bins.weight_squares.sum(), 1, bins.rows)
 
 
-@kernel(static_argnums=2)
-def _interval(estimate: jax.Array, samples: jax.Array, level: float) -> Interval:
-    # Order statistics, not interpolation, so that an infinite loss stays infinite.
-    ordered = jnp.sort(samples)
-    outside = int((1 - level) / 2 * (len(samples) - 1))
-    interval = Interval(estimate, ordered[outside], ordered[-1 - outside])
-    ends = validity.poison(interval, ~jnp.isnan(samples).any() & ~jnp.isnan(estimate))
-    return dataclasses.replace(ends, estimate=estimate)
+def _reach_of_mean(estimate: float, bins: GapMoments, signed: float, level: float) -> float:
+    """For the mean of each row's residual, `signed` as its bin's gap is."""
+    weight, weight_squares = bins.weight.sum(), bins.weight_squares.sum()
+    spread = max(bins.squares.sum() - estimate * (2 * signed - estimate * weight_squares), 0)
+    return float(_reach(spread / weight**2, weight**2 / weight_squares, level))
 
 
-def _check_options(metric: Metric, num_resamples: int, level: float) -> None:
-    if not callable(metric):
-        raise TypeError(f"metric must be a function such as tsmix.accuracy, not {metric!r}")
-    arguments.require_int("num_resamples", num_resamples, 2)
-    if not (isinstance(level, float) and 0 < level < 1):
-        raise ValueError(f"level must be a Python float between 0 and 1, not {level!r}")
+def _reach(variance: np.ndarray, rows: np.ndarray, level: float) -> np.ndarray:
+    """z standard errors, with z² more rows as wrong as can be, since rare mistakes go unseen."""
+    z = normal_quantile(level)
+    return z * np.sqrt(variance + (z / rows) ** 2)

@@ -1,28 +1,79 @@
 """Metrics over a stream of batches, in a state of constant size."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tsmix._src.batches import block_rows, equal_blocks, prepare_view
-from tsmix._src.checks import arguments, validity
-from tsmix._src.checks.arguments import INT32, ArrayLike
-from tsmix._src.checks.examples import Examples
-from tsmix._src.losses import pick
-from tsmix._src.metrics import bins, smooth, table
-from tsmix._src.metrics.accumulators import Count, Total
-from tsmix._src.metrics.forecasts import Forecasts, top_label_forecasts
-from tsmix._src.rowwise import map_rows, row_sums
-from tsmix._src.sharding import kernel
+from tsmix._src.core import arguments, validity
+from tsmix._src.core.arguments import INT32, ArrayLike
+from tsmix._src.core.batches import block_rows, equal_blocks, prepare_view
+from tsmix._src.core.formulas import weighted_sum
+from tsmix._src.core.jax_arrays import map_rows
+from tsmix._src.core.predictions import Predictions, Scores
+from tsmix._src.core.sharding import kernel
+from tsmix._src.metrics import bins, table
+from tsmix._src.metrics.forecasts import Forecasts, Softmax
 
 # The histogram behind the adaptive error: for each half of [0, 1], 1,024 cells in each of 16
 # octaves of the distance to the nearer end, since confidences crowd there.
 _MANTISSA_BITS, _OCTAVES = 10, 16
 _FINE_CELLS = 2 * _OCTAVES * 2**_MANTISSA_BITS
 _BLOCK_VALUES = 2**20
+# Running sums have two words each, since 32 bits run out on a long stream. A count's low word
+# leaves room for a psum over 2,048 devices.
+_LOW_BITS = 20
+
+
+class Count(NamedTuple):
+    """An exact count, `high * 2**20 + low`."""
+
+    high: jax.Array
+    low: jax.Array
+
+    @classmethod
+    def of(cls, count: jax.Array) -> "Count":
+        return cls(count >> _LOW_BITS, count & (2**_LOW_BITS - 1))
+
+    def plus(self, other: "Count") -> "Count":
+        first, second = Count.of(self.low), Count.of(other.low)
+        carry, low = Count.of(first.low + second.low)
+        return Count(self.high + other.high + first.high + second.high + carry, low)
+
+    def value(self, dtype: jax.typing.DTypeLike) -> jax.Array:
+        return self.high.astype(dtype) * 2**_LOW_BITS + self.low.astype(dtype)
+
+    def exact(self) -> np.ndarray:
+        return (np.asarray(self.high, np.int64) << _LOW_BITS) + np.asarray(self.low)
+
+
+class Total(NamedTuple):
+    """A sum, `high + low`, where `low` keeps what rounding took from `high`."""
+
+    high: jax.Array
+    low: jax.Array
+
+    @classmethod
+    def of(cls, value: jax.Array) -> "Total":
+        return cls(value, jnp.zeros_like(value))
+
+    def plus(self, other: "Total") -> "Total":
+        high, lost = _two_sum(self.high, other.high.astype(self.high.dtype))
+        return Total(*_two_sum(high, lost + self.low + other.low.astype(self.low.dtype)))
+
+    def value(self) -> jax.Array:
+        return self.high + self.low
+
+
+def _two_sum(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The rounded sum and its exact error (Knuth)."""
+    # The barrier keeps XLA from cancelling (a + b) - a when `a` is a constant.
+    total = jax.lax.optimization_barrier(a + b)
+    from_b = total - a
+    error = (a - (total - from_b)) + (b - from_b)
+    return total, jnp.where(jnp.isfinite(total), error, 0)
 
 
 @jax.tree_util.register_dataclass
@@ -33,9 +84,8 @@ class MetricState:
     States add up: with `merge_metrics`, or across devices with `jax.lax.psum(state, axis_name)`.
     """
 
-    # One vector each, which halves the time to compile. `_parts` names their stretches.
-    _counts: Count
-    _totals: Total
+    _rows: Count
+    _totals: Total  # one vector, which halves the time to compile; `_parts` names its stretches
 
 
 def init_metrics(*, num_bins: int = 15) -> MetricState:
@@ -60,14 +110,19 @@ def init_metrics(*, num_bins: int = 15) -> MetricState:
       (4, 0.25)
     """
     cells = arguments.require_int("num_bins", num_bins, 1) + _FINE_CELLS
-    counts: Any = [np.zeros(cells, np.int32) for _ in Count._fields]
-    size = cells + smooth.GRID_CELLS + 1 + len(table.SCORES)
+    size = 2 * cells + bins.GRID_CELLS + 1 + len(table.SCORES)
+    rows: Any = [np.int32(0) for _ in Count._fields]
     totals: Any = [np.zeros(size) for _ in Total._fields]
-    return jax.device_put(MetricState(Count(*counts), Total(*totals)))
+    return jax.device_put(MetricState(Count(*rows), Total(*totals)))
 
 
 def update_metrics(
-    state: MetricState, logits: ArrayLike, labels: ArrayLike, *, mask: ArrayLike | None = None
+    state: MetricState,
+    logits: Scores,
+    labels: ArrayLike | None = None,
+    *,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
 ) -> MetricState:
     """Adds a batch, without waiting for the device. A bad value makes the state NaN for good.
 
@@ -75,7 +130,7 @@ def update_metrics(
 
     Args:
       state: From `init_metrics`, or from an earlier update.
-      logits, labels, mask: As for `accuracy`.
+      logits, labels, mask, weights: As for `accuracy`.
 
     Returns:
       The new `MetricState`.
@@ -90,7 +145,7 @@ def update_metrics(
       1
     """
     _require_state("state", state)
-    examples = prepare_view(logits, labels, mask)
+    examples = prepare_view(logits, labels, mask, weights)
     if not arguments.is_concrete(state._totals.high):  # a trace would unroll the blocks
         return _update(state, examples)
     for block in equal_blocks(examples, block_rows(examples.num_classes, _BLOCK_VALUES)):
@@ -145,93 +200,75 @@ def compute_metrics(state: MetricState) -> dict[str, Any]:
     _require_state("state", state)
     metrics, valid = _compute(state)
     if arguments.is_concrete(valid):
-        metrics["n"] = np.int64(state._counts.exact()[: _num_bins(state)].sum())
+        metrics["n"] = np.int64(state._rows.exact())
         if metrics["n"] == 0:
             raise ValueError("no example is left: state saw no row that its mask kept")
         if not valid:
             raise ValueError(
-                "state saw a bad value (NaN, +inf, a row of all -inf, or a bad label); "
+                "state saw a bad value (NaN, +inf, a row of all -inf, a bad label or weight); "
                 "negative_log_likelihood on each batch names the row, and mask leaves it out"
             )
     return metrics
 
 
 @kernel()
-def _update(state: MetricState, examples: Examples) -> MetricState:
+def _update(state: MetricState, examples: Predictions) -> MetricState:
+    def of_rows(scores: jax.Array, labels: jax.Array) -> tuple:
+        block = Softmax(rows.kind, scores, labels)
+        return block.top_label, table.row_scores(block)
+
     rows = examples.rows()
-    arrays = rows.scores, rows.labels
+    arrays, weights = (rows.scores, rows.labels), rows.weights
     small = jax.export.is_symbolic_dim(rows.scores.size) or rows.scores.size <= _BLOCK_VALUES
-    (confidence, outcome), scores = _of_rows(*arrays) if small else map_rows(_of_rows, *arrays)
-    forecasts, kept = Forecasts(confidence, outcome, rows.weights), rows.weights > 0
-    valid = validity.valid_labels(rows.labels, rows.num_classes).all()
-    sums = jnp.where(kept[None], jnp.stack([scores[key] for key in table.SCORES]), 0).sum(1)
+    (confidence, outcome), scores = of_rows(*arrays) if small else map_rows(of_rows, *arrays)
+    forecasts = Forecasts(confidence, outcome, weights)
+    valid = validity.valid_labels(rows.labels, rows.num_classes) & (weights >= 0)
+    sums = jnp.stack([weighted_sum(scores[key], weights) for key in table.SCORES])
 
     # Each row counts once in a bin, and once in a fine cell.
     num_bins = _num_bins(state)
     index = bins.equal_width_index(confidence, num_bins), num_bins + _fine_cell(confidence)
-    cells, weights, residuals = (
-        jnp.stack(pair, axis=1).ravel()
-        for pair in (index, (rows.weights,) * 2, (forecasts.residual,) * 2)
+    cells, twice, residuals = (
+        jnp.stack(pair, axis=1).ravel() for pair in (index, (weights,) * 2, (forecasts.residual,) * 2)
     )
-    size = num_bins + _FINE_CELLS
-    counts = jax.ops.segment_sum((weights > 0).astype(jnp.int32), cells, size)
     totals = (
-        bins.bin_sums(cells, size, weights, residuals)[1],
-        *smooth.spread_on_grid(forecasts, forecasts.residual),
-        validity.poison(sums, valid).astype(weights.dtype),
+        *bins.bin_sums(cells, num_bins + _FINE_CELLS, twice, residuals),
+        *bins.spread_on_grid(forecasts, forecasts.residual),
+        validity.poison(sums, valid.all() & jnp.isfinite(weights.sum())).astype(weights.dtype),
     )
-    return _merge(state, MetricState(Count.of(counts), Total.of(jnp.concatenate(totals))))
-
-
-def _of_rows(logits: jax.Array, labels: jax.Array) -> tuple:
-    """Each row's forecast and scores."""
-    scores = table.row_scores(logits, labels)
-    if arguments.is_floating(labels):
-        return top_label_forecasts("logits", logits, labels), scores
-    # The same from one softmax, in half the time over a vocabulary. XLA drops what is not used.
-    logits, label = arguments.widen(logits), labels.astype(jnp.int32)[:, None]
-    classes = jax.lax.broadcasted_iota(jnp.int32, logits.shape, 1)
-    top, own = logits.max(-1, keepdims=True), pick(logits, labels)[:, None]
-    masses = jnp.exp(logits - top)
-    beats = jnp.where(classes < label, logits >= own, logits > own).astype(logits.dtype)
-    norm, squares, rivals = row_sums(masses, jnp.where(classes == label, 0, masses**2), beats)
-    nll, correct = jnp.log(norm) + (top - own)[:, 0], (rivals == 0).astype(logits.dtype)
-    brier = squares / norm**2 + jnp.expm1(-nll) ** 2
-    scores |= {"accuracy": correct, "nll": nll, "kl": nll, "brier": brier}
-    return (1 / norm, correct), scores
+    kept = jnp.ones(examples.batch_shape, bool) if examples.mask is None else examples.mask
+    count = Count.of(kept.sum(dtype=jnp.int32))
+    return _merge(state, MetricState(count, Total.of(jnp.concatenate(totals))))
 
 
 @jax.jit
 def _merge(a: MetricState, b: MetricState) -> MetricState:
-    return MetricState(a._counts.plus(b._counts), a._totals.plus(b._totals))
+    return MetricState(a._rows.plus(b._rows), a._totals.plus(b._totals))
 
 
 @kernel()
 def _compute(state: MetricState) -> tuple[dict[str, Any], jax.Array]:
-    totals = _parts(state, state._totals.value())
-    counts = _parts(state, state._counts.value(totals["bins"].dtype))
-    size = counts["bins"].sum()
+    weights, fine_weights, gaps, fine_gaps, on_grid, sums = _parts(state)
+    total, num_bins = weights.sum(), _num_bins(state)
 
     # To equal-mass bins only the order matters, so a cell's rank stands for its confidence.
-    ranks, num_bins = jnp.arange(_FINE_CELLS, dtype=size.dtype), _num_bins(state)
-    cells = Forecasts(ranks, ranks, counts["fine"])
-    gaps = bins.bin_means(totals["fine"], cells.weights)
-    quantiles = bins.sorted_quantiles(ranks, cells.weights, num_bins)
-    scores = dict(zip(table.SCORES, totals["scores"] / size, strict=True))
-    metrics = scores | table.calibration_errors(
+    ranks = jnp.arange(_FINE_CELLS, dtype=total.dtype)
+    cells, means = Forecasts(ranks, ranks, fine_weights), bins.bin_means(fine_gaps, fine_weights)
+    quantiles = bins.sorted_quantiles(ranks, fine_weights, num_bins)
+    metrics = dict(zip(table.SCORES, sums / total, strict=True)) | table.calibration_errors(
         {
-            "equal_width": [counts["bins"], totals["bins"]],
-            "equal_mass": bins.tally(cells, "equal_mass", num_bins, gaps, quantiles=quantiles),
-            "grid": [size, totals["smooth"]],
+            "equal_width": [weights, gaps],
+            "equal_mass": bins.tally(cells, "equal_mass", num_bins, means, quantiles=quantiles),
+            "grid": [total, on_grid],
         }
     )
     valid = ~jnp.isnan(metrics["nll"])
-    exact = _parts(state, state._counts.value(jnp.int32))["bins"].sum()
-    n = jnp.where(size < 2.0**31, exact, INT32.max)
+    n = jnp.where(state._rows.value(total.dtype) < 2.0**31, state._rows.value(jnp.int32), INT32.max)
     return validity.poison(metrics, valid) | {"n": n}, valid
 
 
 def _fine_cell(confidence: jax.Array) -> jax.Array:
+    confidence = arguments.widen(confidence)
     distance = jnp.minimum(confidence, 1 - confidence).astype(jnp.float32)
     # The bits of a positive float rise with it: exponent, then mantissa.
     shift, half = 23 - _MANTISSA_BITS, _FINE_CELLS // 2
@@ -241,14 +278,13 @@ def _fine_cell(confidence: jax.Array) -> jax.Array:
 
 
 def _num_bins(state: MetricState) -> int:
-    return len(state._counts.high) - _FINE_CELLS
+    return (len(state._totals.high) - bins.GRID_CELLS - 1 - len(table.SCORES)) // 2 - _FINE_CELLS
 
 
-def _parts(state: MetricState, vector: jax.Array) -> dict[str, jax.Array]:
-    """The counts have only the first two."""
-    ends = np.cumsum([0, _num_bins(state), _FINE_CELLS, smooth.GRID_CELLS + 1, len(table.SCORES)])
-    names = "bins", "fine", "smooth", "scores"
-    return {name: vector[ends[i] : ends[i + 1]] for i, name in enumerate(names)}
+def _parts(state: MetricState) -> list[jax.Array]:
+    """The weights of the bins and of the fine cells; their residuals; the grid's; the scores."""
+    lengths = [_num_bins(state), _FINE_CELLS] * 2 + [bins.GRID_CELLS + 1]
+    return jnp.split(state._totals.value(), np.cumsum(lengths))
 
 
 def _require_state(name: str, state: MetricState) -> None:

@@ -1,24 +1,113 @@
-"""A diagnosis in sections, which the terminal and the page show in the same order."""
+"""`diagnose`, and a diagnosis in words: its sentences, and its sections for the terminal and the page."""
 
+import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from tsmix._src.analysis.audit import AuditOptions, EventMode
+from tsmix._src.analysis.diagnose import Diagnosis, find_diagnosis
+from tsmix._src.analysis.held_out import BASELINE, RAW
+from tsmix._src.analysis.thresholds import require_threshold
+from tsmix._src.analysis.verdict import MIN_MISTAKES, MIN_ROWS, Gain, Grounds
 from tsmix._src.console.tables import Code, Part, Table
-from tsmix._src.diagnosis.held_out import BASELINE, RAW, label
-from tsmix._src.diagnosis.result import Diagnosis
+from tsmix._src.core import arguments, intake
+from tsmix._src.core.arguments import ArrayLike
+from tsmix._src.core.predictions import Scores
+from tsmix._src.core.status import FitStatus, status_name
 from tsmix._src.metrics.intervals import Interval
 from tsmix._src.report import parts
-from tsmix._src.report.output import figure, mode_name, signed
-from tsmix._src.status import FitStatus, status_name
+from tsmix._src.report.words import capitalised, counted, figure, label, listing, percent, short, signed
 
-HEADLINES = {
-    "calibrated": "The model is calibrated as it is",
-    "temperature_suffices": "Temperature scaling is enough",
-    "needs_richer_calibrator": "Temperature scaling is not enough",
-    "uninformative": "These predictions are no better than class frequencies",
-    "too_few_rows": "There are too few rows to tell",
-}
+_NAMED_PAIRS = 3
+
+
+def diagnose(
+    logits: Scores,
+    labels: ArrayLike | None = None,
+    *,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    cases: Any = None,
+    counts: bool = False,
+    test_logits: Scores | None = None,
+    test_labels: ArrayLike | None = None,
+    test_mask: ArrayLike | None = None,
+    test_weights: ArrayLike | None = None,
+    test_cases: Any = None,
+    groups: Any = None,
+    multilabel: bool = False,
+    positive_class: int | None = None,
+    classes: Sequence[object] | None = None,
+    mode: EventMode = "top_label",
+    threshold: float | None = None,
+    min_gain: float = 0.01,
+    num_bins: int = 15,
+    seed: int = 0,
+    on_progress: Callable[[float], None] | None = None,
+) -> Diagnosis:
+    """Compares the raw model, every calibrator and the class frequencies on held-out rows.
+
+    It runs on the host, in NumPy. Of a large input it takes a random 50,000 rows: more
+    below 40 classes, and fewer above 1,000. With under two rows a class, as for a language model,
+    it tries only the calibrators that have no parameters per class.
+
+    Args:
+      logits, labels, mask, weights, cases, counts: As for `fit_calibrator`, of rows that the model
+        was not trained on.
+      test_logits: Rows to score on. Without them, five-fold cross-validation is used; with
+        over ten million logits in 25,000 rows or more, only its first two folds.
+      test_labels, test_mask, test_weights, test_cases: Theirs.
+      groups: The group of each row that is scored: of the test rows, if there are any.
+      multilabel, positive_class, classes, mode: As for `audit`.
+      threshold: The probability at which predictions are acted on. By default it is 0.5 for an
+        event or a label, and 0.9 for the predicted class.
+      min_gain: The fall in NLL that matters, in nats; or 5% of the NLL, if that is less.
+      num_bins: For the ECE and the diagrams, which do not affect the verdict.
+      seed: For the folds.
+      on_progress: Called with the share of the work that is done.
+
+    Returns:
+      The verdict, with the scores behind it.
+
+    Raises:
+      ValueError: For a bad value or no example, in either set of rows.
+
+    Example:
+      >>> import tsmix
+      >>> tsmix.diagnose([[2.0, 0.0], [0.0, 1.0]], [0, 0]).verdict
+      'too_few_rows'
+    """
+    min_gain = float(arguments.positive_scalar("min_gain", min_gain))
+    seed = arguments.require_int("seed", seed, 0)
+    require_threshold(threshold)
+    kinds: Any = "logits", "probs"
+    shared: Any = {"multilabel": multilabel, "positive_class": positive_class, "classes": classes}
+    of_test: Any = {"mask": test_mask, "weights": test_weights, "cases": test_cases}
+    of_rows: Any = {"mask": mask, "weights": weights, "cases": cases, "counts": counts}
+    if test_logits is None:
+        if any(x is not None for x in (test_labels, *of_test.values())):
+            raise ValueError("test_logits and test_labels must be given together")
+        rows, test = intake.admit(logits, labels, kinds, groups=groups, **of_rows, **shared), None
+    else:
+        rows = intake.admit(logits, labels, kinds, **of_rows, **shared)
+        if intake.gathered(test_logits, labels=test_labels).labels is None:
+            raise ValueError("test_logits and test_labels must be given together")
+        of_test |= {"groups": groups, "multilabel": multilabel, "counts": counts and test_weights is not None}
+        try:
+            test = intake.in_order_of(rows, intake.admit(test_logits, test_labels, kinds, **of_test))
+        except ValueError as error:
+            raise ValueError(f"in the test rows, {error}") from None
+    options, on_progress = AuditOptions.of(rows, mode, num_bins), on_progress or (lambda _: None)
+    found = find_diagnosis(rows, test, options, threshold, min_gain, seed, on_progress)
+    return dataclasses.replace(found, summary=_summary(found), reason=" ".join(_reasons(found)))
+
+
+def diagnosis_report(result: Diagnosis, steps: Sequence[str], notes: Sequence[str] = ()) -> list[Part]:
+    details = [part for section in sections(result, steps, notes).values() for part in section]
+    return [result.summary, f"Verdict: {result.verdict}. {result.reason}", *details]
 
 
 def sections(
@@ -30,7 +119,7 @@ def sections(
     if result.method is not None:
         found["steps"] = [f"To fit {label(result.method)}, and to apply it:", Code(steps)]
     if result.candidates:
-        found["candidates"] = _candidates(result, mode_name(before, result.mode))
+        found["candidates"] = _candidates(result, parts.judged_mode(before, result.mode))
     if result.decisions is not None:
         is_event = "event" in before or "labels" in before
         found["decisions"] = parts.decision_parts(result.decisions, is_event)
@@ -53,47 +142,6 @@ def sections(
 
 def candidate_name(method: str) -> str:
     return re.sub("^(the|an?) ", "", label(method)).capitalize()
-
-
-def _candidates(result: Diagnosis, mode: str) -> list[Part]:
-    chosen = RAW if result.verdict == "calibrated" else result.method
-    rows = [
-        [
-            "> " * (name == chosen) + candidate_name(name) + " *" * (not found.converged),
-            *map(figure, (found.accuracy, found.nll, found.brier, found.ece)),
-            "" if name == BASELINE else signed(list(vars(found.gain).values())),
-        ]
-        for name, found in result.candidates.items()
-    ]
-    header = "", "Accuracy", "NLL", "Brier", "ECE", "NLL gain over temperature"
-    marked = None if chosen is None else list(result.candidates).index(chosen)
-    bins = len(result.candidates[RAW].bins.count)
-    return [
-        Table(f"Scores on {result.n:,} held-out rows", header, rows, marked),
-        "> is recommended: the simplest that no other clearly beats. " * (chosen is not None)
-        + f"Intervals are paired, at 95%. ECE is {mode}, in {bins} equal-width bins."
-        + " * A fit found no finite optimum."
-        * any(not x.converged for x in result.candidates.values()),
-    ]
-
-
-def _mistakes(result: Diagnosis) -> list[Part]:
-    rows = [
-        [
-            *(parts.short(result.classes[x]) for x in (pair.predicted, pair.actual)),
-            f"{pair.count:,.0f}",
-            f"{pair.observed:.3f}",
-            f"{pair.forecast:.3f}",
-            signed(list(vars(pair.gap).values()), 3),
-        ]
-        for pair in result.confusions
-    ]
-    header = "Predicted", "Actual", "Rows", "Observed", "Forecast", "Left wrong"
-    return [
-        Table("The most frequent mistakes, and what one temperature leaves wrong", header, rows),
-        "Of the rows predicted as the first class, Observed is the share that belong to the "
-        "second, and Forecast is the mean probability that temperature scaling gives the second.",
-    ]
 
 
 def diagnosis_facts(result: Diagnosis) -> dict[str, Any]:
@@ -124,3 +172,114 @@ def diagnosis_facts(result: Diagnosis) -> dict[str, Any]:
         "calibrated": result.after,
         "decisions": result.decisions,
     }
+
+
+def _summary(result: Diagnosis) -> str:
+    assert result.claim is not None and result.before is not None
+    says, observed = percent(result.claim["says"]), percent(result.claim["observed"])
+    if "labels" in result.before:
+        return f"When this model gives a label {says}, the label applies {observed} of the time."
+    if result.positive_class is None:
+        return f"When this model says {says}, it is right {observed} of the time."
+    name = result.classes[result.positive_class]
+    name = f"class {name}" if name.isdigit() else f"'{short(name)}'"
+    return f"When this model says {says} for {name}, that happens {observed} of the time."
+
+
+def _reasons(result: Diagnosis) -> list[str]:
+    assert result.grounds is not None and result.before is not None
+    reasons = [_reason(result.grounds)]
+    if result.candidates and "vector" not in result.candidates:
+        reasons.append("With under two rows a class, no calibrator with terms per class was tried.")
+    if result.overlaps:
+        names = list(map(short, result.classes))
+        pairs = [f"{names[first]} and {names[second]}" for first, second in result.overlaps[:_NAMED_PAIRS]]
+        if result.overlaps[_NAMED_PAIRS:]:
+            pairs.append(counted(len(result.overlaps) - _NAMED_PAIRS, "more pair"))
+        reasons.append(f"These classes overlap more than a temperature can express: {'; '.join(pairs)}.")
+    if "groups" in result.before:
+        reasons.append(_group_sentence((result.after or result.before)["groups"], bool(result.after)))
+    return reasons
+
+
+def _reason(grounds: Grounds) -> str:
+    verdict, _, gain, richer_threshold, rows, mistakes = grounds
+    if gain is None and round(rows) < MIN_ROWS:
+        return f"The rows are worth {rows:,.0f}, which cannot tell calibrators apart; it takes {MIN_ROWS}."
+    if gain is None:
+        return (
+            f"A calibrator learns from mistakes, and {rows:,.0f} rows hold {mistakes:.0f}; it takes "
+            f"{MIN_MISTAKES}. If the model was trained on these rows, use held-out ones."
+        )
+    rest = f"No richer calibrator adds the {richer_threshold:.3f} nats that would matter."
+    return {
+        "too_few_rows": f"{capitalised(_beats(gain))}, but on so few rows that may be chance.",
+        "uninformative": (
+            f"No calibrator beats class frequencies by the {gain.threshold:.3f} nats that would "
+            "matter, so calibration can only erase these predictions. Retrain the model, for "
+            "instance with Mixup."
+        ),
+        "needs_richer_calibrator": f"One temperature is not enough: {_beats(gain)}.",
+        "temperature_suffices": f"{capitalised(_beats(gain))}. {rest}",
+        "calibrated": f"A temperature changes the held-out NLL by only {-gain.estimate:+.3f}. {rest}",
+    }[verdict]
+
+
+def _beats(gain: Gain) -> str:
+    rival, baseline = label(gain.rival), label(gain.baseline)
+    if np.isinf(gain.estimate):
+        return f"{baseline} gives some true classes probability 0, and {rival} does not"
+    return f"{rival} beats {baseline} by {gain.estimate:.3f} nats of held-out NLL"
+
+
+def _group_sentence(groups: dict[str, Any], calibrated: bool) -> str:
+    when = "After that calibrator" if calibrated else "As the model is"
+    bad = [name for name, figures in groups.items() if figures["miscalibrated"]]
+    if bad:
+        these = "these groups are" if bad[1:] else "this group is"
+        state = "still badly calibrated" if calibrated else "badly calibrated"
+        return f"{when}, {these} {state}: {listing(bad)}."
+    if all(figures["too_small"] for figures in groups.values()):
+        return "Every group is too small to judge."
+    return f"{when}, no group is shown to be badly calibrated."
+
+
+def _candidates(result: Diagnosis, mode: str) -> list[Part]:
+    chosen = RAW if result.verdict == "calibrated" else result.method
+
+    def line(name: str) -> list[str]:
+        found = result.candidates[name]
+        title = f"> {candidate_name(name)}" if name == chosen else candidate_name(name)
+        ece = found.ece if found.event_ece is None else found.event_ece
+        scores = map(figure, (found.accuracy, found.nll, found.brier, ece))
+        return [title if found.converged else f"{title} *", *scores, "" if name == BASELINE else signed(found.gain)]
+
+    header = "", "Accuracy", "NLL", "Brier", "ECE", "NLL gain over temperature"
+    marked = None if chosen is None else list(result.candidates).index(chosen)
+    bins = len(result.candidates[RAW].bins.count)
+    notes = [f"Intervals are paired, at 95%. ECE is {mode}, in {bins} equal-width bins."]
+    if chosen is not None:
+        notes.insert(0, "> is recommended: the simplest that no other clearly beats.")
+    if not all(found.converged for found in result.candidates.values()):
+        notes.append("* A fit found no finite optimum.")
+    lines = list(map(line, result.candidates))
+    return [Table(f"Scores on {result.n:,} held-out rows", header, lines, marked), " ".join(notes)]
+
+
+def _mistakes(result: Diagnosis) -> list[Part]:
+    rows = [
+        [
+            *(short(result.classes[x]) for x in (pair.predicted, pair.actual)),
+            f"{pair.count:,.0f}",
+            f"{pair.observed:.3f}",
+            f"{pair.forecast:.3f}",
+            signed(pair.gap, 3),
+        ]
+        for pair in result.confusions
+    ]
+    header = "Predicted", "Actual", "Rows", "Observed", "Forecast", "Left wrong"
+    return [
+        Table("The most frequent mistakes, and what one temperature leaves wrong", header, rows),
+        "Of the rows predicted as the first class, Observed is the share that belong to the "
+        "second, and Forecast is the mean probability that temperature scaling gives the second.",
+    ]

@@ -1,41 +1,35 @@
 """What `tsmix evaluate` says."""
 
-from collections.abc import Mapping
-
 import numpy as np
-import scipy
 
-from tsmix._src.audit.audit import Scope
-from tsmix._src.audit.figures import LEVEL, Figures
-from tsmix._src.audit.rows import Rows
-from tsmix._src.audit.words import percent
+from tsmix._src.analysis.audit import judged
 from tsmix._src.console.tables import Part, Table
+from tsmix._src.core.predictions import Predictions
+from tsmix._src.metrics.figures import Figures
+from tsmix._src.metrics.intervals import LEVEL
 from tsmix._src.metrics.table import ERRORS, METRICS
 from tsmix._src.report import parts
-from tsmix._src.report.output import figure, mode_name
+from tsmix._src.report.words import counted, figure, mode_name, percent
 
 _STRIP = 45
 
 
-def evaluation_report(found: Figures, rows: Rows, scope: Scope) -> list[Part]:
-    report: list[Part] = [_metric_table(found, rows, scope)]
-    if rows.kind == "top_label":
+def evaluation_report(found: Figures, rows: Predictions, mode: str, num_bins: int) -> list[Part]:
+    report: list[Part] = [_metric_table(found, rows, mode, num_bins)]
+    if rows.kind == "confidences":
         report.append(
             "Top-label rows cannot give the NLL or the Brier score, which need every class's "
             "probability. Alone, a low ECE does not show that a model is of use."
         )
-    if found["ece_if_calibrated"] is not None:
+    by_chance = _shown(found, rows, mode).get("ece_if_calibrated")
+    if by_chance is not None:
         report.append(
             f"On this many rows, a perfectly calibrated model would show an ECE of up to "
-            f"{found['ece_if_calibrated']:.4f} by chance, 19 times in 20. The calibration errors' "
+            f"{by_chance:.4f} by chance, 19 times in 20. The calibration errors' "
             "intervals allow for such noise: they are for the errors that endless rows would show."
         )
-    if found["intervals"] and rows.weights is not None:
-        report.append(
-            "The intervals take each row as one observation, whatever its weight. "
-            "If the weights are counts of merged rows, they are wider than need be."
-        )
-    if event := found.get("event"):
+    if "event" in found:
+        event = found["event"]
         report += parts.event_parts(event["class"], {"": found})
         report.append(
             f"The model forecasts {percent(event['mean_forecast'])} on average, for an event that "
@@ -55,9 +49,7 @@ def event_strips(bins: list[Figures]) -> Table:
     values = np.array([[x[key] for key in keys] for x in bins])
     resolved = values[(values > 1e-6) & (values < 1 - 1e-6)]
     span = (resolved.min(), resolved.max()) if resolved.size else (1e-6, 1 - 1e-6)
-    places = np.interp(
-        scipy.special.logit(values), scipy.special.logit(span), (0, _STRIP - 1)
-    ).round()
+    places = np.interp(log_odds(values), log_odds(np.array(span)), (0, _STRIP - 1)).round()
     rows = []
     for one, (low, high, rate, forecast) in zip(bins, places.astype(int), strict=True):
         strip = ["-" if low <= x <= high else " " for x in range(_STRIP)]
@@ -68,18 +60,17 @@ def event_strips(bins: list[Figures]) -> Table:
     return Table(title, ("Forecast", "Observed", axis), rows)
 
 
-def gate_note(found: Figures, limits: Mapping[str, float], mode: str) -> str:
+def log_odds(probs: np.ndarray) -> np.ndarray:
+    with np.errstate(divide="ignore"):
+        return np.log(probs) - np.log1p(-probs)
+
+
+def gate_note(found: Figures) -> str:
     count = len(found["failures"])
-    note = f"Over a limit: {count:,} figure{'s' * (count > 1)}." if count else "Every limit is met."
-    if small := sum(x["too_small"] for x in found.get("groups", {}).values()):
-        note += f" Groups that are too small to judge are not held to them: {small:,}."
-    if (
-        "event" in found
-        and mode == "top_label"
-        and limits.keys() & ERRORS
-        and "event.ece" not in limits
-    ):
-        note += " A top-label error can hide an event's; limit event.ece as well."
+    note = f"Over a limit: {counted(count, 'figure')}." if count else "Every limit is met."
+    small = sum(group["too_small"] for group in found.get("groups", {}).values())
+    if small:
+        note += f" A group that is too small to judge fails only if its whole interval is over: there are {small:,}."
     return note
 
 
@@ -88,18 +79,24 @@ def failure_line(failure: Figures) -> str:
     return f"failed: {failure['key']} is {failure['value']:.5g}{where}, above {failure['limit']:g}"
 
 
-def _metric_table(found: Figures, rows: Rows, scope: Scope) -> Table:
+def _shown(found: Figures, rows: Predictions, mode: str) -> Figures:
+    """With two classes, the calibration errors to show are the event's."""
+    has_two = rows.kind != "confidences" and rows.num_classes == 2
+    return judged(found) if has_two and mode == "top_label" else found
+
+
+def _metric_table(found: Figures, rows: Predictions, mode: str, num_bins: int) -> Table:
+    errors = _shown(found, rows, mode)
+    whose = mode_name(found, mode) if errors is found and not rows.multilabel else "positive-class"
+
+    def line(key: str) -> tuple[str, ...]:
+        figures, definition = found, METRICS[key].definition.format(bins=num_bins)
+        if key in ERRORS:
+            figures, definition = errors, f"{whose}, {definition}"
+        ends = " to ".join(map(figure, figures.get("intervals", {}).get(key, ())))
+        return METRICS[key].label, figure(figures[key]), ends, definition
+
     soft = rows.labels.ndim > 1 and not rows.multilabel
-    mode = "positive-class" if rows.multilabel else mode_name(found, scope.mode)
-    lines = [
-        (
-            metric.label,
-            figure(found[key]),
-            " to ".join(map(figure, found["intervals"].get(key, ()))),
-            f"{mode}, " * (key in ERRORS) + metric.definition.format(bins=scope.num_bins),
-        )
-        for key, metric in sorted(METRICS.items(), key=lambda item: item[0] in ERRORS)
-        if soft or key != "kl"
-    ]
-    title = "Metrics" + ", as means over the labels; the maximum is the worst" * rows.multilabel
+    lines = [line(key) for key in sorted(METRICS, key=ERRORS.__contains__) if soft or key != "kl"]
+    title = "Metrics, as means over the labels; the maximum is the worst" if rows.multilabel else "Metrics"
     return Table(title, ("", "Value", f"{LEVEL:.0%} interval", "Definition"), lines)

@@ -1,70 +1,82 @@
-"""A diagnosis as one HTML page that needs no other file."""
+"""A diagnosis to keep: as text, as JSON, or as one HTML page that needs no other file.
 
+On the page, pictures with users' names are bars of HTML, so that the names stay text.
+"""
+
+import base64
+import contextlib
+import io
 import os
 from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 from tsmix import __version__
-from tsmix._src.atomic import write_text
-from tsmix._src.console.tables import html_part, html_text
-from tsmix._src.diagnosis.result import Diagnosis
-from tsmix._src.report.diagnosis import HEADLINES, sections
+from tsmix._src.analysis.audit import judged
+from tsmix._src.analysis.confusions import Confusion
+from tsmix._src.analysis.diagnose import Diagnosis
+from tsmix._src.analysis.held_out import BASELINE, RAW, RICHER
+from tsmix._src.console.command import printable
+from tsmix._src.console.tables import markdown, print_report
+from tsmix._src.core.arguments import require_choice
+from tsmix._src.core.storage import strict_json, write_text
+from tsmix._src.report.diagnosis import candidate_name, diagnosis_facts, diagnosis_report, sections
+from tsmix._src.report.parts import MOST_ROWS, group_status
+from tsmix._src.report.words import percent, short
 
-_PAGE = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy"
-  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<title>Calibration of {title}</title>
-<style>{style}</style>
-<main>
-<h1>{summary}</h1>
-<header>
-<h2>{headline}</h2>
-<p>Verdict: <code>{verdict}</code>. {reason}</p>
-</header>
-{body}
-<footer>Calibration of {title}. Made by tsmix {version}.</footer>
-</main>
-</html>
-"""
-_STYLE = """
-body { font: 16px/1.5 system-ui, sans-serif; color: #1b1b1b; background: white; margin: 0 }
-main { max-width: 58rem; margin: auto; padding: 1.5rem 1rem; overflow-wrap: anywhere }
-header { border-left: 5px solid #2166ac; background: #f1f5fa; padding: .1rem 1rem }
-h1 { font-size: clamp(1.3rem, 4vw, 1.7rem); line-height: 1.25; margin: 0 0 1.2rem }
-h2 { font-size: 1.15rem; margin: 2.2rem 0 .6rem }
-header h2 { margin: .8rem 0 0 }
-pre { background: #f4f4f4; padding: .5rem .8rem; margin: .4rem 0; white-space: pre-wrap;
-  user-select: all }
-.table { overflow-x: auto }
-table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
-th, td { padding: .3rem .6rem; text-align: right; white-space: nowrap; unicode-bidi: isolate }
-tr { border-bottom: 1px solid #ddd }
-tr > :first-child { text-align: left; white-space: normal; overflow-wrap: normal }
-.marked { background: #e3eefa; font-weight: 600 }
-.panels { display: flex; flex-wrap: wrap; justify-content: center; gap: .8rem; margin-top: 1rem }
-figure { flex: 1 1 16rem; max-width: 26rem; margin: 0; text-align: center; font-weight: 600 }
-img { width: 100% }
-.bars { display: grid; grid-template-columns: 30% 1fr 8.5rem; gap: .15rem .7rem;
-  align-items: center; margin: .8rem 0; font-size: .9rem; line-height: 1.25 }
-.bars > span:nth-child(3n + 1) { text-align: right }
-.bars div { position: relative; height: .9rem; background: #f1f1f1 }
-.bars i { position: absolute; height: 100%; background: #6fa3d2 }
-.bars .miscalibrated { background: #d6604d }
-.bars b { position: absolute; top: -.1rem; height: 1.1rem; width: 3px; margin-left: -1px;
-  background: black }
-footer { color: #555; font-size: .85rem }
-@media (max-width: 40rem) {
-  table { font-size: .8rem }
-  th, td { padding: .3rem }
-  .bars { grid-template-columns: 32% 1fr 5.8rem; font-size: .75rem; column-gap: .4rem }
+_HEADLINES = {
+    "calibrated": "The model is calibrated as it is",
+    "temperature_suffices": "Temperature scaling is enough",
+    "needs_richer_calibrator": "Temperature scaling is not enough",
+    "uninformative": "These predictions are no better than class frequencies",
+    "too_few_rows": "There are too few rows to tell",
 }
-"""
+
+
+class _Bar(NamedTuple):
+    name: str
+    length: float
+    mark: float | None
+    said: str
+    kind: str = ""
+
+
+def format_report(diagnosis: Diagnosis, style: Literal["text", "markdown", "json"] = "text") -> str:
+    """A diagnosis as `tsmix diagnose` prints it.
+
+    Args:
+      diagnosis: From `diagnose`.
+      style: `"text"` or `"markdown"` for the sentences and tables, or `"json"` for one object.
+
+    Returns:
+      The text.
+
+    Raises:
+      TypeError: If `diagnosis` is something else.
+
+    Example:
+      >>> import json, tsmix
+      >>> diagnosis = tsmix.diagnose([[2.0, 0.0], [0.0, 1.0]], [0, 0])
+      >>> json.loads(tsmix.format_report(diagnosis, "json"))["verdict"]
+      'too_few_rows'
+    """
+    require_choice("style", style, ("text", "markdown", "json"))
+    report = diagnosis_report(diagnosis, _python_steps(diagnosis))
+    if style == "json":
+        return strict_json({"format": 1, **(diagnosis.before or {}), **diagnosis_facts(diagnosis)})
+    if style == "markdown":
+        return markdown(report)
+    with contextlib.redirect_stdout(io.StringIO()) as text:
+        print_report(report)
+    return text.getvalue()
 
 
 def save_report(
-    path: str | os.PathLike[str], diagnosis: Diagnosis, *, title: str = "a model"
+    path: str | os.PathLike[str],
+    diagnosis: Diagnosis,
+    *,
+    title: str = "a model",
+    steps: Sequence[str] | None = None,
+    notes: Sequence[str] = (),
 ) -> None:
     """Writes a diagnosis as one HTML page, as `tsmix diagnose --html` does.
 
@@ -72,6 +84,8 @@ def save_report(
       path: The file to write. It is replaced atomically.
       diagnosis: From `diagnose`.
       title: What the page calls the model.
+      steps: The lines that fit and apply the recommended calibrator; by default, Python's.
+      notes: Paragraphs for the end of the page.
 
     Raises:
       TypeError: If `diagnosis` is something else.
@@ -80,41 +94,106 @@ def save_report(
       >>> import pathlib, tempfile, tsmix
       >>> diagnosis = tsmix.diagnose([[2.0, 0.0], [0.0, 1.0]], [0, 0])
       >>> with tempfile.TemporaryDirectory() as folder:
-      ...     tsmix.save_report(path := pathlib.Path(folder, "report.html"), diagnosis)
+      ...     path = pathlib.Path(folder, "report.html")
+      ...     tsmix.save_report(path, diagnosis)
       ...     "too few rows" in path.read_text("utf-8")
       True
     """
+    import jinja2  # as matplotlib, it is slow to import
+
+    own_steps, parts = _python_steps(diagnosis), []
+    for name, section in sections(diagnosis, own_steps if steps is None else steps, notes).items():
+        parts += _overlaps(diagnosis) if name == "mistakes" else []
+        parts += section
+        parts += _event(diagnosis) if name == "event" else []
+        parts += _groups(diagnosis) if name == "groups" else []
+        if name == ("decisions" if diagnosis.decisions else "candidates"):
+            parts += _reliability(diagnosis)
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, ""),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    headline = _HEADLINES[diagnosis.verdict]
+    page = templates.get_template("page.html").render(
+        title=title, diagnosis=diagnosis, headline=headline, parts=parts, version=__version__
+    )
+    write_text(path, page)
+
+
+def _python_steps(diagnosis: Diagnosis) -> list[str]:
     if not isinstance(diagnosis, Diagnosis):
         raise TypeError(f"diagnosis must come from diagnose, not be a {type(diagnosis).__name__}")
-    several = ", multilabel=True" * ("labels" in (diagnosis.before or {}))
-    steps = [
+    several = ", multilabel=True" if "labels" in (diagnosis.before or {}) else ""
+    return [
         f'calibrator = tsmix.fit_calibrator(logits, labels, method="{diagnosis.method}"{several})',
         "calibrated = tsmix.apply_calibrator(calibrator, new_logits)",
     ]
-    write_text(path, diagnosis_page(title, diagnosis, steps))
 
 
-def diagnosis_page(
-    title: str, result: Diagnosis, steps: Sequence[str], notes: Sequence[str] = ()
-) -> str:
-    from tsmix._src.report import pictures  # matplotlib is slow to import
+def _reliability(result: Diagnosis) -> list[Any]:
+    from tsmix._src.report import plots
 
-    before = {"mistakes": pictures.overlaps}
-    after = {"event": pictures.event, "groups": pictures.groups}
-    body = []
-    for name, report in sections(result, steps, notes).items():
-        body += [before[name](result)] if name in before else []
-        body += map(html_part, report)
-        body += [after[name](result)] if name in after else []
-        if name == ("decisions" if result.decisions else "candidates"):
-            body.append(pictures.reliability(result))
-    return _PAGE.format(
-        title=html_text(title),
-        style=_STYLE,
-        summary=html_text(result.summary),
-        headline=HEADLINES[result.verdict],
-        verdict=result.verdict,
-        reason=html_text(result.reason),
-        body="\n".join(body),
-        version=__version__,
+    richer = min((x for x in RICHER if x in result.candidates), key=lambda x: result.candidates[x].nll)
+    images = {}
+    for name in RAW, BASELINE, next((x for x in RICHER if x == result.method), richer):
+        title = f"{candidate_name(name)} (recommended)" if name == result.method else candidate_name(name)
+        images[title] = _as_source(plots.reliability_figure(result.candidates[name].bins, result.mode))
+    return [{"heading": "Confidence and reliability"}, {"images": images}]
+
+
+def _event(result: Diagnosis) -> list[Any]:
+    from tsmix._src.report import plots
+
+    models = {RAW: result.before} | ({result.method: result.after} if result.method else {})
+    bins = {name: figures["event"]["bins"] for name, figures in models.items() if figures}
+    span = plots.span_of([x for part in bins.values() for x in part])
+    return [
+        {"images": {candidate_name(x): _as_source(plots.event_figure(bins[x], span)) for x in bins}},
+        "Each dot is an equal share of the rows, on log-odds axes. Below the dashed line, the "
+        "event is rarer than forecast. At a triangle it never or always happened.",
+    ]
+
+
+def _overlaps(result: Diagnosis) -> list[Any]:
+    pairs = result.overlap_confusions
+    if not pairs:
+        return []
+    scale = max(x.observed for pair in pairs for x in pair)
+
+    def bar(x: Confusion) -> _Bar:
+        name = f"{short(result.classes[x.predicted])} → {short(result.classes[x.actual])}"
+        said = f"{percent(x.observed)}, not {percent(x.forecast)}"
+        return _Bar(name, x.observed / scale, x.forecast / scale, said)
+
+    note = (
+        "Of the rows predicted as the first class, the bar is the share that belong to the second. "
+        "The black mark is what one temperature forecasts."
     )
+    if len(pairs) < len(result.overlaps):
+        note = f"These are the clearest {len(pairs)} of {len(result.overlaps):,} pairs. {note}"
+    return [{"heading": "Classes that overlap"}, *({"bars": list(map(bar, x))} for x in pairs), note]
+
+
+def _groups(result: Diagnosis) -> list[Any]:
+    assert result.before is not None
+    before, shown = result.before["groups"], (result.after or result.before)["groups"]
+    names = [name for name, x in shown.items() if not x["too_small"]][:MOST_ROWS]
+    if not names:
+        return []
+    errors = {x: (judged(shown[x])["ece"], judged(before[x])["ece"]) for x in names}
+    scale = max(map(max, errors.values())) or 1
+    bars = [
+        _Bar(short(x), now / scale, old / scale if result.after else None, f"{now:.3f}", group_status(shown[x]))
+        for x, (now, old) in errors.items()
+    ]
+    marks = " after calibration, and the black mark its ECE before" if result.after else ""
+    return [{"bars": bars}, f"A bar is a group's ECE{marks}. Red groups are miscalibrated."]
+
+
+def _as_source(figure: Any) -> str:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="svg", metadata={"Date": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(buffer.getvalue()).decode()}"

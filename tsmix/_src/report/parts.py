@@ -2,26 +2,31 @@
 
 from collections.abc import Mapping
 
-from tsmix._src.audit.audit import Scope
-from tsmix._src.audit.figures import TOLERANCE, Figures
-from tsmix._src.audit.groups import MIN_ROWS, judged
-from tsmix._src.audit.words import percent
+from tsmix._src.analysis.audit import MIN_GROUP_ROWS, judged
 from tsmix._src.console.tables import Part, Table
+from tsmix._src.metrics.figures import TOLERANCE, Figures
 from tsmix._src.metrics.table import METRICS
-from tsmix._src.report.output import figure, mode_name
+from tsmix._src.report.words import figure, mode_name, percent, short
 
 MOST_ROWS = 40
 
 
-def before_and_after(title: str, before: Figures, after: Figures, scope: Scope) -> list[Part]:
-    keys, models = ("accuracy", "nll", "brier", "ece"), {"Before": before, "After": after}
-    rows = [[name, *(figure(figures[key]) for key in keys)] for name, figures in models.items()]
-    *labels, ece = (METRICS[key].label for key in keys)
-    ece += f", {mode_name(before, scope.mode)}, {scope.num_bins} bins"
-    report: list[Part] = [Table(title, ("", *labels, ece), rows)]
+def before_and_after(title: str, before: Figures, after: Figures, mode: str, num_bins: int) -> list[Part]:
+    keys, models = ("accuracy", "nll", "brier"), {"Before": before, "After": after}
+    rows = [
+        [name, *(figure(figures[key]) for key in keys), figure(judged(figures)["ece"])]
+        for name, figures in models.items()
+    ]
+    ece = f"ECE, {judged_mode(before, mode)}, {num_bins} bins"
+    report: list[Part] = [Table(title, ("", *(METRICS[key].label for key in keys), ece), rows)]
     if "event" in before:
         report += event_parts(before["event"]["class"], models)
     return report + (label_parts(before, after) if "labels" in before else [])
+
+
+def judged_mode(figures: Figures, mode: str) -> str:
+    """Whose calibration errors `judged` gives."""
+    return mode_name(figures, "positive_class" if "event" in figures else mode)
 
 
 def event_parts(name: str, models: Mapping[str, Figures]) -> list[Part]:
@@ -35,22 +40,17 @@ def event_parts(name: str, models: Mapping[str, Figures]) -> list[Part]:
 
 def label_parts(before: Figures, after: Figures | None = None) -> list[Part]:
     labels = sorted(before["labels"].items(), key=lambda item: -item[1]["ece"])
-    rows = [
-        [
-            short(name),
-            *(percent(x["event"][key]) for key in ("rate", "mean_forecast")),
-            figure(x["nll"]),
-            _with_ends(x, "ece"),
-            *(
-                [figure(after["labels"][name]["nll"]), figure(after["labels"][name]["ece"], 3)]
-                if after
-                else []
-            ),
-        ]
-        for name, x in labels[:MOST_ROWS]
-    ]
-    header = ["Label", "Rate", "Forecast", "NLL", "ECE", *["NLL after", "ECE after"] * bool(after)]
-    return [Table("Each label, worst first", header, rows), *_rest(len(labels), "labels")]
+
+    def line(name: str, figures: Figures) -> list[str]:
+        rates = [percent(figures["event"][key]) for key in ("rate", "mean_forecast")]
+        cells = [short(name), *rates, figure(figures["nll"]), _with_ends(figures, "ece")]
+        if after:
+            cells += [figure(after["labels"][name]["nll"]), figure(after["labels"][name]["ece"], 3)]
+        return cells
+
+    header = ["Label", "Rate", "Forecast", "NLL", "ECE"] + (["NLL after", "ECE after"] if after else [])
+    table = Table("Each label, worst first", header, [line(*x) for x in labels[:MOST_ROWS]])
+    return [table, *_rest(len(labels), "labels")]
 
 
 def group_parts(before: Figures, after: Figures | None = None) -> list[Part]:
@@ -76,13 +76,15 @@ def group_parts(before: Figures, after: Figures | None = None) -> list[Part]:
         ),
         *_rest(len(groups), "groups"),
         f"A group is miscalibrated if its ECE is shown to exceed {TOLERANCE}, or a quarter of a "
-        f"rare outcome's rate, allowing for the {len(groups):,} looked at. Under {MIN_ROWS} rows "
+        f"rare outcome's rate, allowing for the {len(groups):,} looked at. Under {MIN_GROUP_ROWS} rows "
         "it is too small to judge. The intervals are at 95%.",
     ]
 
 
 def group_status(figures: Figures) -> str:
-    return "too small" if figures["too_small"] else "miscalibrated" * figures["miscalibrated"]
+    if figures["too_small"]:
+        return "too small"
+    return "miscalibrated" if figures["miscalibrated"] else ""
 
 
 def decision_parts(changes: Figures, is_event: bool) -> list[Part]:
@@ -90,19 +92,15 @@ def decision_parts(changes: Figures, is_event: bool) -> list[Part]:
     before, after = changes["before"], changes["after"]
     cases = [("Raw", threshold, before), ("Calibrated", threshold, after)]
     if is_event:
-        title, keys = (
-            "who is flagged",
-            {"share": "Flagged", "precision": "Precision", "recall": "Recall"},
-        )
+        title = "who is flagged"
+        keys = {"share": "Flagged", "precision": "Precision", "recall": "Recall"}
         old, new = percent(before["recall"]), percent(after["recall"])
         said = f"At a threshold of {threshold:g}, recall " + (
             f"stays at {old}." if old == new else f"goes from {old} to {new}."
         )
     else:
-        title, keys = (
-            "which predictions are sure",
-            {"share": "At least so sure", "precision": "Right"},
-        )
+        title = "which predictions are sure"
+        keys = {"share": "At least so sure", "precision": "Right"}
         said = (
             f"The share of predictions that are at least {threshold:g} sure is "
             f"{percent(before['share'])} before, and {percent(after['share'])} after."
@@ -114,17 +112,12 @@ def decision_parts(changes: Figures, is_event: bool) -> list[Part]:
     return [Table(f"Calibrating changes {title}", ["", "Threshold", *keys.values()], rows), said]
 
 
-def short(name: str) -> str:
-    """Long names often differ only at their ends."""
-    return name if len(name) <= 40 else f"{name[:20]}...{name[-17:]}"
-
-
 def _with_ends(figures: Figures, key: str, digits: int = 3) -> str:
-    ends = "-".join(figure(x, digits) for x in figures.get("intervals", {}).get(key, ()))
-    return figure(figures[key], digits) + f" ({ends})" * bool(ends)
+    value, ends = figure(figures[key], digits), figures.get("intervals", {}).get(key)
+    return f"{value} ({figure(ends[0], digits)}-{figure(ends[1], digits)})" if ends else value
 
 
 def _rest(count: int, things: str) -> list[Part]:
-    return [f"These are {MOST_ROWS} of {count:,} {things}; the JSON has them all."] * (
-        count > MOST_ROWS
-    )
+    if count <= MOST_ROWS:
+        return []
+    return [f"These are {MOST_ROWS} of {count:,} {things}; the JSON has them all."]

@@ -1,9 +1,12 @@
 """Temperature scaling as a calibrator."""
 
+import dataclasses
 import math
 
-from tsmix._src.calibrators.arrays import Array, Arrays, Params
-from tsmix._src.calibrators.record import Method, Stored, from_fits, positive
+from tsmix._src.calibrators.method import Fit, Method, Stored, positive
+from tsmix._src.calibrators.sample import Sample
+from tsmix._src.core.arrays import Array, Arrays, Params
+from tsmix._src.temperature import solver
 
 
 def _apply(xp: Arrays, params: Params, logits: Array) -> Array:
@@ -12,14 +15,25 @@ def _apply(xp: Arrays, params: Params, logits: Array) -> Array:
     return xp.temper(logits, xp.nan_unless(valid, temperature))
 
 
-METHOD = Method(
-    "temperature",
-    "temperature scaling",
-    from_fits("temperature"),
-    _apply,
-    {"temperature": Stored(allows=positive, since=1)},
-    rank=0,
-    serves=lambda rows, classes: True,
-    needs_support=True,
-    has_prior=False,
-)
+def _fit(sample: Sample) -> Fit:
+    rows, temperature = sample.possible, sample.temperature.temperature
+
+    def refit(kept: Array) -> Params:
+        fewer = dataclasses.replace(rows, weights=rows.weights * kept)
+        return {"temperature": solver.solve(fewer, solver.survey_rows(fewer), temperature)[0]}
+
+    return Fit({"temperature": temperature}, sample.temperature.status, refit)
+
+
+METHODS = [
+    Method(
+        "temperature",
+        "temperature scaling",
+        _fit,
+        _apply,
+        {"temperature": Stored(allows=positive)},
+        rank=0,
+        serves=lambda rows, classes: True,
+        is_plain=True,
+    )
+]

@@ -1,0 +1,185 @@
+"""Calibrators as JSON files."""
+
+import os
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from tsmix._src.calibrators.calibrator import Calibrator, require_calibrator
+from tsmix._src.calibrators.method import Stored, positive
+from tsmix._src.calibrators.methods import CALIBRATORS, find_method
+from tsmix._src.calibrators.methods.per_class import CERTAIN
+from tsmix._src.calibrators.multilabel import BIASES, SLOPES
+from tsmix._src.core.arguments import require_choice, require_int, wide_dtype
+from tsmix._src.core.arrays import Params
+from tsmix._src.core.dispatch import to_host
+from tsmix._src.core.status import FitStatus, status_name
+from tsmix._src.core.storage import read_json, write_json
+from tsmix._src.temperature.fit import TemperatureFit
+
+FORMAT = 3
+_STATUSES = {status_name(status): status for status in FitStatus if status != FitStatus.INVALID}
+_PER_LABEL = dict.fromkeys((SLOPES, BIASES), Stored(("K",)))
+_OPTIONAL = {
+    "clip": Stored(allows=lambda clip: (clip > 0) & (clip < 1)),
+    "mask_gap": Stored(allows=positive),
+}
+
+
+def save_calibrator(path: str | os.PathLike[str], calibrator: Calibrator | TemperatureFit) -> None:
+    """Writes a calibrator as versioned JSON, without loss. A failed write keeps the old file.
+
+    Args:
+      path: The file.
+      calibrator: From `fit_calibrator` or `fit_temperature`. The latter loads as a calibrator for
+        any number of classes.
+
+    Raises:
+      ValueError: If it was fitted to bad values under a trace, or is a stack from `vmap`.
+      OSError: If the file cannot be written.
+
+    Example:
+      >>> import pathlib, tempfile, tsmix
+      >>> path = pathlib.Path(tempfile.mkdtemp(), "calibrator.json")
+      >>> tsmix.save_calibrator(path, tsmix.fit_temperature([[4.0, 0.0]] * 4, [0, 0, 0, 1]))
+      >>> round(float(tsmix.load_calibrator(path).params["temperature"]), 3)
+      3.641
+    """
+    if isinstance(calibrator, TemperatureFit):
+        params = {"temperature": calibrator.temperature}
+        calibrator = Calibrator(params, calibrator.status, "temperature", None)
+    write_json(path, _document(calibrator), indent=None)
+
+
+def load_calibrator(path: str | os.PathLike[str]) -> Calibrator:
+    """Reads a file from `save_calibrator` or `tsmix fit`, of this or any earlier release.
+
+    Args:
+      path: The file.
+
+    Returns:
+      The calibrator, with NumPy arrays, for `apply_calibrator`.
+
+    Raises:
+      ValueError: If the file is damaged, or of a newer format; the message names the cause.
+      OSError: If it cannot be read.
+
+    Example:
+      >>> import pathlib, tempfile, tsmix
+      >>> path = pathlib.Path(tempfile.mkdtemp(), "calibrator.json")
+      >>> calibrator = tsmix.fit_calibrator([[4.0, 0.0]] * 4, [0, 0, 0, 1], classes=["cat", "dog"])
+      >>> tsmix.save_calibrator(path, calibrator)
+      >>> tsmix.load_calibrator(path).classes
+      ('cat', 'dog')
+    """
+    document = read_json(path, newest=FORMAT, what="a tsmix calibrator")
+    try:
+        return _calibrator(document)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path} is not a tsmix calibrator: {error}") from None
+
+
+def migrated(method: str, params: dict[str, Any]) -> dict[str, Any]:
+    """The arrays of format 1, with those that came later set so that they change nothing."""
+    if method in ("temperature_bias", "vector", "matrix"):
+        return {"smoothing": 0.0} | params
+    if method not in ("isotonic", "histogram") or "trust" in params or "unit" in params:
+        return params
+    if "knots" in params:  # they were probabilities
+        probs = _numbers("knots", params["knots"], np.dtype(np.float64))
+        with np.errstate(all="ignore"):
+            params = params | {"knots": (np.log(probs) - np.log1p(-probs)).clip(-CERTAIN, CERTAIN)}
+    return params | {"unit": 1.0, "trust": 1.0}
+
+
+def _document(calibrator: Calibrator) -> dict[str, Any]:
+    require_calibrator(calibrator)
+    if int(calibrator.status) == FitStatus.INVALID:
+        raise ValueError("calibrator was fitted to bad values; fit it outside jit to see which")
+    params = find_method(calibrator.method).compact(to_host(calibrator.params))
+    if params.get("mask_gap") == np.inf:  # a trace cannot leave it out
+        del params["mask_gap"]
+    return {
+        "format": FORMAT,
+        "method": calibrator.method,
+        "num_classes": calibrator.num_classes,
+        "classes": calibrator.classes,
+        "positive_class": calibrator.positive_class,
+        "unseen": calibrator.unseen,
+        "status": status_name(calibrator.status),
+        "dtype": str(wide_dtype(*params.values())),
+        **params,
+    }
+
+
+def _stored_arrays(method: str, names: Collection[str]) -> dict[str, Stored]:
+    arrays = dict(find_method(method).stored(names))
+    if SLOPES in names or BIASES in names:
+        arrays = {name: _of_two_classes(x) for name, x in arrays.items()} | _PER_LABEL
+    return arrays | {name: stored for name, stored in _OPTIONAL.items() if name in names}
+
+
+def _of_two_classes(array: Stored) -> Stored:
+    """With several labels the file's K counts those, and the method's arrays are for no and yes."""
+    array = array._replace(shape=tuple(2 if x == "K" else x for x in array.shape))
+    return array._replace(allows=lambda x: x < 2) if array.holds_classes else array
+
+
+def _calibrator(document: dict[str, Any]) -> Calibrator:
+    method: Any = document.get("method")
+    require_choice("method", method, CALIBRATORS)
+    require_choice("status", document.get("status"), _STATUSES)
+    require_choice("dtype", document.get("dtype"), ("float32", "float64"))
+    if document["format"] == 1:
+        document = migrated(method, document)
+    arrays, size = _stored_arrays(method, document), document.get("num_classes", "missing")
+    if size is not None or any(stored.shape for stored in arrays.values()):
+        require_int("num_classes", size, 2)
+    params = _params(document, arrays, size, np.dtype(document["dtype"]))
+    event, unseen = document.get("positive_class"), tuple(document.get("unseen", ()))
+    columns = unseen if event is None else (event, *unseen)
+    if not all(type(column) is int and 0 <= column < (size or 0) for column in columns):
+        raise ValueError("positive_class and unseen must be numbers of its classes")
+    status, classes = np.int32(_STATUSES[document["status"]]), _classes(document.get("classes"), size)
+    return Calibrator(params, status, method, size, classes, event, unseen)
+
+
+def _params(
+    document: dict[str, Any], arrays: dict[str, Stored], size: int, dtype: np.dtype
+) -> Params:
+    params: Params = {}
+    lengths: dict[str | int, int] = {"K": size}
+    for name, stored in arrays.items():
+        if name not in document:
+            raise ValueError(f"{name} is missing")
+        value = _numbers(name, document[name], dtype)
+        for axis, length in zip(stored.shape, value.shape, strict=False):
+            if isinstance(axis, str):
+                lengths.setdefault(axis, max(length, 1))
+        wanted = tuple(lengths.get(axis, axis) for axis in stored.shape)
+        if value.shape != wanted:
+            raise ValueError(f"{name} must have the shape {wanted}, not {value.shape}")
+        allowed = stored.allows(value) & (not stored.holds_classes or np.isin(value, range(size)))
+        if not (np.isfinite(value).all() and np.all(allowed)):
+            raise ValueError(f"{name} holds an impossible value")
+        params[name] = value.astype(np.int32) if stored.holds_classes else value
+    return params
+
+
+def _numbers(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular array: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
+    with np.errstate(over="ignore"):
+        return array.astype(dtype)
+
+
+def _classes(classes: Any, size: int | None) -> tuple[str, ...] | None:
+    texts = isinstance(classes, list) and all(isinstance(name, str) for name in classes)
+    if classes is not None and not (texts and len(set(classes)) == len(classes) == size):
+        raise ValueError("classes must name each class once")
+    return None if classes is None else tuple(classes)

@@ -1,0 +1,196 @@
+"""The minimiser of the NLL over the temperature. Its search is never differentiated.
+
+Call `top - z` a logit's gap. The NLL is convex in 1/T, and at its minimum the mean gap that the
+tempered model expects, A(T), equals the labels' mean gap, G. A rises with T from 0 to the plain
+mean of the gaps, so comparing G with those two ends tells whether a finite optimum exists. If so,
+log(A / G) = 0 is solved in log T, where it is nearly straight, by Halley's method in a bracket.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tsmix._src.checks import arguments, validity
+from tsmix._src.checks.validity import first_status
+from tsmix._src.core.arrays import Array
+from tsmix._src.core.dispatch import arrays_of
+from tsmix._src.core.formulas import label_gap, weighted_sum
+from tsmix._src.core.masks import LEAST_MASK_GAP
+from tsmix._src.core.pytrees import tree_map
+from tsmix._src.status import FitStatus
+
+_MAX_PASSES = 100
+# Above this many logits, a fit to every 16th row brings the start within a pass or two.
+_WARM_START_SIZE, _WARM_START_STRIDE = 2**19, 16
+# At T = G / excess the NLL is at most this far above its limit.
+_LIMIT_EXCESS = 1e-6
+
+
+class Survey(NamedTuple):
+    """What one pass tells, whatever the temperature: means over the rows."""
+
+    label_gap: Array  # G
+    mean_gap: Array  # A at infinity
+    error: Array  # the labels' mass outside the top classes
+    valid: Array
+    far_labels: Array = 0  # their mass on logits that may be masks
+
+
+class _Search(NamedTuple):
+    temperature: Array
+    nll: Array
+    low: Array
+    high: Array
+    last_step: Array
+    step_before: Array
+    passes: Array
+    done: Array
+
+
+def solve(rows: Any, survey: Survey, near: Array | None = None) -> tuple[Array, Array, Array]:
+    """The temperature, the NLL there, and the status. The search starts at `near`, if it is given."""
+    xp, size = arrays_of(rows.scores), rows.scores.size
+    status, gap, start = classify(survey), survey.label_gap, typical_gap(survey)
+    if near is not None:
+        start = near
+    elif isinstance(size, int) and size >= _WARM_START_SIZE:  # an exported size is a symbol
+        few = tree_map(lambda leaf: leaf[::_WARM_START_STRIDE], rows)
+        few_survey = survey_rows(few)
+        has_optimum = classify(few_survey) == FitStatus.CONVERGED
+        start = _search(few, few_survey.label_gap, start, has_optimum).temperature
+
+    limit = xp.where(status == FitStatus.AT_INFINITY, _representable(gap / _LIMIT_EXCESS), 1)
+    has_optimum = status == FitStatus.CONVERGED
+    found = _search(rows, gap, xp.where(has_optimum, start, limit), has_optimum)
+
+    temperature, nll = validity.poison((found.temperature, found.nll), status != FitStatus.INVALID)
+    status = first_status((~found.done, FitStatus.NOT_CONVERGED), default=status)
+    return temperature, xp.where(survey.valid & xp.isposinf(gap), np.inf, nll), status
+
+
+def survey_rows(rows: Any) -> Survey:
+    def sums(shares: Array, logits: Array, labels: Array) -> tuple:
+        *values, valid, far = _survey(logits, labels)
+        return [weighted_sum(x, shares) for x in (*values, far)], validity.count_bad(valid, shares)
+
+    xp, total = arrays_of(rows.scores), rows.weights.sum()
+    means, bad_rows = xp.sum_rows(sums, rows.weights / total, rows.scores, rows.labels)
+    gap, mean_gap, error, far = means
+    return Survey(gap, mean_gap, error, validity.all_valid(bad_rows, total), far)
+
+
+def classify(survey: Survey) -> Array:
+    """Where the optimum lies: CONVERGED stands for a finite one."""
+    xp, gap = arrays_of(survey.label_gap), survey.label_gap
+    rounding = 16 * np.finfo(gap.dtype).eps
+    return first_status(
+        (~(survey.valid & xp.isfinite(gap)), FitStatus.INVALID),
+        (survey.mean_gap == 0, FitStatus.FLAT),
+        (gap == 0, FitStatus.AT_ZERO),
+        (survey.mean_gap <= gap * (1 + rounding), FitStatus.AT_INFINITY),
+        default=FitStatus.CONVERGED,
+    )
+
+
+def typical_gap(survey: Survey) -> Array:
+    """The mean gap of the mistakes (near 1 for a calibrated model), or 1 if there are none."""
+    gap = survey.label_gap / survey.error
+    return arrays_of(gap).where(validity.is_positive(gap), _representable(gap), 1)
+
+
+def _survey(logits: Array, labels: Array) -> Survey:
+    """Of each row."""
+    xp, logits = arrays_of(logits), arguments.widen(logits)
+    top = logits.max(-1, keepdims=True)
+    possible = logits != -np.inf
+    total, count = xp.row_sums(xp.where(possible, top - logits, 0), possible.astype(logits.dtype))
+    gap = label_gap(logits, top, labels)
+    if arguments.is_floating(labels):
+        shares = labels.astype(logits.dtype)
+        mass, error, far = xp.row_sums(
+            shares, xp.where(logits < top, shares, 0), xp.where(top - logits < LEAST_MASK_GAP, 0, shares)
+        )
+        gap, error = gap / mass, error / mass
+    else:
+        error, far = (gap > 0).astype(logits.dtype), (gap >= LEAST_MASK_GAP).astype(logits.dtype)
+    valid = xp.isfinite(top[:, 0]) & ~xp.isnan(total)
+    valid &= validity.valid_labels(labels, logits.shape[-1])
+    return Survey(gap, total / count, error, valid, far)
+
+
+def _search(rows: Any, gap: Array, start: Array, has_optimum: Array) -> _Search:
+    """Without an optimum, this only evaluates the NLL at `start`."""
+    xp, total = arrays_of(gap), rows.weights.sum()
+    eps = float(np.finfo(gap.dtype).eps)
+
+    def advance(search: _Search) -> _Search:
+        temperature = search.temperature
+        log_norm, expected, variance, third = _moments(rows, total, temperature)
+        observed = gap / temperature
+        residual = xp.log(expected / observed)
+        slope = variance / expected
+        bend = (third - variance) / variance - slope  # second derivative over first
+        newton = -residual / slope
+        halley = newton / xp.clip(1 + newton * bend / 2, 0.5, 2)
+
+        too_hot = residual > 0
+        low = xp.where(too_hot, search.low, temperature)
+        high = xp.where(too_hot, temperature, search.high)
+        step, trusted = _safeguard(halley, search, xp.log(xp.stack([low, high]) / temperature))
+        settled = ~has_optimum | (xp.abs(residual) <= 2 * eps)
+        step = xp.where(settled, 0, step)
+        # Halley's error is the cube of its step, and so is that of this Taylor series.
+        done = xp.abs(step) <= xp.where(trusted, eps ** (1 / 3), 4 * eps)
+        first = expected - observed
+        nll = log_norm + observed + step * (first + step * (variance - first) / 2)
+        moved = _representable(temperature * xp.exp(step))
+        return _Search(moved, nll, low, high, step, search.last_step, search.passes + 1, done)
+
+    zero = xp.zeros_like(gap)
+    first = _Search(
+        start, zero, zero, zero + np.inf, zero + 1, zero + np.inf, np.int32(0), np.False_
+    )
+    return xp.while_loop(
+        lambda search: ~search.done & (search.passes < _MAX_PASSES),
+        advance,
+        first,
+        like=gap,
+    )
+
+
+def _safeguard(step: Array, search: _Search, bracket: Array) -> tuple[Array, Array]:
+    """Keeps a step that stays in the bracket and makes progress; else bisects, or strides out."""
+    xp, (down, up) = arrays_of(step), bracket
+    closed = xp.isfinite(up - down)
+    reach = xp.clip(2 * xp.abs(search.last_step), 2, 16)
+    allowed = xp.where(closed, xp.abs(search.step_before) / 2, reach)
+    trusted = (down <= step) & (step <= up) & (xp.abs(step) <= allowed)
+    stride = xp.where(up > 0, reach, -reach)
+    return xp.where(trusted, step, xp.where(closed, (down + up) / 2, stride)), trusted
+
+
+def _moments(rows: Any, total_weight: Array, temperature: Array) -> list[Array]:
+    """Means over rows of the log normaliser, and of the first three cumulants of gap / T."""
+    xp = arrays_of(rows.scores)
+    deepest = -math.log(np.finfo(temperature.dtype).tiny) - 1  # a subnormal mass would be slow
+
+    def sums(weights: Array, logits: Array) -> list[Array]:
+        logits = arguments.widen(logits)
+        gaps = xp.minimum((logits.max(-1, keepdims=True) - logits) * (1 / temperature), deepest)
+        masses = xp.exp(-gaps)
+        once = masses * gaps
+        twice = once * gaps
+        norm, first, second, third = xp.row_sums(masses, once, twice, twice * gaps)
+        mean = first / norm
+        variance = second / norm - mean**2
+        cumulants = xp.log(norm), mean, variance, third / norm - 3 * mean * variance - mean * mean**2
+        return [weighted_sum(values, weights / total_weight) for values in cumulants]
+
+    return xp.sum_rows(sums, rows.weights, rows.scores)
+
+
+def _representable(temperature: Array) -> Array:
+    """Keeps both T and 1/T normal numbers."""
+    tiny = float(np.finfo(temperature.dtype).tiny)
+    return arrays_of(temperature).clip(temperature, 2 * tiny, 0.5 / tiny)
