@@ -38,12 +38,11 @@ from tsmix._src.metrics.streaming import (
     merge_metrics,
     update_metrics,
 )
-from tsmix._src.mixing import mix_examples, mixup, mixup_loss
-from tsmix._src.neighbors.mixing import neighbor_mixup
-from tsmix._src.neighbors.neighborhoods import Neighborhoods, find_neighbors
+from tsmix._src.mixing.mixup import mix_examples, mixup, mixup_loss
+from tsmix._src.mixing.neighbors import Neighborhoods, find_neighbors, neighbor_mixup
+from tsmix._src.mixing.simplex import sample_simplex
 from tsmix._src.report.page import save_report
 from tsmix._src.rows import as_rows
-from tsmix._src.simplex import sample_simplex
 from tsmix._src.status import FitStatus
 from tsmix._src.temperature import TemperatureFit, apply_temperature, fit_temperature
 from tsmix._src.temperature_stream import fit_temperature_from_batches

@@ -14,8 +14,7 @@ from tsmix._src.theory.interpolators import (
     estimate_regularity,
     nearest_neighbor_interpolator,
 )
-from tsmix._src.theory.mixing_set import in_mixing_set, sample_mixing_set
-from tsmix._src.theory.optimum import MixupOptimum, mixup_optimum
+from tsmix._src.theory.mixup import MixupOptimum, in_mixing_set, mixup_optimum, sample_mixing_set
 
 __all__ = [
     "ErmCheck",

@@ -1,14 +1,12 @@
 """Data-parallel training of any Flax model, with Mixup or your own objective, and checkpoints."""
 
-from tsmix._src.objective import Objective
+from tsmix._src.mixing.objective import Objective
 from tsmix._src.training.batch_stats import reestimate_batch_stats
 from tsmix._src.training.checkpoints import load_variables, save_variables
-from tsmix._src.training.forward import ForwardPass, as_apply_fn
-from tsmix._src.training.inference import predict
+from tsmix._src.training.devices import Team
+from tsmix._src.training.forward import ForwardPass, as_apply_fn, predict
 from tsmix._src.training.loop import DivergenceError, Progress, train
-from tsmix._src.training.state import TrainState, init_state
-from tsmix._src.training.step import make_train_step
-from tsmix._src.training.team import Team
+from tsmix._src.training.step import TrainState, init_state, make_train_step
 
 __all__ = [
     "DivergenceError",

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tsmix._src.data import download
-from tsmix._src.data.catalogue import OfficialFile
+from tsmix._src.data import official
+from tsmix._src.data.official import OfficialFile
 
 CONTENT = gzip.compress(random.Random(0).randbytes(30_000))
 
@@ -57,8 +57,15 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def fetch(tmp_path, monkeypatch):
-    monkeypatch.setattr(download, "_RETRIES", download._RETRIES.new(backoff_factor=0))
+def waits(monkeypatch):
+    seconds = []
+    monkeypatch.setattr(official, "time", SimpleNamespace(sleep=seconds.append))
+    return seconds
+
+
+@pytest.fixture
+def fetch(tmp_path, monkeypatch, waits):
+    monkeypatch.setattr(official, "_RETRIES", official._RETRIES.new(backoff_factor=0))
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.over = threading.Event()
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -68,9 +75,9 @@ def fetch(tmp_path, monkeypatch):
     def fetch(*acts):
         """Where each request asked to start."""
         if {"silent", "stall"} & set(acts):
-            monkeypatch.setattr(download, "_ANSWER_SECONDS", 2)
+            monkeypatch.setattr(official, "_ANSWER_SECONDS", 2)
         server.acts, server.starts = list(acts), []
-        (path,) = download.obtain([file], tmp_path)
+        (path,) = official.obtain([file], tmp_path)
         assert path.read_bytes() == CONTENT and list(tmp_path.iterdir()) == [path]
         return server.starts
 
@@ -109,16 +116,10 @@ def test_what_an_earlier_try_left_is_verified(fetch, tmp_path, left, starts):
     assert fetch() == starts
 
 
-def test_endless_throttling_is_named(fetch):
+def test_endless_throttling_is_named(fetch, waits):
     with pytest.raises(ConnectionError, match="HTTP 429"):
         fetch(*["throttle"] * 20)
-
-
-@pytest.fixture
-def waits(monkeypatch):
-    seconds = []
-    monkeypatch.setattr(download, "time", SimpleNamespace(sleep=seconds.append))
-    return seconds
+    assert waits == [1, 1, 2, 4, 8, 16, 32, 64]
 
 
 @pytest.mark.parametrize(
@@ -137,4 +138,4 @@ def test_a_long_wait_is_refused(fetch, waits, asked, message, expected):
 
 def test_a_short_wait_is_announced(fetch, waits, capsys):
     assert fetch("wait 20", "wait a little") == [0, 0, 0]
-    assert waits == [20] and "HTTP 503; trying again in 20 s" in capsys.readouterr().err
+    assert waits == [20, 20] and "HTTP 503; trying again in 20 s" in capsys.readouterr().err

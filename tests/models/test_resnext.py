@@ -7,8 +7,8 @@ import pytest
 from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 
-from tsmix._src.models import convolution
-from tsmix._src.models.batch_norm import ExamplesLastBatchNorm
+from tsmix._src.models import layers
+from tsmix._src.models.layers import ExamplesLastBatchNorm
 from tsmix.models import MLP, ResNeXt
 
 WIDE = {"depths": (2, 2, 2, 2)}  # every shape of layer that ResNeXt-50 has
@@ -78,7 +78,7 @@ def test_each_formulation_equals_xlas_convolution_in_float32(size, taps, stride,
         dimension_numbers=("CHWN", "HWIO", "CHWN"),
         feature_group_count=groups,
     )
-    convolve = jax.jit(convolution.convolve, static_argnames=("stride", "groups"))
+    convolve = jax.jit(layers.convolve, static_argnames=("stride", "groups"))
     assert_allclose(convolve(maps, kernel, stride=stride, groups=groups), expected, atol=1e-4)
 
 
@@ -158,6 +158,6 @@ def test_the_backward_pass_keeps_two_arrays_for_each_layer():
 def test_pooling_is_flaxs_and_keeps_a_nan(size):
     maps = np.random.default_rng(0).normal(size=(2, *size, 3)).astype(np.float32)
     expected = nn.max_pool(maps, (3, 3), (2, 2), ((1, 1), (1, 1)))
-    assert_allclose(convolution.max_pool(maps), expected)
+    assert_allclose(layers.max_pool(maps), expected)
     maps[0, 0, 0, 0] = np.nan
-    assert np.isnan(convolution.max_pool(maps)[0, 0, 0, 0])
+    assert np.isnan(layers.max_pool(maps)[0, 0, 0, 0])

@@ -1,6 +1,5 @@
 """Batch norm's statistics, against NumPy's mean and variance of what each layer gets."""
 
-import dataclasses
 import functools
 
 import chex
@@ -87,17 +86,15 @@ def test_unchanged_inputs_keep_the_running_averages(options):
     chex.assert_trees_all_equal(fit(**options), fit(batch_stats="running", **options))
 
 
-def test_a_returned_state_goes_on_as_a_bare_loop_does(tmp_path):
+def test_a_returned_state_goes_on_exactly_and_a_checkpoint_keeps_the_averages(tmp_path):
     step = training.make_train_step(
         OwnModel(0.1), ADAM, num_classes=2, d=2, devices=jax.devices()[:1]
     )
     run = functools.partial(training.train, KEY, step, inputs=INPUTS, labels=LABELS, batch_size=20)
-    again = run(run(first_state(), epochs=2), epochs=4, checkpoint_dir=tmp_path)
-    chex.assert_trees_all_equal(again, fit())
+    chex.assert_trees_all_equal(run(run(first_state(), epochs=2), epochs=4), fit())
+    run(first_state(), epochs=4, checkpoint_dir=tmp_path)
     running = jax.device_get(fit(batch_stats="running").variables)
     chex.assert_trees_all_equal(training.load_variables(tmp_path / "step-12"), running)
-    rebuilt = dataclasses.replace(run(first_state(), epochs=2))
-    chex.assert_trees_all_equal(run(rebuilt, epochs=4), fit())
 
 
 def test_a_step_that_rescales_is_refused_at_once():

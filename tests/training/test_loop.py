@@ -12,7 +12,7 @@ from filelock import FileLock
 from tests.support.own_model import ADAM, OWN_OBJECTIVE, OwnModel, blobs, fit, fit_until, resume
 from tsmix import training
 from tsmix._src.training import loop
-from tsmix._src.training.feed import make_feed
+from tsmix._src.training.batches import make_feed
 from tsmix.data import NormalizedImages
 
 

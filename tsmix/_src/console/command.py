@@ -2,7 +2,7 @@
 
 import argparse
 import contextlib
-import math
+import functools
 import os
 import re
 import signal
@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Callable, Container, Iterator
 from typing import Any, NoReturn
 
-from tsmix._src.console import compilation_cache
+from tsmix._src.console import process
 
 
 class Parser(argparse.ArgumentParser):
@@ -83,13 +83,13 @@ def _plain_stops_and_warnings(parser: Parser) -> Iterator[None]:
     """SIGTERM unwinds as Ctrl-C does, and a warning is one line."""
 
     def show(message: object, *_: Any, **__: Any) -> None:
-        if not compilation_cache.heals(str(message)):
+        if not process.heal_cache(str(message)):
             note(f"warning: {_one_line(parser, message)}")
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.showwarning = show
-        warnings.filterwarnings("always", compilation_cache.COMPLAINT)
+        warnings.filterwarnings("always", process.CACHE_COMPLAINT)
         if threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, _terminate))
         yield
@@ -109,30 +109,19 @@ def printable(text: str) -> str:
 
 
 def integer(minimum: int, maximum: int | None = None) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        try:
-            value = int(text)
-        except ValueError:
-            value = minimum - 1
-        if not minimum <= value <= (maximum or 2**31 - 1):
-            span = f"from {minimum} " + (f"to {maximum}" if maximum else "up")
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number {span}")
-        return value
-
-    return parse
+    span = f"from {minimum} " + (f"to {maximum}" if maximum else "up")
+    return functools.partial(_parse, int, minimum, maximum or 2**31 - 1, f"a whole number {span}")
 
 
 def number(low: float, high: float) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        try:
-            value = float(text)
-        except ValueError:
-            value = math.nan
-        if not low <= value <= high:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a number from {low:g} to {high:g}")
-        return value + 0.0  # no negative zero in a folder's name
+    return functools.partial(_parse, float, low, high, f"a number from {low:g} to {high:g}")
 
-    return parse
+
+def _parse(kind: type, low: float, high: float, wanted: str, text: str) -> Any:
+    with contextlib.suppress(ValueError):
+        if low <= kind(text) <= high:
+            return kind(text) + 0  # no negative zero in a folder's name
+    raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
 
 
 def note(text: str) -> None:

@@ -4,9 +4,7 @@ import contextlib
 import sys
 import time
 from collections.abc import Callable, Iterator
-
-import rich.console
-import rich.progress
+from typing import Any
 
 from tsmix._src.console.command import note
 
@@ -14,7 +12,7 @@ _SECONDS_BETWEEN_LINES = 15
 
 
 class Meter:
-    def __init__(self, total: int, bar: rich.progress.Progress | None) -> None:
+    def __init__(self, total: int, bar: Any) -> None:
         self._total, self._bar = total, bar
         self._done = self._timed = 0
         self._first_time: float | None = None
@@ -57,6 +55,9 @@ def meter(total: int) -> Iterator[Meter]:
     if not sys.stderr.isatty():
         yield Meter(total, None)
         return
+    import rich.console  # which is slow, and only a terminal needs it
+    import rich.progress
+
     with rich.progress.Progress(
         rich.progress.TextColumn("{task.description}", markup=False),
         rich.progress.BarColumn(),
@@ -80,7 +81,8 @@ def stage(title: str) -> Iterator[Callable[[float], None]]:
             nonlocal shown, done
             if shown is None and time.monotonic() - start > patience:
                 shown = stack.enter_context(meter(1000))
-            if shown is not None and (units := int(1000 * share) - done) > 0:
+            units = int(1000 * share) - done
+            if shown is not None and units > 0:
                 shown.advance(title, units)
                 done += units
 

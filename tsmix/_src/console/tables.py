@@ -6,11 +6,6 @@ import re
 import textwrap
 from collections.abc import Sequence
 
-import rich.box
-import rich.console
-import rich.table
-from rich.text import Text
-
 from tsmix._src.console.command import printable
 
 _WIDTH = 100
@@ -36,6 +31,11 @@ Report = Sequence[Part]
 
 
 def print_report(report: Report, *, stderr: bool = False) -> None:
+    import rich.box  # which is slow, and JSON does without it
+    import rich.console
+    import rich.table
+    from rich.text import Text
+
     console = rich.console.Console(width=_WIDTH, highlight=False, stderr=stderr)
 
     def text(value: str, style: str = "") -> Text:

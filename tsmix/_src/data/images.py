@@ -1,6 +1,7 @@
 """Finds an image data set by name, prepares it with TFDS once, and loads it."""
 
 import hashlib
+import importlib.util
 import os
 import re
 from collections.abc import Callable
@@ -8,10 +9,9 @@ from pathlib import Path
 
 from tsmix._src.checks import arguments
 from tsmix._src.data import layouts
-from tsmix._src.data.catalogue import CATALOGUE
 from tsmix._src.data.dataset import ImageDataset
-from tsmix._src.data.image_checks import checked_splits
-from tsmix._src.data.tfds.entries import Entry
+from tsmix._src.data.layouts import checked_splits
+from tsmix._src.data.official import CATALOGUE, obtain, sha256
 
 
 def load_images(
@@ -52,38 +52,29 @@ def load_images(
     if image_size is not None:
         arguments.require_int("image_size", image_size, 1)
     root = Path(data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
+    if importlib.util.find_spec("array_record") is None:
+        raise OSError(
+            "image data needs the package array_record, which exists for Linux and Apple-silicon "
+            "macOS: pip install array_record"
+        )
+    from tsmix._src.data import tfds  # which is slow to import
+
+    official = CATALOGUE.get(name)
+
+    def prepare(fingerprint: str, read: Callable[[], layouts.Splits]) -> str:
+        classes = official.num_classes if official else None
+        return tfds.prepare(root, name, fingerprint, lambda: checked_splits(read(), classes))
+
     if source is not None:
-        name = _prepare_from_source(name, Path(source).expanduser(), root)
-    elif name in CATALOGUE:
-        name = _prepare_official(name, root)
-    from tsmix._src.data.tfds.reader import read_prepared  # TFDS is slow to import
-
-    return read_prepared(name, root, image_size)
-
-
-def _prepare(entry: Entry, read: Callable[[], layouts.Splits], num_classes: int | None) -> str:
-    with entry.preparing() as needed:
-        if needed:
-            splits = checked_splits(read(), num_classes)
-            from tsmix._src.data.tfds.builder import write_entry
-
-            write_entry(entry, splits)
-    return entry.tfds_name
+        name = prepare(*_find_in_folder(name, Path(source).expanduser()))
+    elif official:
+        folder = root / "downloads" / "manual"
+        name = prepare("official", lambda: official.read(obtain(official.files, folder)))
+    return tfds.read_prepared(name, root, image_size)
 
 
-def _prepare_official(name: str, root: Path) -> str:
-    from tsmix._src.data.download import obtain
-
-    official, folder = CATALOGUE[name], root / "downloads" / "manual"
-    entry = Entry(root, name, "official")
-    return _prepare(
-        entry, lambda: official.read(obtain(official.files, folder)), official.num_classes
-    )
-
-
-def _prepare_from_source(name: str, source: Path, root: Path) -> str:
-    from tsmix._src.data.download import sha256
-
+def _find_in_folder(name: str, source: Path) -> tuple[str, Callable[[], layouts.Splits]]:
+    """The fingerprint of the set's files, and a function that reads them."""
     if not re.fullmatch(r"[^/\\\x00-\x1f]+", name):
         raise ValueError(f"the data set's name must be part of a file name, not {name!r}")
     if not source.is_dir():
@@ -104,5 +95,4 @@ def _prepare_from_source(name: str, source: Path, root: Path) -> str:
     digests = [sha256(path) for path in paths]
     is_official = official is not None and digests == [file.sha256 for file in official.files]
     fingerprint = hashlib.sha256(" ".join([name, *digests]).encode()).hexdigest()[:16]
-    entry = Entry(root, name, "official" if is_official else fingerprint)
-    return _prepare(entry, lambda: read(paths), official.num_classes if official else None)
+    return "official" if is_official else fingerprint, lambda: read(paths)

@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from tsmix._src.models.initializers import dense
+from tsmix._src.models.layers import dense
 
 
 class MLP(nn.Module):

@@ -7,9 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from tsmix._src.models import convolution
-from tsmix._src.models.batch_norm import ExamplesLastBatchNorm
-from tsmix._src.models.initializers import dense, uniform_by_fan_in
+from tsmix._src.models import layers
 
 
 class ResNeXt(nn.Module):
@@ -61,7 +59,7 @@ class ResNeXt(nn.Module):
             maps = maps.transpose(3, 1, 2, 0)
         maps = unit(self.stem_width, size=7, stride=2, name="stem")(maps)
         if matmul:
-            maps = convolution.max_pool(maps)
+            maps = layers.max_pool(maps)
         else:
             maps = nn.max_pool(maps, (3, 3), (2, 2), ((1, 1), (1, 1)))
         maps = nn.relu(maps)  # the same as before the pooling, on a quarter of the values
@@ -82,7 +80,7 @@ class ResNeXt(nn.Module):
             # JAX 0.12's CPU compiler gives garbage if it fuses this cast into the mean.
             maps = jax.lax.optimization_barrier(maps.astype(jnp.float32))
         pooled = maps.mean(axis=(1, 2))
-        return dense(pooled.T if matmul else pooled, self.num_classes, "head")
+        return layers.dense(pooled.T if matmul else pooled, self.num_classes, "head")
 
     def _uses_matmul(self, images: jax.Array) -> bool:
         if self.convolutions not in ("auto", "matmul", "native"):
@@ -128,12 +126,12 @@ class _ConvNorm(nn.Module):
         conv: nn.Module
         norm: Any
         fan_in = maps.shape[0 if self.matmul else -1] // self.groups * self.size**2
-        initialize = uniform_by_fan_in(fan_in)
+        initialize = layers.uniform_by_fan_in(fan_in)
         if self.matmul:
             conv = _MatmulConv(
                 self.features, self.size, self.stride, self.groups, initialize, name="conv"
             )
-            norm = ExamplesLastBatchNorm
+            norm = layers.ExamplesLastBatchNorm
         else:
             conv = nn.Conv(
                 self.features,
@@ -161,6 +159,6 @@ class _MatmulConv(nn.Module):
     def __call__(self, maps: jax.Array) -> jax.Array:
         shape = (self.size, self.size, len(maps) // self.groups, self.features)
         kernel = self.param("kernel", self.kernel_init, shape, jnp.float32)
-        return convolution.convolve(
+        return layers.convolve(
             maps, kernel.astype(maps.dtype), stride=self.stride, groups=self.groups
         )

@@ -58,7 +58,7 @@ def as_limit(name: str, value: Any) -> float:
 
 def as_logits(value: Any, count: int | None = None) -> np.ndarray:
     logits = np.asarray(arguments.as_array("logits", value), np.float64)
-    if logits.ndim != 2 or logits.shape[1] < 2 or not len(logits) == (count or len(logits)) > 0:
+    if logits.ndim != 2 or logits.shape[1] < 2 or len(logits) != max(count or len(logits), 1):
         raise ValueError(f"logits must have shape [{count or 'N'}, K >= 2], not {logits.shape}")
     bad = np.flatnonzero(~np.isfinite(logits.max(axis=1)))
     if bad.size:

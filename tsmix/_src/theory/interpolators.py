@@ -13,8 +13,7 @@ from scipy.spatial import KDTree
 from tsmix._src.checks import arguments
 from tsmix._src.checks.arguments import ArrayLike
 from tsmix._src.theory import host
-from tsmix._src.theory.mixing_set import sample_mixing_set
-from tsmix._src.theory.optimum import mixup_optimum
+from tsmix._src.theory.mixup import mixup_optimum, sample_mixing_set
 
 _ROWS_PER_CALL = 1024
 
@@ -100,9 +99,8 @@ def nearest_neighbor_interpolator(
 
     def predict(points: ArrayLike) -> np.ndarray:
         _, nearest = tree.query(host.as_points("points", points, tree.m))
-        return (classes[nearest, None] == np.arange(num_classes)) * np.float32(
-            1 + math.log(num_classes)
-        )
+        is_own = classes[nearest, None] == np.arange(num_classes)
+        return is_own * np.float32(1 + math.log(num_classes))
 
     return predict
 
@@ -191,7 +189,7 @@ def estimate_regularity(
         weights = np.ones(num_samples)
         if density is not None:
             weights = np.asarray(density(points, np.full(num_samples, label)), float)
-        if weights.shape != (num_samples,) or not (weights.min() >= 0 < weights.sum() < np.inf):
+        if weights.shape != (num_samples,) or weights.min() < 0 or not 0 < weights.sum() < np.inf:
             raise ValueError(f"density must give [M] weights, not all 0, but not near row {row}")
         slopes = _distance(_logits(predict, points)[:, label], logits[row, label]) / radius
         kept.append(np.average(slopes <= lipschitz, weights=weights))

@@ -1,28 +1,46 @@
-"""Measures batch norm's statistics afresh, on a whole data set."""
+"""Batch norm's statistics of clean inputs, in place of running averages of mixed ones."""
 
+import contextvars
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from tsmix._src.checks import arguments
-from tsmix._src.training import nnx_modules
+from tsmix._src.mixing.mixup import as_batch_labels, as_targets
+from tsmix._src.mixing.neighbors import Neighborhoods
+from tsmix._src.mixing.objective import transformed
 from tsmix._src.training.batches import count_rows, take_rows
-from tsmix._src.training.devices import Share, as_devices, outside_mesh, replicate, replicated_map
-from tsmix._src.training.forward import ApplyFn, Model, Variables, apply_to_share, as_apply_fn
-
-if TYPE_CHECKING:
-    from flax import nnx
+from tsmix._src.training.devices import as_devices, outside_mesh, replicate
+from tsmix._src.training.forward import (
+    ApplyFn,
+    ForwardPass,
+    Model,
+    Variables,
+    as_apply_fn,
+    mode_flags,
+    one_pass,
+)
+from tsmix._src.training.step import CALLS, Recipe, Step, TrainState
 
 _HUGE = 2.0**50
+_MEAN, _VAR, _COUNTER, _OTHER = range(4)  # what a stored value is
+_LEAST_VALUES_COMPARED = 32
+_REMEDY = (
+    'or pass `batch_stats="running"`, and call reestimate_batch_stats with inputs as the model '
+    "gets them in use"
+)
 
 
 @outside_mesh
 def reestimate_batch_stats(
-    model: "Model | nnx.Module",
+    model: Model | nnx.Module,
     variables: Mapping[str, Any],
     inputs: Any,
     *,
@@ -59,129 +77,197 @@ def reestimate_batch_stats(
       >>> round(float(fresh["batch_stats"]["mean"][0]), 3)
       2.0
     """
-    batches = shuffled_batches(inputs, arguments.require_int("batch_size", batch_size, 1))
-    chosen = as_devices(devices)
-    if nnx_modules.is_module(model):
-        apply_fn, own = nnx_modules.as_function(model, variables)
+    batches = _shuffled_batches(inputs, arguments.require_int("batch_size", batch_size, 1))
+    if isinstance(model, nnx.Module):
         # Its layers know nothing of our device axis, nor of padded rows.
-        fresh = _reestimate(apply_fn, own, inputs, batches, chosen[:1])
-        return nnx_modules.update(model, fresh["batch_stats"])
-    return _reestimate(as_apply_fn(model), dict(variables), inputs, batches, chosen)
-
-
-def shuffled_batches(inputs: Any, batch_size: int) -> list[np.ndarray]:
-    count = count_rows(inputs)
-    return np.array_split(np.random.default_rng(0).permutation(count), -(-count // batch_size))
+        return _reestimate_module(model, variables, inputs, batches, as_devices(devices)[:1])
+    return _reestimate(as_apply_fn(model), dict(variables), inputs, batches, as_devices(devices))
 
 
 def has_batch_stats(variables: Variables) -> bool:
     return bool(jax.tree.leaves(variables.get("batch_stats")))
 
 
-def measure(
-    apply_fn: ApplyFn,
-    variables: Variables,
-    inputs: Any,
-    batches: list[np.ndarray],
-    devices: tuple[jax.Device, ...],
-) -> Any:
-    """New `"batch_stats"` from those batches of rows; None if the model updates no average."""
-    program = _statistics_program(apply_fn, devices)
-    on_device = replicate(variables, devices)
-    old = jax.tree.map(np.asarray, variables["batch_stats"])
+class CleanStats:
+    """Gives `train`'s states those statistics, if its first step shows that the inputs change."""
 
-    def filled(kept: Any, value: float) -> Variables:
-        """The variables, with all statistics but the kept ones at `value`."""
-        start = jax.tree.map(lambda k, x: np.where(k, x, value).astype(x.dtype), kept, old)
-        return on_device | {"batch_stats": replicate(start, devices)}
+    def __init__(self, step: Step, inputs: Any, batch_size: int, *, is_wanted: bool) -> None:
+        self._step, self._inputs, self._batch_size = step, _own_rows(inputs), batch_size
+        self._recipe: Recipe | None = None  # of a step that changes the inputs
+        self.awaits_a_step = is_wanted
 
-    def update(start: Variables, rows: np.ndarray) -> Any:
-        stats = program(start, take_rows(inputs, rows))
-        return jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), stats)
+    def step(self, state: TrainState, batch: Any, key: jax.Array) -> tuple[TrainState, Any]:
+        if not self.awaits_a_step:
+            return self._step(state, batch, key)
+        self.awaits_a_step = False
+        calls: list[tuple[Recipe, Any]] = []
+        context = contextvars.copy_context()
+        context.run(CALLS.set, calls)
+        state, metrics = context.run(self._step, state, batch, key)
+        # A wrapper may hide the recipe, or prepare the batch. Under `jit`, its batch is not seen.
+        recipe, given = calls[0] if calls else (getattr(self._step, "tsmix_recipe", None), batch)
+        if not all(map(arguments.is_concrete, jax.tree.leaves(given))):
+            given = batch
+        if recipe is not None and math.isfinite(metrics["loss"]):
+            changed = _changed_inputs(recipe, given, key)
+            if changed is not None:
+                self._recipe = recipe
+                self._require_measurable(state, _own_rows(batch[0]), _own_rows(changed))
+        return state, metrics
 
-    # A layer stores m * old + (1 - m) * measured, so a huge old value shows its momentum m. A
-    # frozen layer has m = 1; it must then be left alone, since later ones measure its outputs.
-    counters = jax.tree.map(lambda x: not arguments.is_floating(x), old)
-    probe = update(filled(counters, _HUGE), batches[0])
-    kept = jax.tree.map(np.logical_or, counters, _is_no_average(probe))
-    if all(map(np.all, jax.tree.leaves(kept))):
+    def renew(self, state: TrainState, num_batches: int | None = None) -> TrainState:
+        """The state with the statistics of so many batches, if the running ones do not serve."""
+        if self._recipe is None:
+            return state
+        batches = _shuffled_batches(self._inputs, self._batch_size)[:num_batches]
+        apply_fn, devices = self._recipe.apply_fn, self._recipe.devices
+        variables = _measured(apply_fn, state.variables, self._inputs, batches, devices)
+        if variables is state.variables:
+            return state
+        return dataclasses.replace(state, variables=replicate(variables, devices))
+
+    def _require_measurable(self, state: TrainState, clean: Any, changed: Any) -> None:
+        """Now, and not once the training is over."""
+        try:
+            is_frozen = self.renew(state, 1) is state
+        except Exception as error:  # a model refuses inputs in its own way
+            cause = str(error).partition("\n")[0]
+            raise ValueError(
+                f"batch norm's statistics cannot be measured on the clean inputs ({cause}); give "
+                f"train inputs that the model takes as they are, {_REMEDY}"
+            ) from error
+        if is_frozen:
+            self._recipe = None
+        elif jax.tree.structure(clean) == jax.tree.structure(changed):
+            jax.tree.map(_require_same_scale, clean, changed)
+
+
+def _own_rows(inputs: Any) -> Any:
+    return inputs.inputs if isinstance(inputs, Neighborhoods) else inputs
+
+
+def _changed_inputs(recipe: Recipe, batch: tuple[Any, Any], key: jax.Array) -> Any:
+    """Inputs on the scale that the model trains on; None if the objective leaves them alone."""
+    inputs, labels = jax.device_get(batch)
+    if recipe.keywords:
+        return inputs if recipe.keywords["d"] else None
+    labels = as_batch_labels(labels, count_rows(inputs), recipe.num_classes)
+    transform = functools.partial(transformed, recipe.objective)
+    arrays = key, inputs, as_targets(labels, recipe.num_classes)
+    # By the program, since a transform may spare any one batch.
+    program = jax.make_jaxpr(transform)(*arrays).jaxpr
+    if program.invars[1:-1] == program.outvars[:-1]:
         return None
-    if any(map(np.any, jax.tree.leaves(kept))):
-        probe = update(filled(kept, _HUGE), batches[0])
-    shares = jax.tree.map(lambda k, x: np.where(k, 1, 1 - x / _HUGE), kept, probe)
+    return jax.jit(transform)(*arrays)[0]
 
-    zeroed, pooled, seen = filled(kept, 0), None, 0
-    for rows in batches:
-        measured = jax.tree.map(np.divide, update(zeroed, rows), shares)
-        if pooled is None:
-            _require_running_averages(old, update(on_device, rows), measured, shares, kept)
-        seen += len(rows)
-        pooled = measured if pooled is None else _pool(pooled, measured, len(rows) / seen)
-    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(pooled)):
+
+def _require_same_scale(clean: jax.Array, changed: jax.Array) -> None:
+    """A transform that also normalises leaves no way to know the inputs that the model will get."""
+    before, after = np.asarray(clean, np.float32), np.asarray(changed, np.float32)
+    if min(before.size, after.size) < _LEAST_VALUES_COMPARED or not before.std():
+        return
+    chance = 5 * after.std() / math.sqrt(after.size)
+    is_moved = abs(after.mean() - before.mean()) > before.std() + chance
+    if is_moved or not 1 / 20 < after.std() / before.std() < 10:
         raise ValueError(
-            "the measured statistics are not finite; check that the inputs and the variables are "
-            "finite, and keep the statistics in float32"
+            f"the step rescales its inputs, from {before.mean():.3g} ± {before.std():.3g} to "
+            f"{after.mean():.3g} ± {after.std():.3g}, so batch norm's statistics cannot be "
+            f"measured on them; rescale them before train or in the model, {_REMEDY}"
         )
-    return jax.tree.map(
-        lambda k, x, new: jnp.asarray(np.where(k, x, new), jnp.result_type(x)), kept, old, pooled
-    )
+
+
+def _shuffled_batches(inputs: Any, batch_size: int) -> list[np.ndarray]:
+    count = count_rows(inputs)
+    return np.array_split(np.random.default_rng(0).permutation(count), -(-count // batch_size))
 
 
 def _reestimate(
-    apply_fn: ApplyFn,
-    variables: Variables,
-    inputs: Any,
-    batches: list[np.ndarray],
-    devices: tuple[jax.Device, ...],
+    apply_fn: ApplyFn, variables: Variables, inputs: Any, batches: list[np.ndarray], devices: tuple
 ) -> Variables:
-    if not has_batch_stats(variables):
-        _require_no_other_statistics(apply_fn, variables, take_rows(inputs, batches[0]))
-        return variables
-    stats = measure(apply_fn, variables, inputs, batches, devices)
-    if stats is None and _holds_a_layer(variables["batch_stats"]):
-        raise ValueError(
-            "no batch norm layer updated its statistics, so none can be measured; pass the model "
-            "as it is built for training, or give its call a flag named `train`"
-        )
-    return variables if stats is None else variables | {"batch_stats": stats}
-
-
-def _require_no_other_statistics(apply_fn: ApplyFn, variables: Variables, batch: Any) -> None:
-    """Tracing the model also lets Linen say that a collection is missing."""
-    share = Share(count_rows(batch), 1)
-    trace = functools.partial(apply_to_share, apply_fn, "batch_stats", share, variables)
-    _, updates = jax.eval_shape(trace, batch)
-    others = [tree for name, tree in variables.items() if name != "params"]
-    if has_batch_stats(updates) or _holds_a_layer([others, updates]):
+    """As `_measured`, but batch norm that it would leave as it is gets an error."""
+    if has_batch_stats(variables):
+        fresh = _measured(apply_fn, variables, inputs, batches, devices)
+        if fresh is variables and _holds_a_layer(variables["batch_stats"]):
+            raise ValueError(
+                "no batch norm layer updated its statistics, so none can be measured; pass the "
+                "model as it is built for training, or give its call a flag named `train`"
+            )
+        return fresh
+    # Calling the model also lets Linen say that a collection is missing.
+    program = one_pass(apply_fn, "batch_stats", devices, logits=False)
+    updates = program(variables, take_rows(inputs, batches[0]))
+    if has_batch_stats(updates) or _holds_a_layer([variables | {"params": None}, updates]):
         raise ValueError(
             'the model has batch statistics, but variables holds none under "batch_stats" (its '
             f"keys are {list(variables)}); keep them there, or pass an NNX module itself as model"
         )
+    return variables
 
 
-def _require_running_averages(old: Any, new: Any, measured: Any, shares: Any, kept: Any) -> None:
-    """What a layer measures must not depend on what it stores, as in batch renormalisation."""
-    trees = map(jax.tree.leaves, (old, new, measured, shares, kept))
-    for before, after, value, share, is_kept in zip(*trees, strict=True):
-        error = np.where(is_kept, 0, after - (1 - share) * before - share * value)
-        rounding = 8 * float(jnp.finfo(jnp.result_type(before, float)).eps) * np.abs(after)
-        if np.any(np.abs(error) > rounding + 0.01 * share * (np.abs(value).max() + 1e-3)):
-            raise ValueError(
-                "the model reads its stored statistics while it trains, or they are no running "
-                "averages, so they cannot be measured afresh; update them in training mode on "
-                "clean batches instead"
-            )
+def _measured(
+    apply_fn: ApplyFn, variables: Variables, inputs: Any, batches: list[np.ndarray], devices: tuple
+) -> Variables:
+    """The variables with those rows' statistics; the very same if the model updates no average."""
+    program = one_pass(apply_fn, "batch_stats", devices, logits=False)
+    on_device, stats = replicate(variables, devices), variables["batch_stats"]
+    old, roles = _joined(stats), _joined(jax.tree.map(_roles, stats, is_leaf=_is_layer))
+
+    def update(start: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        current = on_device | {"batch_stats": _split(start, stats)}
+        return _joined({**current, **program(current, take_rows(inputs, rows))}["batch_stats"])
+
+    # A layer stores m * old + (1 - m) * measured, so a huge old value shows its momentum m. A
+    # frozen layer has m = 1; it must then be left alone, since later ones measure its outputs.
+    momentum = update(np.where(roles == _COUNTER, old, _HUGE), batches[0]) / _HUGE
+    kept = (roles == _COUNTER) | (np.abs(momentum - 1) < 1e-6)
+    kept |= (roles == _OTHER) & (np.abs(momentum) < 1e-6)  # as spectral norm's vector: no average
+    if kept.all():
+        return variables
+    if kept.any():
+        momentum = update(np.where(kept, old, _HUGE), batches[0]) / _HUGE
+    shares = np.where(kept, 1, 1 - momentum)
+
+    sums = np.zeros((2, len(old)))
+    for rows in batches:
+        measured = np.where(kept, old, update(np.where(kept, old, 0), rows) / shares)
+        sums += len(rows) * np.stack([measured, measured**2])
+    pooled, squares = sums / sum(map(len, batches))
+    pooled[roles == _VAR] += np.maximum(squares - pooled**2, 0)[roles == _MEAN]  # between batches
+    if not np.isfinite(pooled).all():
+        raise ValueError(
+            "the measured statistics are not finite; check that the inputs and the variables are "
+            "finite, and keep the statistics in float32"
+        )
+
+    # What a layer measures must not depend on what it stores, as in batch renormalisation.
+    error = np.abs(update(old, batches[-1]) - momentum * old - shares * measured)
+    scale = np.abs(measured) + np.median(np.abs(measured)) + 1e-3
+    if np.any(~kept & (error > 1e-6 * np.abs(old) + 0.01 * shares * scale)):
+        raise ValueError(
+            "the model reads its stored statistics while it trains, or they are no running "
+            "averages in float32, so they cannot be measured afresh; update them in training mode "
+            "on clean batches instead"
+        )
+    fresh = _split(np.where(kept, old, pooled), stats)
+    return variables | {"batch_stats": jax.tree.map(jnp.asarray, fresh)}
 
 
-def _is_no_average(probe: Any) -> Any:
-    """What is frozen, or keeps nothing of its old value, as spectral norm's vector does."""
+def _joined(tree: Any) -> np.ndarray:
+    return np.concatenate([np.asarray(x, np.float64).ravel() for x in jax.tree.leaves(tree)])
 
-    def judge(node: Any) -> Any:
-        if _is_layer(node):
-            return jax.tree.map(lambda x: np.abs(x / _HUGE - 1) < 1e-6, node)
-        return (np.abs(node / _HUGE - 1) < 1e-6) | (np.abs(node / _HUGE) < 1e-6)
 
-    return jax.tree.map(judge, probe, is_leaf=_is_layer)
+def _split(values: np.ndarray, like: Any) -> Any:
+    leaves, structure = jax.tree.flatten(like)
+    parts = np.split(values, np.cumsum([np.size(x) for x in leaves])[:-1])
+    pairs = zip(parts, leaves, strict=True)
+    return structure.unflatten(a.reshape(np.shape(b)).astype(jnp.result_type(b)) for a, b in pairs)
+
+
+def _roles(node: Any) -> Any:
+    if _is_layer(node):
+        return np.repeat([_MEAN, _VAR], np.size(node["mean"]))
+    is_floating = jnp.issubdtype(jnp.result_type(node), jnp.floating)
+    return np.full(np.size(node), _OTHER if is_floating else _COUNTER)
 
 
 def _is_layer(node: Any) -> bool:
@@ -192,23 +278,53 @@ def _holds_a_layer(tree: Any) -> bool:
     return any(map(_is_layer, jax.tree.leaves(tree, is_leaf=_is_layer)))
 
 
-def _pool(pooled: Any, new: Any, weight: float) -> Any:
-    def pool(a: Any, b: Any) -> Any:
-        if not _is_layer(a):
-            return a + weight * (b - a)
-        between = weight * (1 - weight) * (b["mean"] - a["mean"]) ** 2
-        return type(a)(
-            {"mean": pool(a["mean"], b["mean"]), "var": pool(a["var"], b["var"]) + between}
-        )
+def _reestimate_module(
+    module: nnx.Module, given: Any, inputs: Any, batches: list[np.ndarray], devices: tuple
+) -> Any:
+    """Measures copies of an NNX module, and puts the statistics where it held the old ones."""
+    _require_own_state(nnx.state(module), given)
+    graph, stats, others = nnx.split(module, nnx.BatchStat, ...)
 
-    return jax.tree.map(pool, pooled, new, is_leaf=_is_layer)
+    def apply(variables: Variables, inputs: Any, _: ForwardPass) -> tuple[jax.Array, Variables]:
+        copy = nnx.merge(graph, stats, variables["params"], copy=True)
+        nnx.update(copy, variables["batch_stats"])
+        _set_to_measure(copy)
+        logits = copy(inputs, **mode_flags(copy, True))
+        return logits, {"batch_stats": nnx.to_pure_dict(nnx.state(copy, nnx.BatchStat))}
+
+    def placed(old: Any, new: jax.Array) -> jax.Array:
+        return jax.device_put(new, old.sharding) if getattr(old, "committed", False) else new
+
+    old = nnx.to_pure_dict(stats)
+    fresh = _reestimate(apply, {"params": others, "batch_stats": old}, inputs, batches, devices)
+    nnx.update(module, jax.tree.map(placed, old, fresh["batch_stats"]))
+    return nnx.state(module)
 
 
-@functools.lru_cache(maxsize=16)
-def _statistics_program(apply_fn: ApplyFn, devices: tuple[jax.Device, ...]) -> Callable[..., Any]:
-    def statistics(variables: Variables, inputs: Any) -> Any:
-        share = Share(count_rows(inputs), len(devices))
-        _, updates = apply_to_share(apply_fn, "batch_stats", share, variables, inputs)
-        return share.average(updates.get("batch_stats", variables["batch_stats"]))
+def _set_to_measure(module: nnx.Module) -> None:
+    layers = [layer for _, layer in nnx.iter_modules(module)]
+    norms = [layer for layer in layers if hasattr(layer, "use_running_average")]
+    # All of them use their averages after `eval()`; if only some do, those are frozen.
+    is_evaluating = all(norm.use_running_average for norm in norms)
+    for norm in norms:
+        norm.use_running_average = bool(norm.use_running_average) and not is_evaluating
+    for layer in layers:
+        if isinstance(layer, nnx.BatchNorm):
+            layer.axis_name = None
+        elif isinstance(layer, nnx.Dropout):
+            layer.rate = 0.0  # a flag in the call would overrule `deterministic`
+        elif isinstance(layer, nnx.MultiHeadAttention):
+            layer.dropout_rate = 0.0
 
-    return replicated_map(statistics, devices)
+
+def _require_own_state(own: Any, given: Any) -> None:
+    """Statistics of other weights must not end up in the module."""
+    arrays = jax.tree.leaves(own)
+    identities = set(map(id, arrays))
+    for leaf in jax.tree.leaves(given):
+        alike = (x for x in arrays if x.shape == leaf.shape and x.dtype == leaf.dtype)
+        if id(leaf) not in identities and not any(jnp.all(x == leaf) for x in alike):
+            raise ValueError(
+                "an NNX module is measured with the variables that it holds, but variables has "
+                "others; call nnx.update(model, variables) first, or pass nnx.state(model)"
+            )

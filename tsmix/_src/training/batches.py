@@ -1,11 +1,18 @@
-"""Row selection from a data set: a pytree of arrays, or of anything that is indexed like one."""
+"""Batches from a data set: a pytree of arrays, or of anything that is indexed like one."""
 
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
+from tsmix._src.data.dataset import NormalizedImages, stored_form
 from tsmix._src.sharding import kernel
+from tsmix._src.training.devices import replicate
+
+_SHARE_OF_MEMORY = 0.25
 
 
 def count_rows(dataset: Any) -> int:
@@ -27,3 +34,35 @@ def take_rows(dataset: Any, rows: np.ndarray) -> Any:
 @kernel()
 def _take(array: jax.Array, rows: jax.Array) -> jax.Array:
     return array[rows]
+
+
+def make_feed(
+    dataset: Any, devices: tuple[jax.Device, ...], on_device: bool | None
+) -> Callable[[np.ndarray], Any]:
+    """A function from row indices to a batch, from the host or from a copy on the devices."""
+    leaves, structure = jax.tree.flatten(dataset)
+    if not (_fits_accelerator(leaves, devices) if on_device is None else on_device):
+        return functools.partial(take_rows, dataset)
+    stored = [stored_form(x) if isinstance(x, NormalizedImages) else (x[:],) for x in leaves]
+    resident = replicate(stored, devices)
+    return lambda rows: jax.tree.unflatten(structure, _take_stored(resident, rows.astype(np.int32)))
+
+
+def _fits_accelerator(leaves: list[Any], devices: tuple[jax.Device, ...]) -> bool:
+    device = next(x for x in devices if x.process_index == jax.process_index())
+    known = all(isinstance(x, np.ndarray | jax.Array | NormalizedImages) for x in leaves)
+    if device.platform == "cpu" or not known:
+        return False
+    size = sum(math.prod(x.shape) if isinstance(x, NormalizedImages) else x.nbytes for x in leaves)
+    return size <= _SHARE_OF_MEMORY * (device.memory_stats() or {}).get("bytes_limit", 0)
+
+
+@jax.jit
+def _take_stored(stored: list[tuple[jax.Array, ...]], rows: jax.Array) -> list[jax.Array]:
+    def take(values: jax.Array, *affine: jax.Array) -> jax.Array:
+        if not affine:
+            return values[rows]
+        gain, shift = (part[None] for part in affine)
+        return values[rows].astype(gain.dtype) * gain + shift
+
+    return [take(*parts) for parts in stored]

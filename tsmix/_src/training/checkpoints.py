@@ -20,7 +20,7 @@ from flax import serialization
 
 from tsmix._src.io.documents import require_format
 from tsmix._src.training.forward import Variables
-from tsmix._src.training.state import TrainState
+from tsmix._src.training.step import TrainState
 
 _FORMAT = 1
 _KEPT = 2
@@ -63,7 +63,8 @@ def load_variables(path: str | os.PathLike[str]) -> Variables:
     """Loads a model's variables, on any number of devices.
 
     Args:
-      path: A folder from `save_variables`, or a `step-N` folder from `train`.
+      path: A folder from `save_variables`, or a `step-N` folder from `train`. The latter holds
+        batch norm's running averages, so after Mixup it needs `reestimate_batch_stats`.
 
     Returns:
       The variables, as nested dictionaries of NumPy arrays.
@@ -94,8 +95,9 @@ def save_state(folder: Path, state: TrainState, settings: Settings) -> None:
 
 def restore_state(
     folder: Path, like: TrainState, admit: Callable[[TrainState, Settings], TrainState]
-) -> TrainState | None:
-    """What `admit` makes of the newest undamaged state; None if there is no checkpoint."""
+) -> tuple[TrainState, Settings]:
+    """What `admit` makes of the newest undamaged state, and its settings; or else `like`."""
+    _remove_unfinished(folder, "step-*")
     damaged: list[tuple[Path, Exception]] = []
     for path in _newest_first(folder):
         try:
@@ -108,13 +110,13 @@ def restore_state(
             warnings.warn(f"{reason}; going on from {path.name}", stacklevel=2)
             shutil.rmtree(newer.with_suffix(".damaged"), ignore_errors=True)
             newer.rename(newer.with_suffix(".damaged"))
-        return state
+        return state, settings
     if damaged:
         raise ValueError(f"{damaged[0][1]}; remove {folder} to start again")
-    return None
+    return like, {}
 
 
-def remove_unfinished(folder: Path, name: str = "step-*") -> None:
+def _remove_unfinished(folder: Path, name: str) -> None:
     """Clears what a killed save left behind."""
     for path in folder.glob(f"{name}.orbax-checkpoint-tmp*"):
         shutil.rmtree(path, ignore_errors=True)
@@ -136,7 +138,7 @@ def _save(path: Path, tree: dict[str, Any], settings: Settings) -> None:
             with _orbax() as orbax:
                 orbax.save(path.resolve(), arrays, custom_metadata=metadata)
     except (ValueError, OSError) as error:  # TensorStore reports a full disk as a ValueError
-        remove_unfinished(path.parent, glob.escape(path.name))
+        _remove_unfinished(path.parent, glob.escape(path.name))
         cause = re.search("|".join(map(os.strerror, _NO_ROOM)), str(error))
         raise OSError(
             f"could not write {path} ({cause[0] if cause else _first_line(error)}); "

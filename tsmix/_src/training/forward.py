@@ -1,17 +1,20 @@
-"""The one way in which training calls a model, and the adapter that fits Linen modules to it."""
+"""The one way in which training calls a model, its adapter for Linen, and `predict`."""
 
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from tsmix._src.models.batch_norm import ExamplesLastBatchNorm
-from tsmix._src.training.devices import Share
+from tsmix._src.checks import arguments
+from tsmix._src.models.layers import ExamplesLastBatchNorm
+from tsmix._src.training.batches import count_rows, take_rows
+from tsmix._src.training.devices import Share, as_devices, outside_mesh, replicate, replicated_map
 
 Variables: TypeAlias = dict[str, Any]
 
@@ -81,14 +84,6 @@ def as_apply_fn(model: Model) -> ApplyFn:
             f"(logits, updates), not {type(model).__name__}"
         )
     return hashable(model)
-
-
-def apply_to_share(
-    apply_fn: ApplyFn, mode: Any, share: Share, variables: Variables, inputs: Any
-) -> tuple[jax.Array, Variables]:
-    """A pass outside training, over this device's rows."""
-    forward = ForwardPass(mode, jax.random.key(0), share.axis_name, share.mask)
-    return apply_fn(variables, share.take(inputs), forward)
 
 
 def hashable(function: Any) -> Any:
@@ -171,3 +166,65 @@ def _on_whole_batch(
     outputs = call(whole, *args, mask=kept, **kwargs)
     start = jax.lax.axis_index(forward.axis_name) * len(x)  # type: ignore[arg-type]
     return jax.lax.dynamic_slice_in_dim(outputs, start, len(x))
+
+
+@outside_mesh
+def predict(
+    model: Model,
+    variables: Mapping[str, Any],
+    inputs: Any,
+    *,
+    batch_size: int = 500,
+    use_batch_stats: bool = False,
+    devices: Sequence[jax.Device] | None = None,
+) -> np.ndarray:
+    """Applies a model to a whole data set, a batch at a time, across devices.
+
+    Args:
+      model: As for `make_train_step`.
+      variables: The model's.
+      inputs: As for `train`.
+      batch_size: Rows at a time, over all devices together.
+      use_batch_stats: Normalise with the statistics of each batch, not the stored ones. A
+        prediction then depends on the other rows of its batch.
+      devices: By default, every local device.
+
+    Returns:
+      The logits `[N, K]` of every row, in order.
+
+    Raises:
+      ValueError: If `inputs` is empty, or its arrays differ in length.
+
+    Example:
+      >>> import numpy as np
+      >>> from tsmix import models, training
+      >>> params = {"head": {"kernel": np.ones((4, 2)), "bias": np.zeros(2)}}
+      >>> training.predict(models.MLP(2, widths=()), {"params": params}, np.ones((1, 4))).tolist()
+      [[4.0, 4.0]]
+    """
+    count = count_rows(inputs)
+    size = min(arguments.require_int("batch_size", batch_size, 1), count)
+    mode = "batch_stats" if use_batch_stats else "eval"
+    program = one_pass(as_apply_fn(model), mode, as_devices(devices), logits=True)
+    variables = replicate(dict(variables), as_devices(devices))
+    logits = []
+    for start in range(0, count, size):
+        # Where rows do not affect each other, a full last batch spares a compilation.
+        stop = min(start + size, count) if use_batch_stats else start + size
+        logits.append(program(variables, take_rows(inputs, np.arange(start, stop) % count)))
+    return np.concatenate(logits)[:count]
+
+
+@functools.lru_cache(maxsize=32)
+def one_pass(
+    apply_fn: ApplyFn, mode: Any, devices: tuple[jax.Device, ...], *, logits: bool
+) -> Callable[[Variables, Any], Any]:
+    """A pass outside training, which gives a batch's logits or else the model's updates."""
+
+    def run(variables: Variables, inputs: Any) -> Any:
+        share = Share(count_rows(inputs), len(devices))
+        forward = ForwardPass(mode, jax.random.key(0), share.axis_name, share.mask)
+        outputs, updates = apply_fn(variables, share.take(inputs), forward)
+        return share.gather(outputs) if logits else share.average(updates)
+
+    return replicated_map(run, devices)

@@ -6,10 +6,12 @@ import dataclasses
 import functools
 import math
 import os
+import signal
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import jax
 import numpy as np
@@ -18,16 +20,19 @@ from tsmix._src.checks import arguments, validity
 from tsmix._src.checks.examples import Examples, as_labels
 from tsmix._src.checks.faults import checked
 from tsmix._src.io.locks import locked
-from tsmix._src.training import checkpoints, clean_stats
-from tsmix._src.training.batch_stats import has_batch_stats
-from tsmix._src.training.batches import count_rows
-from tsmix._src.training.devices import as_devices, outside_mesh
-from tsmix._src.training.feed import make_feed
-from tsmix._src.training.settings import CHANGEABLE, admit, describe_run
-from tsmix._src.training.signals import DeferredStop
-from tsmix._src.training.state import TrainState
-from tsmix._src.training.step import Recipe, Step
-from tsmix._src.training.team import Team, from_leader, is_alone, largest
+from tsmix._src.training import checkpoints
+from tsmix._src.training.batch_stats import CleanStats, has_batch_stats
+from tsmix._src.training.batches import count_rows, make_feed
+from tsmix._src.training.devices import (
+    Team,
+    as_devices,
+    from_leader,
+    is_alone,
+    largest,
+    outside_mesh,
+)
+from tsmix._src.training.resuming import CHANGEABLE, admit, describe_run
+from tsmix._src.training.step import Recipe, Step, TrainState
 
 _ACCELERATOR_LEAD = 64  # steps that the host may queue before it waits for one
 _BATCHES_EACH_EPOCH = 10  # that give `on_epoch` its statistics
@@ -55,6 +60,7 @@ class Progress:
     loss: float
 
 
+@outside_mesh
 def train(
     key: jax.Array,
     step: Step,
@@ -134,46 +140,7 @@ def train(
     for name in may_change:
         arguments.require_choice("may_change", name, CHANGEABLE)
     arguments.require_choice("batch_stats", batch_stats, ("clean", "running"))
-    state, running = _train(
-        key,
-        step,
-        clean_stats.with_running_stats(state),
-        inputs,
-        np.asarray(labels),
-        epochs=epochs,
-        batch_size=batch_size,
-        folder=None if checkpoint_dir is None else Path(checkpoint_dir),
-        checkpoint_seconds=checkpoint_seconds,
-        on_progress=on_progress,
-        data_on_device=data_on_device,
-        may_change=may_change,
-        on_epoch=on_epoch,
-        renews_stats=batch_stats == "clean" and has_batch_stats(state.variables),
-    )
-    if running is not None:
-        clean_stats.remember_running_stats(state, running)
-    return state
-
-
-@outside_mesh
-def _train(
-    key: jax.Array,
-    step: Step,
-    state: TrainState,
-    inputs: Any,
-    labels: np.ndarray,
-    *,
-    epochs: int,
-    batch_size: int,
-    folder: Path | None,
-    checkpoint_seconds: float,
-    on_progress: Callable[[Progress], None] | None,
-    data_on_device: bool | None,
-    may_change: Collection[str],
-    on_epoch: Callable[[Progress, TrainState], bool | None] | None,
-    renews_stats: bool,
-) -> tuple[TrainState, Any]:
-    """The final state, and its running averages if it holds other statistics in their place."""
+    folder, labels = None if checkpoint_dir is None else Path(checkpoint_dir), np.asarray(labels)
     count = count_rows((inputs, labels))
     recipe: Recipe | None = getattr(step, "tsmix_recipe", None)
     if recipe:
@@ -186,10 +153,11 @@ def _train(
     team, lead = Team(devices), 1 if devices[0].platform == "cpu" else _ACCELERATOR_LEAD
     losses = _Losses(total, steps_per_epoch, on_progress)
     feed = make_feed((inputs, labels), devices, data_on_device)
-    stats = clean_stats.CleanStats(step, inputs, batch_size, is_wanted=renews_stats)
+    is_wanted = batch_stats == "clean" and has_batch_stats(state.variables)
+    stats = CleanStats(step, inputs, batch_size, is_wanted=is_wanted)
 
     with contextlib.ExitStack() as stack:
-        stop = DeferredStop()
+        stop = _DeferredStop()
         if folder is not None:
             settings = describe_run(key, recipe, state, (inputs, labels), batch_size, total)
             check = functools.partial(admit, folder, state, settings, may_change)
@@ -206,26 +174,25 @@ def _train(
             if on_epoch is not None and number % steps_per_epoch == 0:
                 progress = losses.close_epoch(number)
                 last |= bool(on_epoch(progress, stats.renew(state, _BATCHES_EACH_EPOCH)))
-            signal, due = 0, int(last)
+            received, due = 0, int(last)
             if folder is not None and (is_alone(team) or number % lead == 0):
                 overdue = team.leads and time.monotonic() - last_save >= checkpoint_seconds
-                signal, due = largest(team, stop.received, due or overdue)
-            if signal or due:
+                received, due = largest(team, stop.received, due or overdue)
+            if received or due:
                 losses.report(0)
                 _require_finite(state)
                 if folder is not None:
                     saved = settings | {_EPOCH_LOSSES: losses.of_epoch}
                     team.decide(functools.partial(checkpoints.save_state, folder, state, saved))
-                    if signal:
-                        stop.deliver(signal)
+                    if received:
+                        stop.deliver(received)
                 last_save = time.monotonic()
             if last:
                 break
     if stats.awaits_a_step:  # the run was over already, so a copy takes one
         copy, rows = jax.tree.map(jax.numpy.copy, state), np.arange(min(batch_size, count))
         stats.step(copy, feed(rows), step_key)
-    final = stats.renew(state)
-    return final, None if final is state else state.variables["batch_stats"]
+    return stats.renew(state)
 
 
 class _Losses:
@@ -245,12 +212,11 @@ class _Losses:
     def report(self, left: int) -> None:
         while len(self._waiting) > left:
             number, loss = self._waiting.popleft()
-            progress = Progress(
-                number, self._total, -(-number // self._steps_per_epoch), float(loss)
-            )
+            epoch = -(-number // self._steps_per_epoch)
+            progress = Progress(number, self._total, epoch, float(loss))
             if not math.isfinite(progress.loss):
                 raise DivergenceError(
-                    f"the loss became {progress.loss} at step {number} (epoch {progress.epoch}); "
+                    f"the loss became {progress.loss} at step {number} (epoch {epoch}); "
                     "lower the learning rate, and check that the inputs are finite"
                 )
             total, count = self.of_epoch if (number - 1) % self._steps_per_epoch else (0.0, 0)
@@ -272,18 +238,12 @@ def _resume(
     stack: contextlib.ExitStack,
 ) -> tuple[TrainState, list[float]]:
     """The newest saved state, if there is one, and its epoch's losses. `stack` keeps the lock."""
-    losses = [0.0, 0]
-
-    def note_and_check(saved: TrainState, settings: checkpoints.Settings) -> TrainState:
-        losses[:] = settings.get(_EPOCH_LOSSES, losses)
-        return check(saved, settings)
 
     def restore() -> tuple[int, list[float]]:
         nonlocal state
         stack.enter_context(locked(folder))
-        checkpoints.remove_unfinished(folder)
-        state = checkpoints.restore_state(folder, state, note_and_check) or state
-        return int(state.step), losses
+        state, settings = checkpoints.restore_state(folder, state, check)
+        return int(state.step), settings.get(_EPOCH_LOSSES, [0.0, 0])
 
     resumed, losses = team.decide(restore)
     return from_leader(team, state) if resumed else state, losses
@@ -316,3 +276,37 @@ def _require_finite(state: TrainState) -> None:
             f"the model's variables are not finite after step {int(state.step)}; "
             "lower the learning rate, and check the scale of the inputs"
         )
+
+
+class _DeferredStop:
+    """Holds Ctrl-C and SIGTERM back until the block ends. A second one is delivered at once."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._handlers[number] = signal.signal(number, self._receive)
+        return self
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        if self.received and error_type is None:
+            self.deliver(self.received)
+        self._restore()
+
+    def deliver(self, number: int) -> None:
+        """Runs the handler that was there before. If that lets the program go on, so be it."""
+        self._restore()
+        self.received = 0
+        signal.raise_signal(number)
+
+    def _receive(self, number: int, _: object) -> None:
+        self.received = number
+        self._restore()
+
+    def _restore(self) -> None:
+        while self._handlers:
+            signal.signal(*self._handlers.popitem())

@@ -1,27 +1,119 @@
-"""One optimiser step on an objective, across devices."""
+"""The state of training, and one optimiser step on an objective, across devices."""
 
-import contextlib
 import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 from tsmix._src.checks import arguments
-from tsmix._src.mixing import as_batch_labels, as_targets, default_alpha, mixup_objective
-from tsmix._src.objective import Objective, row_losses, transformed
-from tsmix._src.training.batches import count_rows
+from tsmix._src.mixing.mixup import as_batch_labels, as_targets, default_alpha, mixup_objective
+from tsmix._src.mixing.objective import Objective, row_losses, transformed
+from tsmix._src.training.batches import count_rows, take_rows
 from tsmix._src.training.devices import AXIS, Share, as_devices, outside_mesh, replicated_map
-from tsmix._src.training.forward import ApplyFn, ForwardPass, Model, as_apply_fn, hashable
-from tsmix._src.training.state import TrainState
+from tsmix._src.training.forward import (
+    ApplyFn,
+    ForwardPass,
+    Model,
+    Variables,
+    as_apply_fn,
+    hashable,
+    mode_flags,
+)
 
 # These values of d are branches of one program, so the paper's methods compile once.
 _SHARED_DS = (0, 1, 2, 3, 4)
 _built_in = functools.lru_cache(maxsize=256)(mixup_objective)  # the same object, the same program
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TrainState:
+    """Everything that changes during training, as a pytree.
+
+    Attributes:
+      step: The number of steps taken.
+      variables: The model's. `"params"` are trained; the model updates others, such as
+        `"batch_stats"`.
+      opt_state: The optimiser's state.
+    """
+
+    step: jax.Array
+    variables: Variables
+    opt_state: optax.OptState
+
+    @classmethod
+    def create(
+        cls, variables: Mapping[str, Any], optimizer: optax.GradientTransformation
+    ) -> "TrainState":
+        """Starts from variables that you have, such as saved ones.
+
+        Args:
+          variables: The model's, with `"params"`. They are copied, so they outlive training.
+          optimizer: An optax optimiser.
+
+        Returns:
+          The state at step 0.
+
+        Raises:
+          ValueError: If there are no `"params"`.
+
+        Example:
+          >>> import numpy as np, optax
+          >>> from tsmix import training
+          >>> int(training.TrainState.create({"params": np.zeros(2)}, optax.sgd(0.1)).step)
+          0
+        """
+        if "params" not in variables:
+            raise ValueError(f"variables must hold 'params', but its keys are {list(variables)}")
+        copies = jax.tree.map(jnp.array, dict(variables))
+        return cls(jnp.zeros((), jnp.int32), copies, optimizer.init(copies["params"]))
+
+
+def init_state(
+    key: jax.Array, model: nn.Module, optimizer: optax.GradientTransformation, inputs: Any
+) -> TrainState:
+    """Initialises a Linen module and its optimiser.
+
+    Args:
+      key: A random key.
+      model: The module; see `make_train_step` for how it is called.
+      optimizer: An optax optimiser.
+      inputs: An array `[N, ...]` or a pytree of them. Only the first row is looked at.
+
+    Returns:
+      The state at step 0.
+
+    Raises:
+      TypeError: If `model` is no Linen module; `TrainState.create` serves any other.
+
+    Example:
+      >>> import jax, numpy as np, optax
+      >>> from tsmix import models, training
+      >>> model = models.MLP(2, widths=())
+      >>> state = training.init_state(jax.random.key(0), model, optax.sgd(0.1), np.eye(4))
+      >>> state.variables["params"]["head"]["kernel"].shape
+      (4, 2)
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError("model must be a Flax Linen module; otherwise use TrainState.create")
+    first = jax.tree.map(lambda leaf: take_rows(leaf, np.arange(leaf.shape[0])[:1]), inputs)
+    return _init_state(key, first, as_apply_fn(model), optimizer)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _init_state(
+    key: jax.Array, inputs: Any, apply_fn: Any, optimizer: optax.GradientTransformation
+) -> TrainState:
+    module = apply_fn.module
+    return TrainState.create(module.init(key, inputs, **mode_flags(module, False)), optimizer)
+
 
 Step = Callable[[TrainState, tuple[Any, Any], jax.Array], tuple[TrainState, dict[str, jax.Array]]]
 
@@ -38,26 +130,8 @@ class Recipe:
     devices: tuple[jax.Device, ...]
 
 
-Calls = list[tuple[Recipe, tuple[Any, Any]]]
-_calls: contextvars.ContextVar[Calls | None] = contextvars.ContextVar("calls", default=None)
-
-
-@contextlib.contextmanager
-def recorded_calls() -> Iterator[Calls]:
-    """The recipe and the batch of each step of ours that is called, however it is wrapped."""
-    calls: Calls = []
-    token = _calls.set(calls)
-    try:
-        yield calls
-    finally:
-        _calls.reset(token)
-
-
-class _Default(int):
-    """Tells a `d` that was left out from `d=1`, which asks for Mixup."""
-
-
-_ONE = _Default(1)
+# To a list that `train` sets here, a step adds its recipe and batch, however it is wrapped.
+CALLS: contextvars.ContextVar[list[tuple[Recipe, Any]]] = contextvars.ContextVar("calls")
 
 
 def make_train_step(
@@ -66,7 +140,7 @@ def make_train_step(
     *,
     num_classes: int,
     objective: Objective | None = None,
-    d: int = _ONE,
+    d: int | None = None,
     alpha: float | None = None,
     per_example: bool = False,
     regmixup: bool = False,
@@ -86,7 +160,7 @@ def make_train_step(
       optimizer: An optax optimiser.
       num_classes: The number of logits.
       objective: What to minimise, in place of the five arguments that follow.
-      d: Partners per example: 0 is ERM, 1 is Mixup.
+      d: Partners per example: 0 is ERM, and the default of 1 is Mixup.
       alpha: As for `tsmix.mixup_loss`.
       per_example: As for `tsmix.mixup`.
       regmixup: As for `tsmix.mixup_loss`.
@@ -109,22 +183,20 @@ def make_train_step(
       >>> from tsmix import models, training
       >>> step = training.make_train_step(models.MLP(10), optax.adam(1e-3), num_classes=10, d=4)
     """
-    alpha = default_alpha(regmixup) if alpha is None else alpha
-    keywords: dict[str, Any] = {
-        "d": arguments.require_int("d", d, 0),
-        "alpha": float(alpha),
-        "per_example": bool(per_example),
-        "regmixup": bool(regmixup),
-        "label_smoothing": float(label_smoothing),
-    }
-    arguments.positive_scalar("alpha", alpha)
-    arguments.bounded_scalar("label_smoothing", label_smoothing, 0, 1)
     if objective is None:
+        alpha = default_alpha(regmixup) if alpha is None else alpha
+        keywords: dict[str, Any] = {
+            "d": 1 if d is None else arguments.require_int("d", d, 0),
+            "alpha": float(alpha),
+            "per_example": bool(per_example),
+            "regmixup": bool(regmixup),
+            "label_smoothing": float(label_smoothing),
+        }
         objective = _built_in(**keywords)
         family = tuple(_built_in(**keywords | {"d": other}) for other in _SHARED_DS)
     elif not isinstance(objective, Objective):
         raise TypeError(f"objective must be a tsmix.training.Objective, not {objective!r}")
-    elif d is not _ONE or alpha != 1 or per_example or regmixup or label_smoothing:
+    elif d is not None or alpha not in (None, 1) or per_example or regmixup or label_smoothing:
         raise ValueError(
             "`objective` replaces `d`, `alpha`, `per_example`, `regmixup` and `label_smoothing`, "
             "so leave those out; to mix, call tsmix.mixup in its transform"
@@ -139,9 +211,7 @@ def make_train_step(
     def step(
         state: TrainState, batch: tuple[Any, Any], key: jax.Array
     ) -> tuple[TrainState, dict[str, jax.Array]]:
-        calls = _calls.get()
-        if calls is not None:
-            calls.append((recipe, batch))
+        CALLS.get([]).append((recipe, batch))
         inputs, labels = batch
         labels = as_batch_labels(labels, count_rows(inputs), classes)
         # Unmixed integers stay integers (they may be tokens), so they cannot share a program.

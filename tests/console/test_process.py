@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from tsmix._src.console import compilation_cache
+from tsmix._src.console import process
 
 OWN = ("JAX_COMPILATION_CACHE", "JAX_PERSISTENT", "TF_CPP", "XLA_PYTHON")
 PROGRAM = """
-from tsmix._src.console import compilation_cache
-compilation_cache.turn_on()
+from tsmix._src.console import process
+process._turn_cache_on()
 import warnings, jax, numpy as np
-warnings.showwarning = lambda message, *_: compilation_cache.heals(str(message)) or print(message)
+warnings.showwarning = lambda message, *_: process.heal_cache(str(message)) or print(message)
 print(jax.jit(lambda x: x @ x)(np.arange(4)))
 """
 
@@ -51,7 +51,7 @@ def test_programs_are_kept_and_broken_ones_are_replaced(compile_and_run, tmp_pat
 def turn_on(monkeypatch, **environment):
     """The folder that JAX is given."""
     monkeypatch.setattr(os, "environ", {name: str(x) for name, x in environment.items()})
-    compilation_cache.turn_on()
+    process._turn_cache_on()
     return os.environ.get("JAX_COMPILATION_CACHE_DIR")
 
 
@@ -89,12 +89,12 @@ def test_a_home_that_cannot_be_written_has_no_cache(tmp_path, monkeypatch):
 
 
 def test_the_least_recently_used_go_first(tmp_path, monkeypatch):
-    monkeypatch.setattr(compilation_cache, "_MAX_BYTES", 25)
+    monkeypatch.setattr(process, "_MAX_BYTES", 25)
     (tmp_path / "inner").mkdir()
     for name, times in {"inner/old": (2, 2), "old": (1, 1), "read": (9, 0), "new": (5, 5)}.items():
         (tmp_path / name).write_bytes(bytes(10))
         os.utime(tmp_path / name, times)
-    compilation_cache._trim(tmp_path)
+    process._trim(tmp_path)
     assert {path.name for path in tmp_path.rglob("*")} == {"inner", "read", "new"}
 
 

@@ -1,35 +1,129 @@
-"""Decodes a prepared TFDS image classification set into memory, through its data source."""
+"""Writes image sets into a TFDS data folder, and decodes prepared ones into memory."""
 
+import contextlib
 import json
+import logging
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
-import rich.console
-import rich.progress
 import tensorflow_datasets as tfds
+from absl.logging import get_absl_logger
 from PIL import Image, ImageOps
 from tensorflow_datasets.core import read_only_builder
 
-from tsmix._src.data.catalogue import CATALOGUE
+from tsmix._src.console.command import note
+from tsmix._src.console.progress import stage
 from tsmix._src.data.dataset import ImageDataset
-from tsmix._src.data.tfds.builder import require_array_record
-from tsmix._src.data.tfds.entries import BUILDER
-from tsmix._src.data.tfds.quiet import without_advice
+from tsmix._src.data.layouts import Split, Splits
+from tsmix._src.data.official import CATALOGUE
 
+_BUILDER, _VERSION = "tsmix_images", "1.0.0"
 _SIDE_FOR_MIXED_SIZES = 32
 _CHUNK = 256
 
 Rows = tuple[np.ndarray, np.ndarray]
 
 
+@contextlib.contextmanager
+def _without_advice() -> Iterator[None]:
+    """TFDS's advice is meant for the authors of builders."""
+
+    def is_error(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR
+
+    get_absl_logger().addFilter(is_error)
+    try:
+        yield
+    finally:
+        get_absl_logger().removeFilter(is_error)
+
+
+class TsmixImages(tfds.core.GeneratorBasedBuilder):
+    """Checked images, in their files' order. TFDS's own builders need TensorFlow to read theirs."""
+
+    VERSION = tfds.core.Version(_VERSION)
+
+    def __init__(self, *, splits: Splits, facts: dict[str, Any], **options: Any) -> None:
+        self._given, self._facts = splits, facts
+        super().__init__(**options)
+
+    def _info(self) -> Any:
+        train = self._given[0]
+        names = list(train.class_names or ())
+        features = {
+            "image": tfds.features.Image(shape=train.images.shape[1:], encoding_format="png"),
+            "label": tfds.features.ClassLabel(num_classes=len(names)),
+        }
+        return tfds.core.DatasetInfo(
+            builder=self,
+            features=tfds.features.FeaturesDict(features),
+            supervised_keys=("image", "label"),
+            # Names go here: a ClassLabel stores them as lines, which loses odd or repeated ones.
+            metadata=tfds.core.MetadataDict(self._facts, class_names=names),
+            disable_shuffling=True,
+        )
+
+    def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
+        return dict(zip(("train", "test"), map(self._generate_examples, self._given), strict=True))
+
+    def _generate_examples(self, split: Split) -> Iterator[tuple[int, dict[str, Any]]]:
+        for index, (image, label) in enumerate(zip(split.images, split.labels, strict=True)):
+            pixels = np.ascontiguousarray(image[..., 0] if image.shape[-1] == 1 else image)
+            yield index, {"image": Image.fromarray(pixels), "label": int(label)}
+
+
+def prepare(root: Path, name: str, fingerprint: str, read: Callable[[], Splits]) -> str:
+    """The TFDS name of an entry, which is written if need be. A second process waits for that.
+
+    `fingerprint` is "official", or a hash of the files: other data never shares an entry.
+    """
+    config = f"{re.sub('[^a-z0-9]+', '_', name.lower())[:40]}_{fingerprint}"
+    folder = root / _BUILDER / config
+    if not (folder / _VERSION).exists():  # TFDS renames a finished entry into place
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(folder.with_name(f".{config}.lock")):
+            for unfinished in folder.glob("*incomplete*"):
+                shutil.rmtree(unfinished)
+            if not (folder / _VERSION).exists():
+                _write(root, config, read(), {"name": name, "official": fingerprint == "official"})
+    return f"{_BUILDER}/{config}:{_VERSION}"
+
+
+@_without_advice()
+def _write(root: Path, config: str, splits: Splits, facts: dict[str, Any]) -> None:
+    count = sum(len(split.labels) for split in splits)
+    note(f"Preparing {count:,} images with TFDS in {root}, once")
+    builder = TsmixImages(
+        splits=splits,
+        facts=facts,
+        data_dir=root,
+        config=tfds.core.BuilderConfig(name=config, version=_VERSION),
+        file_format="array_record",  # TFDS's parquet writer drops rows
+    )
+    with contextlib.ExitStack() as stack:
+        # TFDS reports on stdout, and draws its bars on stderr even where that is a file.
+        stack.enter_context(contextlib.redirect_stdout(None))
+        if not sys.stderr.isatty():
+            quiet = stack.enter_context(tempfile.TemporaryFile("w"))
+            stack.enter_context(contextlib.redirect_stderr(quiet))
+        builder.download_and_prepare(
+            download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+        )
+
+
 class _MixedSizesError(Exception):
     pass
 
 
-@without_advice()
+@_without_advice()
 def read_prepared(name: str, root: Path, image_size: int | None) -> ImageDataset:
-    require_array_record()
     builder = _find_builder(name, root)
     info = builder.info
     try:
@@ -40,7 +134,7 @@ def read_prepared(name: str, root: Path, image_size: int | None) -> ImageDataset
     if image_size is not None:
         remarks.append(f"resized to {image_size}x{image_size}")
 
-    if info.name == BUILDER:
+    if info.name == _BUILDER:
         try:
             facts = json.loads((Path(builder.data_dir) / "metadata.json").read_bytes())
         except (ValueError, OSError) as error:
@@ -122,25 +216,19 @@ def _read_split(builder: Any, split: str, side: int | None) -> Rows:
     channels = builder.info.features[image_key].shape[-1] or 3
     count = builder.info.splits[split].num_examples
     images, labels = None, np.empty(count, np.int32)
-    console = rich.console.Console(stderr=True)
-    starts = rich.progress.track(
-        range(0, count, _CHUNK),
-        f"Decoding {split}",
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-    )
     try:
         source = builder.as_data_source(split=split)
-        for start in starts:
-            rows = range(start, min(start + _CHUNK, count))
-            for row, example in zip(rows, source.__getitems__(rows), strict=True):
-                image = _pixels(example[image_key], channels, side)
-                if images is None:
-                    images = np.empty((count, *image.shape), np.uint8)
-                if image.shape != images.shape[1:]:
-                    raise _MixedSizesError
-                images[row], labels[row] = image, example[label_key]
+        with stage(f"Decoding {split}") as show:
+            for start in range(0, count, _CHUNK):
+                rows = range(start, min(start + _CHUNK, count))
+                for row, example in zip(rows, source.__getitems__(rows), strict=True):
+                    image = _pixels(example[image_key], channels, side)
+                    if images is None:
+                        images = np.empty((count, *image.shape), np.uint8)
+                    if image.shape != images.shape[1:]:
+                        raise _MixedSizesError
+                    images[row], labels[row] = image, example[label_key]
+                show(rows.stop / count)
     except (RuntimeError, ValueError, OSError, IndexError) as error:
         raise _damaged(builder.data_dir, error) from error
     if images is None:

@@ -12,14 +12,14 @@ from scipy.special import softmax
 
 import tsmix
 from tsmix import training
-from tsmix._src.neighbors import search
+from tsmix._src.mixing import neighbors
 
 KEY = jax.random.key(0)
 
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(search, "_BLOCK_ROWS", 7)
+    monkeypatch.setattr(neighbors, "_BLOCK_ROWS", 7)
 
 
 def distances(points):
@@ -69,7 +69,7 @@ def test_pytrees_features_and_lazy_images(small_blocks):
 
 
 def test_memory_is_linear_and_the_data_is_not_copied(monkeypatch):
-    monkeypatch.setattr(search, "_BLOCK_ROWS", 128)
+    monkeypatch.setattr(neighbors, "_BLOCK_ROWS", 128)
     points = normal(3000, 256)
     tracemalloc.start()
     try:

@@ -9,7 +9,7 @@ from scipy import optimize, special, stats
 
 import tsmix
 from tsmix import theory
-from tsmix._src.theory import mixing_set
+from tsmix._src.theory import mixup
 
 KEY = jax.random.key(0)
 
@@ -45,7 +45,7 @@ def test_membership_is_the_definitions(dim):
 @pytest.mark.parametrize("trial", [50, 10**5], ids=["by rejection", "by enumeration"])
 @pytest.mark.parametrize("limit", [0.6, np.inf])
 def test_the_sampler_is_uniform(trial, limit, monkeypatch):
-    monkeypatch.setattr(mixing_set, "_TRIAL_TUPLES", trial)
+    monkeypatch.setattr(mixup, "_TRIAL_TUPLES", trial)
     points, _ = small_set(2, 10)
     samples = theory.sample_mixing_set(KEY, points, 30_000, d=2, max_distance=limit)
     found, counts = np.unique(samples[:15_000], axis=0, return_counts=True)

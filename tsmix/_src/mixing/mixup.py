@@ -11,9 +11,9 @@ from tsmix._src.checks import arguments, validity
 from tsmix._src.checks.arguments import ArrayLike
 from tsmix._src.checks.examples import as_labels, blank_masked
 from tsmix._src.losses import soft_labels, softmax_cross_entropy
-from tsmix._src.objective import Objective, row_losses, transformed
+from tsmix._src.mixing.objective import Objective, row_losses, transformed
+from tsmix._src.mixing.simplex import as_concentration, draw_weights
 from tsmix._src.sharding import kernel
-from tsmix._src.simplex import as_concentration, draw_weights
 
 _REGMIXUP_ALPHA = 10.0  # its authors use 10 to 20, which mixes near the middle
 
@@ -191,6 +191,7 @@ def mixup_objective(
     """ERM at `d = 0`, d-Mixup and RegMixup, each with or without label smoothing."""
     arguments.require_int("d", d, 0)
     arguments.positive_scalar("alpha", alpha)
+    arguments.bounded_scalar("label_smoothing", label_smoothing, 0, 1)
     copies = 2 if regmixup else 1
 
     def transform(key: jax.Array, inputs: Any, targets: jax.Array) -> tuple[Any, jax.Array]:

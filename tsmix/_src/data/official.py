@@ -1,71 +1,66 @@
-"""Fetches official files. TFDS's own downloader has no timeout, and retries for minutes offline."""
+"""The official image sets, and their download.
+
+`official.tsv` pins the sizes and checksums that TFDS registers. TFDS's own downloader has no
+timeout, and retries for minutes offline.
+"""
 
 import contextlib
+import dataclasses
 import gzip
 import hashlib
-import sys
+import importlib.resources
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Self
 
 import requests
-import rich.console
-import rich.progress
 import urllib3
 
 from tsmix._src.atomic import replacing
-from tsmix._src.data.catalogue import OfficialFile
+from tsmix._src.console.command import note
+from tsmix._src.console.progress import stage
+from tsmix._src.data import layouts
 
 _CONNECT_SECONDS, _ANSWER_SECONDS = 5, 60
-_PATIENCE_SECONDS = 130  # of waiting between the tries of one request, all together
-
-
-class _BoundedRetry(urllib3.Retry):
-    """Says when it waits, and gives up at once if the host asks for too long a wait."""
-
-    waited = 0.0
-
-    def new(self, **changes: Any) -> Self:
-        retry = super().new(**changes)
-        retry.waited = self.waited
-        return retry
-
-    def increment(self, *arguments: Any, **options: Any) -> Self:
-        retry = super().increment(*arguments, **options)
-        if retry.waited + retry._pause(options.get("response")) > _PATIENCE_SECONDS:
-            raise urllib3.exceptions.MaxRetryError(options["_pool"], retry.history[-1].url or "")
-        return retry
-
-    def sleep(self, response: urllib3.BaseHTTPResponse | None = None) -> None:
-        seconds = self._pause(response)
-        if seconds:
-            cause = "No answer" if response is None else f"HTTP {response.status}"
-            print(f"{cause}; trying again in {seconds:.0f} s", file=sys.stderr)
-            time.sleep(seconds)
-            self.waited += seconds
-
-    def _pause(self, response: urllib3.BaseHTTPResponse | None) -> float:
-        try:
-            asked = None if response is None else self.get_retry_after(response)
-        except urllib3.exceptions.InvalidHeader:
-            asked = None
-        return asked or self.get_backoff_time()
-
-
-# A host that throttles gets two minutes, and one that cannot be reached a few seconds.
-_RETRIES = _BoundedRetry(
-    None,
-    connect=2,
-    read=2,
-    other=0,
-    status=7,
-    status_forcelist=(429, 500, 502, 503, 504),
-    backoff_factor=1,
-    raise_on_status=False,
+# A host that cannot be reached gets a few seconds, and one that is busy two minutes in all.
+_RETRIES = urllib3.Retry(
+    None, connect=2, read=2, other=0, backoff_factor=1, respect_retry_after_header=False
 )
+_BUSY, _PATIENCE_SECONDS = (429, 500, 502, 503, 504), 130
 _FRUITLESS_TRIES = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class OfficialFile:
+    url: str
+    size: int
+    sha256: str
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+
+@dataclasses.dataclass(frozen=True)
+class OfficialSet:
+    files: tuple[OfficialFile, ...]
+    num_classes: int
+    read: Callable[[Sequence[Path]], layouts.Splits]  # takes the files in their order
+
+
+def _files(name: str) -> tuple[OfficialFile, ...]:
+    table = importlib.resources.files(__package__).joinpath("official.tsv").read_text()
+    rows = [line.split() for line in table.splitlines()]
+    return tuple(OfficialFile(url, int(size), sha) for of, url, size, sha in rows if of == name)
+
+
+CATALOGUE = {
+    "svhn": OfficialSet(_files("svhn"), 10, layouts.read_svhn),
+    "cifar10": OfficialSet(_files("cifar10"), 10, layouts.read_cifar10),
+    "cifar100": OfficialSet(_files("cifar100"), 100, layouts.read_cifar100),
+    "fashion_mnist": OfficialSet(_files("fashion_mnist"), 10, layouts.read_fashion_mnist),
+}
 
 
 def obtain(files: Sequence[OfficialFile], folder: Path) -> list[Path]:
@@ -108,7 +103,7 @@ def _download(file: OfficialFile, path: Path) -> None:
     """Into a `.part` file, which outlives a failed connection but not a wrong checksum."""
     part = path.with_name(f"{path.name}.part")
     resumed = part.exists()
-    print(f"Downloading {file.url} ({file.size / 1e6:.0f} MB)", file=sys.stderr)
+    note(f"Downloading {file.url} ({file.size / 1e6:.0f} MB)")
     # Some hosts compress whatever they send; others only call a .gz file "encoded".
     if _fetch(file, part) == "gzip" and sha256(part) != file.sha256:
         with contextlib.suppress(EOFError, gzip.BadGzipFile, zlib.error):
@@ -129,23 +124,20 @@ def _download(file: OfficialFile, path: Path) -> None:
 def _fetch(file: OfficialFile, part: Path) -> str | None:
     """Asks for the rest for as long as that brings more. The last reply's content encoding."""
     most, fruitless = _size(part), 0
-    with (
-        requests.Session() as session,
-        rich.progress.Progress(console=rich.console.Console(stderr=True), transient=True) as bar,
-    ):
+    with requests.Session() as session, stage(file.name) as show:
         for scheme in ("http://", "https://"):
             session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=_RETRIES))
-        task = bar.add_task(file.name, total=file.size)
         while True:
             try:
                 with _request(session, file.url, _size(part)) as reply:
                     if reply.status_code == 416:  # nothing is left
                         return "gzip"
                     with part.open("ab" if reply.status_code == 206 else "wb") as output:
-                        while output.tell() < 2 * file.size and (
-                            chunk := reply.raw.read1(2**16, decode_content=False)
-                        ):
-                            bar.update(task, completed=output.tell() + output.write(chunk))
+                        for chunk in iter(lambda: reply.raw.read1(2**16, False), b""):
+                            output.write(chunk)
+                            show(min(output.tell() / file.size, 1))
+                            if output.tell() >= 2 * file.size:
+                                break
                 # Where a reply states no length, a dropped connection looks like its end.
                 if not most < _size(part) < file.size or "Content-Encoding" in reply.headers:
                     return reply.headers.get("Content-Encoding")
@@ -158,8 +150,18 @@ def _fetch(file: OfficialFile, part: Path) -> str | None:
 
 def _request(session: requests.Session, url: str, start: int) -> requests.Response:
     headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
-    timeout = _CONNECT_SECONDS, _ANSWER_SECONDS
-    reply = session.get(url, stream=True, timeout=timeout, headers=headers)
+    timeout, waited = (_CONNECT_SECONDS, _ANSWER_SECONDS), 0.0
+    while True:
+        reply = session.get(url, stream=True, timeout=timeout, headers=headers)
+        seconds = max(waited, 1)  # unless the host asks for more, each wait doubles the total
+        with contextlib.suppress(urllib3.exceptions.InvalidHeader):
+            seconds = max(seconds, _RETRIES.get_retry_after(reply.raw) or 0)
+        if reply.status_code not in _BUSY or waited + seconds > _PATIENCE_SECONDS:
+            break
+        reply.close()
+        note(f"HTTP {reply.status_code}; trying again in {seconds:.0f} s")
+        time.sleep(seconds)
+        waited += seconds
     if not (start and reply.status_code == 416):
         reply.raise_for_status()
     return reply
@@ -170,9 +172,10 @@ def _size(path: Path) -> int:
 
 
 def _verify(file: OfficialFile, path: Path, what: str) -> None:
-    if (size := _size(path)) < file.size:
+    size, digest = _size(path), sha256(path)
+    if size < file.size:
         raise ValueError(f"{what} is truncated, with {size} of {file.size} bytes; fetch it again")
-    if (digest := sha256(path)) != file.sha256:
+    if digest != file.sha256:
         raise ValueError(
             f"{what} has the wrong checksum (SHA-256 {digest[:12]}, not {file.sha256[:12]}); "
             "fetch it again, or use `source` for files that are not the official ones"

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 from tests.support.own_model import blobs, focal, with_noisy_copies
-from tsmix._src.training import probes
+from tsmix._src.training import resuming
 from tsmix.training import Objective
 
 PARAMS = {"bias": np.zeros(7, np.float32), "kernel": np.zeros((5, 7), np.float32)}
@@ -20,7 +20,7 @@ def recipe(rate=1e-3, clip=1.0, decay=1e-4, **options):
 
 
 def probe(optimizer, steps=20_000):
-    found = probes.probe_optimizer(optimizer, PARAMS, steps)
+    found = resuming.probe_optimizer(optimizer, PARAMS, steps)
     return json.loads(json.dumps(found, allow_nan=False))
 
 
@@ -30,7 +30,7 @@ def drop_at(step):
 
 def alike(found):
     pairs = itertools.combinations(found, 2)
-    return [(a, b) for a, b in pairs if probes.agree(found[a], found[b])]
+    return [(a, b) for a, b in pairs if resuming.agree(found[a], found[b])]
 
 
 def test_each_setting_of_an_optimiser_shows():
@@ -52,8 +52,8 @@ def test_each_setting_of_an_optimiser_shows():
 
 def test_a_longer_run_may_change_its_schedule_only_past_the_old_end():
     saved = probe(optax.sgd(1e-3), steps=100)
-    assert probes.agree(saved, probe(optax.sgd(drop_at(100)), steps=200))
-    assert not probes.agree(saved, probe(optax.sgd(drop_at(99)), steps=200))
+    assert resuming.agree(saved, probe(optax.sgd(drop_at(100)), steps=200))
+    assert not resuming.agree(saved, probe(optax.sgd(drop_at(99)), steps=200))
 
 
 def test_rounding_at_the_end_of_a_cosine_is_no_change():
@@ -61,7 +61,7 @@ def test_rounding_at_the_end_of_a_cosine_is_no_change():
         return jnp.cos(jnp.pi / 2 * jnp.minimum(step / 100, 1)) ** 2
 
     ours, theirs = optax.cosine_decay_schedule(1.0, 100), in_another_form
-    assert probes.agree(probe(optax.sgd(ours), 200), probe(optax.sgd(theirs), 200))
+    assert resuming.agree(probe(optax.sgd(ours), 200), probe(optax.sgd(theirs), 200))
 
 
 def test_an_optimiser_whose_update_is_a_difference_is_known_again():
@@ -69,8 +69,8 @@ def test_an_optimiser_whose_update_is_a_difference_is_known_again():
     optimizer = optax.contrib.schedule_free_adamw(1e-4)
     with jax.disable_jit():
         unfused = probe(optimizer, 10)
-    assert probes.agree(unfused, probe(optimizer, 10))
-    assert not probes.agree(unfused, probe(optax.contrib.schedule_free_adamw(2e-4), 10))
+    assert resuming.agree(unfused, probe(optimizer, 10))
+    assert not resuming.agree(unfused, probe(optax.contrib.schedule_free_adamw(2e-4), 10))
 
 
 def test_an_optimiser_that_needs_the_real_shapes():
@@ -78,7 +78,7 @@ def test_an_optimiser_that_needs_the_real_shapes():
         keep = optax.stateless(lambda g, _: g | {"kernel": g["kernel"] * np.eye(5, 7)})
         return optax.chain(keep, optax.sgd(rate))
 
-    assert not probes.agree(probe(pruned(0.1), 5), probe(pruned(0.2), 5))
+    assert not resuming.agree(probe(pruned(0.1), 5), probe(pruned(0.2), 5))
 
 
 def test_each_part_of_an_objective_shows():
@@ -102,5 +102,5 @@ def test_each_part_of_an_objective_shows():
         "focal again": Objective(lambda key, x, y: (x, y), lambda z, y: focal(z + 1, y)),
     }
     key, inputs = jax.random.key(0), blobs(25)[0]
-    found = {name: probes.probe_objective(x, key, inputs, 100) for name, x in objectives.items()}
+    found = {name: resuming.probe_objective(x, key, inputs, 100) for name, x in objectives.items()}
     assert alike(found) == [("focal", "focal again")]
