@@ -194,7 +194,7 @@ def neighbor_mixup(
     count, size = batch.indices.shape
     if arguments.require_int("d", d, 0) > size:
         raise ValueError(f"d must be at most the {size} neighbours that each row has, not {d}")
-    others = jax.tree.map(
+    their_inputs, their_labels = jax.tree.map(
         lambda leaf: leaf.reshape(count * size, *leaf.shape[2:]),
         (batch.neighbor_inputs, batch.neighbor_labels),
     )
@@ -202,7 +202,7 @@ def neighbor_mixup(
         key,
         inputs,
         labels,
-        as_batch(*others, num_classes),
+        as_batch(their_inputs, their_labels, num_classes),
         as_concentration(alpha),
         num_classes=num_classes,
         size=size,

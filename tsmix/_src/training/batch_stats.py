@@ -138,7 +138,7 @@ class CleanStats:
             ) from error
         if is_frozen:
             self._recipe = None
-        elif jax.tree.structure(clean) == jax.tree.structure(changed):
+        elif jax.tree.structure(clean) == jax.tree.structure(changed):  # type: ignore[operator]
             jax.tree.map(_require_same_scale, clean, changed)
 
 
@@ -260,7 +260,8 @@ def _split(values: np.ndarray, like: Any) -> Any:
     leaves, structure = jax.tree.flatten(like)
     parts = np.split(values, np.cumsum([np.size(x) for x in leaves])[:-1])
     pairs = zip(parts, leaves, strict=True)
-    return structure.unflatten(a.reshape(np.shape(b)).astype(jnp.result_type(b)) for a, b in pairs)
+    shaped = [part.reshape(np.shape(x)).astype(jnp.result_type(x)) for part, x in pairs]
+    return jax.tree.unflatten(structure, shaped)
 
 
 def _roles(node: Any) -> Any:
@@ -283,7 +284,7 @@ def _reestimate_module(
 ) -> Any:
     """Measures copies of an NNX module, and puts the statistics where it held the old ones."""
     _require_own_state(nnx.state(module), given)
-    graph, stats, others = nnx.split(module, nnx.BatchStat, ...)
+    graph, stats, others = nnx.split(module, nnx.BatchStat, ...)  # type: ignore[misc]
 
     def apply(variables: Variables, inputs: Any, _: ForwardPass) -> tuple[jax.Array, Variables]:
         copy = nnx.merge(graph, stats, variables["params"], copy=True)
