@@ -16,7 +16,7 @@ tsmix = importlib.import_module("tsmix")
 project = "tsmix"
 release = tsmix.__version__
 root_doc = "README"
-include_patterns = ["README.md", "docs/**"]
+include_patterns = ["README.md", "CHANGELOG.md", "docs/**"]
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.autosummary", "sphinx.ext.napoleon"]
 default_role = "literal"
 myst_heading_anchors = 3
@@ -44,8 +44,9 @@ def api_page(module: Any) -> str:
     listed = "".join(f"\n   {x}" for x in names if callable(getattr(module, x)))
     parts.append(f".. autosummary::\n   :signatures: none\n{listed}")
     for x in names:
-        if isinstance(value := getattr(module, x), type):
-            constants = "\n   :undoc-members:" * issubclass(value, enum.Enum)
+        value = getattr(module, x)
+        if isinstance(value, type):
+            constants = "\n   :undoc-members:" if issubclass(value, enum.Enum) else ""
             parts.append(f".. autoclass:: {x}\n   :members:{constants}")
         elif callable(value):
             parts.append(f".. autofunction:: {x}")
@@ -55,7 +56,8 @@ def api_page(module: Any) -> str:
 
 
 def write_api_pages(app: Any) -> None:
-    shutil.rmtree(folder := DOCS / "api", ignore_errors=True)
+    folder = DOCS / "api"
+    shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     faces = [f"tsmix.{x.name}" for x in pkgutil.iter_modules(tsmix.__path__) if x.name[0] != "_"]
     for name in ("tsmix", *faces):
@@ -65,8 +67,9 @@ def write_api_pages(app: Any) -> None:
 def add_contents(app: Any, page: str, source: list[str]) -> None:
     """Tables of contents are added here, since a forge would show their markup."""
     if page == root_doc:
-        listed = re.findall(r"(?m)^\| \[.*?\]\((docs/[\w-]+)\.md\)", source[0])
-        source[0] += "\n".join(["\n```{toctree}\n:hidden:", *listed, "```"])
+        for part, rows in re.findall(r"(?m)^\| \*\*(.*?)\*\* (.*\n(?:\| \|.*\n)*)", source[0]):
+            pages = "\n".join(re.findall(r"\]\(([\w/-]+)\.md\)", rows))
+            source[0] += f"\n```{{toctree}}\n:hidden:\n:caption: {part}\n\n{pages}\n```\n"
     elif page.startswith("docs/results/"):
         source[0] = "---\norphan: true\n---\n" + source[0]
     source[0] = source[0].replace("<!-- api -->", "```{toctree}\n:glob:\n:titlesonly:\napi/*\n```")

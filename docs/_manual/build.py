@@ -76,7 +76,8 @@ def stale_files(root: Path, *, redraw: bool = False) -> Stale:
         for stem, draw in outputs.drawings.items():
             figures[folder / name / f"{stem}.png"] = draw, own
 
-    if strays := sorted(set(folder.rglob("*.png")) - set(figures)):
+    strays = sorted(set(folder.rglob("*.png")) - set(figures))
+    if strays:
         raise ValueError(f"{strays[0]} does not follow from any results.json; remove it")
     for path, text in texts.items():
         if not path.exists() or path.read_text("utf-8") != text:

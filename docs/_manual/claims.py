@@ -43,12 +43,13 @@ def verdict(claim: Claim, paper: Scores, standard: Scores) -> str:
     pairs = claim.pairs(paper), claim.pairs(standard)
     means = [_averages(own) for own in pairs if holds(own)]
     narrow = claim.own_threshold and any(x.mean > _NARROW * limit.mean for x, limit in means)
-    return {
+    words = {
         (True, True): "holds",
         (True, False): "holds only under the paper's protocol",
         (False, True): "holds only under the standard protocol",
         (False, False): "does not hold",
-    }[holds(pairs[0]), holds(pairs[1])] + ", but within a tenth of our threshold" * narrow
+    }[holds(pairs[0]), holds(pairs[1])]
+    return f"{words}, but within a tenth of our threshold" if narrow else words
 
 
 def tally(results: Results) -> str:
@@ -84,7 +85,7 @@ def _cell(claim: Claim, scores: Scores) -> str:
         return "no figure"
     (left, right), agreeing = _averages(pairs), _agreeing(pairs)
     digits = 2 if min(abs(left.mean), abs(right.mean)) > 1 else 3
-    count = f" ({agreeing.sum()}/{len(agreeing)})" * (len(agreeing) > 1)
+    count = f" ({agreeing.sum()}/{len(agreeing)})" if len(agreeing) > 1 else ""
     return f"{left.text(digits)} vs {right.text(digits)}{count}"
 
 

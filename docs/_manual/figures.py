@@ -65,7 +65,7 @@ def label_noise_figure(results: Results) -> Figure:
                 _draw(ax, NOISE, [score((dataset, x), model, metric) for x in NOISE], *style)
             ax.set_ylim(bottom=0)
         seeds = results[dataset]["config"]["seeds"]
-        column[0].set_title(f"{title}, {seeds} seed{'s' * (seeds > 1)}")
+        column[0].set_title(f"{title}, {seeds} {'seeds' if seeds > 1 else 'seed'}")
         column[1].set_xticks(NOISE, [f"{x:.0%}" for x in NOISE])
         column[1].set_xlabel("Label noise")
     for ax, name in zip(grid[:, 0], ("Test NLL", "Test ECE"), strict=True):

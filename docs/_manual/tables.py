@@ -15,7 +15,6 @@ from docs._manual.scores import (
     MUS,
     NOISE,
     PAPER_DATASETS,
-    SOURCE_TITLES,
     Estimate,
     Measured,
     Results,
@@ -37,15 +36,13 @@ from experiments._theory.report import known_answer
 from tsmix._src.console.tables import Report, Table
 
 TABLE_2_MODELS = ("erm+ts", "mixup", "2-mixup", "4-mixup")
-_AS_PUBLISHED = "In the first two columns, as in the paper, only ERM has a temperature."
 
 
 def tables(results: Results) -> dict[str, Report]:
     reduced = gaussian_caption(results["gaussian"]["config"])
     return {
-        "headline": [_headline(results), f"{_AS_PUBLISHED} {reduced}"],
         "tally": [tally(results)],
-        "by-model": [_by_model(results)],
+        "mlp": [_mlp(results)],
         "fitted-run": [_fitted_run(results), image_caption(results[FITTED_RUN]["config"])],
         "overlap": _overlap(results["overlap"]),
         "overlap-crowded": _overlap(results["overlap-crowded"]),
@@ -65,27 +62,11 @@ def tables(results: Results) -> dict[str, Report]:
     }
 
 
-def _headline(results: Results) -> Table:
-    theirs, as_code, ours = sources(results).values()
-    body = []
-    for mu, model in itertools.product((0.25, 0.01), ("erm+ts", "mixup", "4-mixup")):
-        method = model.removesuffix("+ts")
-        columns = (theirs, model), (as_code, model), (ours, method), (ours, f"{method}+ts")
-        cells = (score(mu, name, "nll").text() for score, name in columns)
-        body.append([f"{setting_label(mu)}, {model_label(method)}", *cells])
-    header = "", *SOURCE_TITLES[:2], "Ours, no temperature", SOURCE_TITLES[2]
-    return Table("Test NLL of ResNeXt-50 on two Gaussians; a coin flip has 0.693", header, body)
-
-
-def _by_model(results: Results) -> Table:
+def _mlp(results: Results) -> Table:
     places: dict[str, tuple[str, Setting]] = {
-        "ResNeXt-50, Gaussians, μ = 0.25": ("gaussian", 0.25),
-        "ResNeXt-50, Gaussians, μ = 0.01": ("gaussian", 0.01),
-        "ResNeXt-50, SVHN, 25% noise": (FITTED_RUN, (FITTED_RUN, 0.25)),
-        "ResNeXt-14, CIFAR-10": ("cifar10", ("cifar10", 0.0)),
-        "MLP, Gaussians, μ = 0.25": ("gaussian-mlp", 0.25),
-        "MLP, Gaussians, μ = 0.1": ("gaussian-mlp", 0.1),
-        "MLP, CIFAR-10": ("cifar10-mlp", ("cifar10-mlp", 0.0)),
+        "Gaussians, μ = 0.25": ("gaussian-mlp", 0.25),
+        "Gaussians, μ = 0.1": ("gaussian-mlp", 0.1),
+        "CIFAR-10": ("cifar10-mlp", ("cifar10-mlp", 0.0)),
     }
     body = []
     for title, (name, setting) in places.items():
@@ -95,7 +76,7 @@ def _by_model(results: Results) -> Table:
         wins = np.sum(mixup.values < erm.values)
         body.append([title, erm.text(), mixup.text(), f"{wins} of {len(erm.values)}"])
     header = "", "ERM + TS", "Mixup + TS", "Seeds in which Mixup's is lower"
-    return Table("Test NLL with a converged temperature on both; reduced runs", header, body)
+    return Table("Test NLL of an MLP, under the standard protocol", header, body)
 
 
 def _fitted_run(results: Results) -> Table:
@@ -134,8 +115,11 @@ def _runs(results: Results) -> Table:
         config, rows = results[name]["config"], results[name]["rows"]
         erm = [row for row in rows if row["method"] == "erm"]
         fewest, most = (pick(row["epochs"] for row in erm) for pick in (min, max))
-        epochs = f"{config['epochs']}" + f"; ERM {fewest} to {most}" * (most > config["epochs"])
-        epochs = f"{most}, until ERM fits" if config.get("until_fit") else epochs
+        epochs = str(config["epochs"])
+        if config.get("until_fit"):
+            epochs = f"{most}, until ERM fits"
+        elif most > config["epochs"]:
+            epochs += f"; ERM {fewest} to {most}"
         sizes = f"{config['train_size']:,}", str(config["batch_size"]), epochs, str(config["seeds"])
         fit = min(row["train_accuracy"] for row in erm)
         body.append([title, config["model"], *sizes, f"{fit:.3f}"])

@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 
 from docs._manual import claims
+from docs._manual.build import read_all_results
 from docs._manual.scores import Estimate, published_score
+from docs._manual.tables import tables
 from experiments import manual
+from tsmix._src.console.tables import markdown
 
 ROOT = Path(__file__).parents[2]
 
@@ -50,14 +53,14 @@ def test_table_2_holds_the_mean_and_spread_of_the_rows():
         nll = [x["nll"] for x in rows if (keys | {"protocol": protocol}).items() <= x.items()]
         cells.append(f"{np.mean(nll):.3f}±{np.std(nll):.3f}")
     line = f"| μ = 0.05, ERM + TS | 3.733±0.499 | {' | '.join(cells)} |"
-    assert line in (ROOT / "docs/claims.md").read_text("utf-8")
+    assert line in markdown(tables(read_all_results(ROOT))["table-2"])
 
 
 def test_a_changed_result_outdates_its_tables_and_figures(clone, capsys):
     edit_rows(clone, "gaussian", lambda rows: rows[1].update(nll=9.0))
     code, message = check(clone, capsys)
     assert code == 2 and "theory" not in message
-    for name in ("README.md", "claims.md", "table.md", "table-2.png", "mu0.01-paper.png"):
+    for name in ("claims.md", "table.md", "table-2.png", "mu0.01-paper.png"):
         assert name in message
 
 
@@ -76,7 +79,7 @@ def test_the_command_mends_an_edited_table_and_a_lost_figure(clone, capsys):
     ("spoil", "cause"),
     [
         (lambda root: edit(root / "docs/claims.md", "<!-- end -->", ""), "without its"),
-        (lambda root: edit(root / "README.md", "table: headline", "table: other"), "'other'"),
+        (lambda root: edit(root / "docs/claims.md", "table: runs", "table: other"), "'other'"),
         (lambda root: edit_rows(root, "gaussian", lambda rows: rows.pop(1)), "lacks runs of ERM"),
         (lambda root: (root / "docs/results/old.png").touch(), "old.png does not follow"),
         (lambda root: shutil.rmtree(root / "docs/results"), "results.json: No such file"),

@@ -36,6 +36,9 @@ def test_the_flax_guide():
     dense, norm = names["net"].layers[:2]
     assert abs(norm.var[...] / dense(names["x"][names["train"]]).var(0) - 1).max() < 1e-3
 
+    unscaled = names["net"](inputs)
+    chex.assert_trees_all_close(names["applied_logits"], unscaled, atol=1e-5)
+
     assert names["tagging"] < 0.7  # from ln 3
     state = names["variables"], names["opt_state"]
     expected, _ = names["step"](*state, jax.random.key(6), *names["batch"])
@@ -63,9 +66,13 @@ def test_the_shipping_page():
     assert len(names["found"]["failures"]) == 3  # all rows, and each country
 
 
-def test_the_readmes_python():
+def test_the_readmes_python(monkeypatch):
+    monkeypatch.chdir(ROOT)
     exec(blocks("README.md", "python"), names := {})
-    assert float(names["fit"].temperature) == pytest.approx(2.5, abs=0.15)
+    assert (names["gradient"][:, 1] < 0).all()  # class 1 lies further along every axis
+    logits, labels = names["rows"]["logits"], names["rows"]["labels"]
+    best = tsmix.negative_log_likelihood(logits / 2.5, labels)  # the file's true temperature
+    assert tsmix.negative_log_likelihood(names["calibrated"], labels) < best + 0.01
 
 
 def test_the_command_line_examples(tmp_path, monkeypatch, capsys):

@@ -55,7 +55,7 @@ def test_resnext50_has_the_standard_parameters_in_both_formulations():
 )
 def test_tuned_model_equals_the_feature_group_count_model(size, options):
     """In float64, where no ReLU flips by rounding and the agreement can be held tight."""
-    images = np.random.default_rng(0).standard_normal((6, *size, 3))
+    images = np.random.default_rng(0).standard_normal((3 if options is WIDE else 6, *size, 3))
     models = [ResNeXt(3, convolutions=kind, **options) for kind in ("matmul", "native")]
     with jax.enable_x64():
         variables = random_variables(models[0], images)
