@@ -7,7 +7,7 @@ from tests.support import reference
 from tests.support.calibrators import biased, calibrated, fresh_nll
 from tsmix import fit_calibrator
 from tsmix._src.calibrators.folds import deal
-from tsmix._src.checks.examples import Examples
+from tsmix._src.core.predictions import Predictions
 
 
 def test_it_is_the_blend_that_it_says_it_is():
@@ -41,14 +41,14 @@ def test_it_says_that_it_cannot_be_traced():
 
 @pytest.mark.parametrize("weights", [np.full(200, 1e6), np.linspace(0, 3, 200)])
 def test_folds_share_out_all_the_weight_and_split_only_counts(weights):
-    held = deal(Examples(*biased(0), None, weights, "logits"))
+    held = deal(Predictions(*biased(0), None, weights, "logits"))
     assert_allclose(held.sum(0), weights)
     assert set(np.count_nonzero(held[:, 1:], axis=0)) == {5 if weights[0] else 1}
 
 
 def test_folds_are_not_stratified_even_among_equal_rows():
     logits, labels = np.zeros((5000, 100), np.float32), np.arange(5000) % 100
-    held = deal(Examples(logits, labels, None, np.ones(5000), "logits"))
+    held = deal(Predictions(logits, labels, None, np.ones(5000), "logits"))
     counts = [np.bincount(labels, fold) for fold in held]
     assert np.var(counts) == pytest.approx(50 * 0.2 * 0.8, rel=0.2)
 

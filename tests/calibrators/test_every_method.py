@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tsmix
 from tests.support import reference
-from tests.support.calibrators import applied, biased, calibrated, every_method, fitted, fresh_nll
+from tests.support.calibrators import biased, calibrated, every_method, fitted, fresh_nll
 from tsmix import FitStatus, apply_calibrator, fit_calibrator
 
 RICHER = pytest.mark.parametrize("method", tsmix.CALIBRATORS[1:])
@@ -40,7 +40,7 @@ def test_soft_labels_teach_the_posterior(method):
     posterior = reference.softmax(logits / 3)
     calibrator = fit_calibrator(logits, np.float32(posterior), method=method)
     new, _ = biased(1)
-    assert reference.kl(applied(calibrator, new), reference.softmax(new / 3)) < 0.01
+    assert reference.kl(tsmix.apply_calibrator(calibrator, new), reference.softmax(new / 3)) < 0.01
 
 
 @TRACEABLE
@@ -55,7 +55,7 @@ def test_fitting_inside_vmap_and_shard_map(method):
     mapped = jax.shard_map(jax.vmap(fit_and_apply), mesh=mesh, in_specs=spec, out_specs=spec)
     found, statuses = jax.jit(mapped)(logits, labels)
     expected = [
-        applied(fit_calibrator(z, y, method=method), z)
+        tsmix.apply_calibrator(fit_calibrator(z, y, method=method), z)
         for z, y in zip(logits[:3], labels, strict=False)
     ]
     assert_allclose(reference.softmax(found[:3]), reference.softmax(expected), atol=5e-4)
@@ -82,9 +82,9 @@ def test_a_true_class_of_probability_zero_gets_some_mass(method, seen):
     logits[range(seen), labels[:seen]] = -np.inf
     calibrator = fit_calibrator(logits, labels, method=method)
     new, truth = biased(1)
-    clean = reference.losses(applied(calibrator, new), truth)
+    clean = reference.losses(tsmix.apply_calibrator(calibrator, new), truth)
     new[range(5), truth[:5]] = -np.inf
-    losses = reference.losses(applied(calibrator, new), truth)
+    losses = reference.losses(tsmix.apply_calibrator(calibrator, new), truth)
     assert calibrator.converged and losses[:5].max() < 15
     assert_allclose(losses[5:], clean[5:], atol=1e-6)
 

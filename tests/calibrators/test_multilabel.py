@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 import tsmix
 from tests.support import reference
 from tests.support.models import ROWS, tags
-from tsmix._src.calibrators.fits.multilabel import pooled_cells
+from tsmix._src.calibrators.multilabel import pooled_cells
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "multilabel-format-2.json"
 

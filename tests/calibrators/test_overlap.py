@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+import tsmix
 from tests.support import reference
-from tests.support.calibrators import applied, calibrated, intervals
+from tests.support.calibrators import calibrated, intervals
 from tsmix import fit_calibrator
 
 
@@ -14,7 +15,7 @@ def test_it_mends_the_papers_intervals(method, classes, rows):
     calibrator = fit_calibrator(logits[:rows], labels[:rows], method=method)
     oracle = reference.temperature(logits[rows:], posterior[rows:])
     assert reference.kl(logits[rows:] / oracle, posterior[rows:]) > 0.5
-    assert reference.kl(applied(calibrator, logits[rows:]), posterior[rows:]) < 0.2
+    assert reference.kl(tsmix.apply_calibrator(calibrator, logits[rows:]), posterior[rows:]) < 0.2
     assert "overlap" in next(iter(calibrator.blend)) or classes == 4
 
 

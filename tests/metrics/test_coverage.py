@@ -8,7 +8,7 @@ from scipy import stats
 from tests.metrics import simulation
 from tests.support import reference
 from tests.support.models import measure
-from tsmix._src.audit.rows import Rows
+from tsmix._src.data.tfds import Rows
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from pytest import approx
 import tsmix
 from tests.support import reference
 from tests.support.models import measure
-from tsmix._src.audit.rows import Rows
+from tsmix._src.data.tfds import Rows
 from tsmix._src.metrics.table import ERRORS, KEYS, METRICS
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -1,4 +1,4 @@
-"""What the calibrators' tests share. Most use one shape, so that each fit is compiled once."""
+"""What the calibrators' tests share."""
 
 import functools
 
@@ -8,8 +8,6 @@ import pytest
 
 import tsmix
 from tests.support import reference
-from tsmix._src.io.calibrator_format import CalibratorFile
-from tsmix._src.serving.served import Served
 
 every_method = pytest.mark.parametrize("method", tsmix.CALIBRATORS)
 
@@ -24,24 +22,14 @@ def fitted(method):
     return tsmix.fit_calibrator(*biased(0), method=method)
 
 
-def applied(calibrator, logits):
-    """By the same `apply` as JAX's, in NumPy: a fit's tables have lengths of their own, and each
-    would be compiled again."""
-    params = jax.tree.map(np.array, calibrator.params)
-    file = CalibratorFile(
-        calibrator.method, params, calibrator.status, calibrator.num_classes, None
-    )
-    return Served(file)(np.asarray(logits))
-
-
 def calibrated(calibrator, logits):
-    return reference.softmax(applied(calibrator, logits))
+    return reference.softmax(tsmix.apply_calibrator(calibrator, logits))
 
 
 def fresh_nll(method, logits, labels, rows):
     calibrator = tsmix.fit_calibrator(logits[:rows], labels[:rows], method=method)
     assert calibrator.converged
-    return reference.nll(applied(calibrator, logits[rows:]), labels[rows:])
+    return reference.nll(tsmix.apply_calibrator(calibrator, logits[rows:]), labels[rows:])
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 from scipy import special
 
-from tsmix._src.audit import audit
+import tsmix
 from tsmix._src.metrics.table import KEYS
 
 ROWS, CLASSES = 1500, 4
@@ -20,8 +20,8 @@ def simulate(seed, *, temperature=1.0, bias=0.0, signal=2.0, rows=ROWS):
 
 
 def measure(rows, num_bins, *, mode="top_label", seed=0):
-    """What `tsmix evaluate` finds in a file of these `Rows`."""
-    found = audit.measure(rows, audit.Scope.of(rows, None, mode, None, num_bins), seed)
+    """What `tsmix evaluate` finds in a file of these `Predictions`."""
+    found = tsmix.audit(rows, num_bins=num_bins, mode=mode, seed=seed)
     return SimpleNamespace(metrics={x: found[x] for x in KEYS}, intervals=found["intervals"])
 
 

@@ -27,7 +27,9 @@ class AuditOptions(NamedTuple):
     num_bins: int
 
     @classmethod
-    def of(cls, rows: Predictions, mode: str, num_bins: int, modes: Any = EventMode) -> "AuditOptions":
+    def of(
+        cls, rows: Predictions, mode: str, num_bins: int, modes: Any = EventMode
+    ) -> "AuditOptions":
         arguments.require_choice("mode", mode, get_args(modes))
         num_bins, event = arguments.require_int("num_bins", num_bins, 1), rows.positive_class
         if rows.multilabel:
@@ -118,7 +120,9 @@ def audit(
     return found
 
 
-def score_questions(rows: Predictions, options: AuditOptions, dtype: Any = np.float64) -> list[ScoredRows]:
+def score_questions(
+    rows: Predictions, options: AuditOptions, dtype: Any = np.float64
+) -> list[ScoredRows]:
     classwise = options.mode == "classwise"
     return [score_rows(x, options.event, classwise, dtype) for x in rows.questions()]
 
@@ -126,14 +130,17 @@ def score_questions(rows: Predictions, options: AuditOptions, dtype: Any = np.fl
 def summarise(
     rows: Predictions, questions: list[ScoredRows], options: AuditOptions, seed: int | None = None
 ) -> Figures:
-    """`rows` give the names and the groups. Without a seed there are no intervals, and no groups."""
+    """`rows` give the names and the groups. Without a seed there are no intervals or groups."""
     measured = [Measured(x, options.mode, options.num_bins) for x in questions]
     each = [question.figures(seed) for question in measured]
     found = combined(each)
     if rows.multilabel:
         found["labels"] = dict(zip(rows.class_names, each, strict=True))
     elif options.event is not None and measured[0].event is not None:
-        found["event"] |= {"class": rows.class_names[options.event], "bins": measured[0].event.diagram()}
+        found["event"] |= {
+            "class": rows.class_names[options.event],
+            "bins": measured[0].event.diagram(),
+        }
     if rows.groups is not None and seed is not None:
         found["groups"] = _group_figures(rows, questions, options, seed)
     return found
@@ -197,9 +204,14 @@ def _failures(figures: Figures, limits: Mapping[str, float]) -> list[Figures]:
             value = surely = _holder(part, key)[name]
             if part.get("too_small"):  # chance inflates its figures, so its interval must be clear
                 has_rows = name in ERRORS or part["n"] >= _NORMAL_ROWS
-                surely = _holder(part, key).get("intervals", {}).get(name, [0])[0] if has_rows else 0
+                surely = (
+                    _holder(part, key).get("intervals", {}).get(name, [0])[0] if has_rows else 0
+                )
             if not surely <= limit:
-                found.append({"key": key, "value": value, "limit": limit, "group": None, "label": None} | where)
+                found.append(
+                    {"key": key, "value": value, "limit": limit, "group": None, "label": None}
+                    | where
+                )
     return found
 
 

@@ -1,4 +1,4 @@
-"""The numbers that answer which of two models is better, as they are and once each is calibrated."""
+"""The numbers that say which of two models is better, as they are and once calibrated."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -21,13 +21,19 @@ def require_same_rows(a: Predictions, b: Predictions) -> list[Predictions]:
     if a.multilabel or b.multilabel:
         raise ValueError("two models can be compared on one label a row, not with `multilabel`")
     if len(a.scores) != len(b.scores):
-        raise ValueError(f"the two models must have the same rows, not {len(a.scores):,} and {len(b.scores):,}")
+        raise ValueError(
+            f"the two models must have the same rows, not {len(a.scores):,} and {len(b.scores):,}"
+        )
     if "confidences" not in (a.kind, b.kind):  # whose labels say only who was right
         b = in_order_of(a, b)
         if a.labels.shape != b.labels.shape or not np.allclose(a.labels, b.labels, 1e-4, 0):
             raise ValueError("the two models' rows have different labels; see pair_predictions")
     cases = b.cases if a.cases is None else a.cases
-    shared = {"weights": a.weights, "cases": cases, "counts": (a.counts or b.counts) and cases is None}
+    shared = {
+        "weights": a.weights,
+        "cases": cases,
+        "counts": (a.counts or b.counts) and cases is None,
+    }
     return [dataclasses.replace(model, **shared) for model in (a, b)]
 
 
@@ -47,7 +53,10 @@ def find_differences(
     held_out_rows, worth = 0, first.weights.sum() if first.counts else count
     if worth >= MIN_ROWS and all(model.kind != "confidences" for model in models):
         calibrated = _calibrated(models, method, seed, on_progress)
-        found["calibrated"], held_out_rows = paired(calibrated, options, seed), len(calibrated[0].scores)
+        found["calibrated"], held_out_rows = (
+            paired(calibrated, options, seed),
+            len(calibrated[0].scores),
+        )
     better = {stage: gaps and _better(gaps, min_gain) for stage, gaps in found.items()}
     return {"n": count, "held_out_rows": held_out_rows, "method": method, **found, "better": better}
 

@@ -117,7 +117,10 @@ def find_diagnosis(
     some, test = thinned(rows, random), test and thinned(test, random)
     trial = Trial(some, test, shares=deal(some, seed))
     grounds = _too_few(some) or (test and _too_few(test))
-    scored, found = (test or some) if grounds else trial.scored, {"candidates": {}, "confusions": ()}
+    scored, found = (
+        (test or some) if grounds else trial.scored,
+        {"candidates": {}, "confusions": ()},
+    )
     if grounds is None:
         grounds, found = _try_candidates(trial, options, min_gain, on_progress)
 
@@ -164,7 +167,9 @@ def _temperature(rows: Predictions) -> TemperatureFit:
     with np.errstate(all="ignore"):
         sample, _ = fitting.sample_of(rows, Settings())
         if rows.multilabel:
-            sample, _ = fitting.sample_of(multilabel.pooled_cells(sample.rows, sampled=False), Settings())
+            sample, _ = fitting.sample_of(
+                multilabel.pooled_cells(sample.rows, sampled=False), Settings()
+            )
         return sample.temperature
 
 
@@ -188,13 +193,17 @@ def _try_candidates(
             found["overlap_confusions"] = mistakes.both_ways(overlaps)
         on_progress(done / len(names))
     found["candidates"] = {
-        name: Candidate(gain=mean_difference(losses[BASELINE], losses[name], observations), **scores[name])
+        name: Candidate(
+            gain=mean_difference(losses[BASELINE], losses[name], observations), **scores[name]
+        )
         for name in names
     }
     return decide(losses, observations, min_gain), found
 
 
-def _scores(questions: list[ScoredRows], weights: np.ndarray, options: AuditOptions) -> dict[str, Any]:
+def _scores(
+    questions: list[ScoredRows], weights: np.ndarray, options: AuditOptions
+) -> dict[str, Any]:
     """Of several labels: the means, and the diagram of all their cells."""
 
     def ece(mode: str) -> float:
@@ -205,7 +214,9 @@ def _scores(questions: list[ScoredRows], weights: np.ndarray, options: AuditOpti
     def mean(key: str) -> float:
         return float(np.mean([np.average(x.scores[key], weights=weights) for x in questions]))
 
-    cells = thresholds.pooled(questions, options.mode)._replace(weights=np.tile(weights, len(questions)))
+    cells = thresholds.pooled(questions, options.mode)._replace(
+        weights=np.tile(weights, len(questions))
+    )
     return {key: mean(key) for key in ("accuracy", "nll", "brier")} | {
         "ece": ece(options.mode),
         "event_ece": None if options.event is None else ece("positive_class"),

@@ -45,11 +45,12 @@ class Trial:
         rows: Predictions,
         test: Predictions | None = None,
         *,
-        settings: Settings = Settings(),
+        settings: Settings | None = None,
         shares: list[np.ndarray] | None = None,
         enough: float = np.inf,
     ) -> None:
         """`shares` are as `deal` gives them. Folds that make up `enough` rows are scored."""
+        settings = settings or Settings()
         self._rows, self._settings, self._is_tested = rows, settings, test is not None
         self._by_fold: dict[tuple[str, int | None], Calibrator] = {}
         with np.errstate(all="ignore"):
@@ -59,7 +60,9 @@ class Trial:
             enough = ENOUGH_HELD
         shares = deal(rows) if shares is None else shares
         shares = first_folds(shares, self.sample.rows.weights, enough, 1 if self._is_tested else 2)
-        self._shares = shares[:2] if rows.scores.size > _COSTLY and len(rows.scores) >= _AMPLE_ROWS else shares
+        self._shares = (
+            shares[:2] if rows.scores.size > _COSTLY and len(rows.scores) >= _AMPLE_ROWS else shares
+        )
         self._folds = CrossValidation(self.sample, self._shares)
         self.scored = self._held_rows() if test is None else self._with_logits(test)
 
@@ -106,18 +109,24 @@ class Trial:
             sample, _ = fitting.sample_of(rows, self._settings, self.sample.dtype)
         return dataclasses.replace(rows, scores=sample.rows.scores, kind="logits")
 
-    def _predict(self, name: str, without: int | None, logits: np.ndarray) -> tuple[np.ndarray, int]:
+    def _predict(
+        self, name: str, without: int | None, logits: np.ndarray
+    ) -> tuple[np.ndarray, int]:
         kept = np.ones(len(self._rows.scores)) if without is None else 1.0 - self._shares[without]
         if name == FREQUENCIES:
             frequencies = self._log_frequencies(self.sample.rows.weights * kept)
-            return np.broadcast_to(frequencies.astype(logits.dtype), logits.shape), FitStatus.CONVERGED
+            return np.broadcast_to(
+                frequencies.astype(logits.dtype), logits.shape
+            ), FitStatus.CONVERGED
         if not self._rows.multilabel:
             found = self._folds.fit((name,), without)
             return self._folds.predict((name,), without, logits), found.status
         if (name, without) not in self._by_fold:
             self._by_fold[name, without] = self._fit_labels(name, kept)
         method, calibrator = find_method(name), self._by_fold[name, without]
-        calibrated = NUMPY.map_rows(lambda x: calibrate(NUMPY, method, calibrator.params, x), logits)
+        calibrated = NUMPY.map_rows(
+            lambda x: calibrate(NUMPY, method, calibrator.params, x), logits
+        )
         return calibrated, calibrator.status
 
     def _log_frequencies(self, weights: np.ndarray) -> np.ndarray:
@@ -131,4 +140,6 @@ class Trial:
         rows = self._rows
         if rows.counts:
             rows = dataclasses.replace(rows, weights=np.round(rows.weights * kept))
-        return fitting.fit_on_host(rows.take(np.flatnonzero(kept)), find_method(name), self._settings)
+        return fitting.fit_on_host(
+            rows.take(np.flatnonzero(kept)), find_method(name), self._settings
+        )

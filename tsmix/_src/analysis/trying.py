@@ -77,7 +77,8 @@ def try_calibrator(
 def _held_out(trial: Trial, method: str, options: AuditOptions) -> Figures:
     raw, (calibrated, _) = trial.scored, trial.predict(method)
     before, after = (
-        summarise(rows, score_questions(rows, options), options, seed=0) for rows in (raw, calibrated)
+        summarise(rows, score_questions(rows, options), options, seed=0)
+        for rows in (raw, calibrated)
     )
     worse = []
     if after["nll"] > before["nll"] + min(_NLL_RISE, _NLL_SHARE * before["nll"]):

@@ -57,14 +57,18 @@ def gain_that_matters(nll: float, min_gain: float) -> float:
     return min(min_gain, _RELATIVE_GAIN * nll)
 
 
-def decide(losses: Mapping[str, np.ndarray], observations: Observations, min_gain: float) -> Grounds:
+def decide(
+    losses: Mapping[str, np.ndarray], observations: Observations, min_gain: float
+) -> Grounds:
     """`losses` holds each candidate's held-out NLL, row by row."""
     means = {name: float(np.average(x, weights=observations.weights)) for name, x in losses.items()}
 
     def compare(rivals: Sequence[str], baseline: str) -> list[Gain]:
         level = 1 - 2 * _FALSE_ALARM / len(rivals)  # the best of several is luckier
         threshold = gain_that_matters(means[baseline], min_gain)
-        gaps = {x: mean_difference(losses[baseline], losses[x], observations, level) for x in rivals}
+        gaps = {
+            x: mean_difference(losses[baseline], losses[x], observations, level) for x in rivals
+        }
         return [Gain(x, baseline, gap.estimate, gap.low, threshold) for x, gap in gaps.items()]
 
     signal = compare([name for name in losses if name != FREQUENCIES], FREQUENCIES)
@@ -72,7 +76,9 @@ def decide(losses: Mapping[str, np.ndarray], observations: Observations, min_gai
         best = max(signal, key=lambda gain: gain.estimate)
         return _undecided(best) or Grounds("uninformative", gain=best)
 
-    richer = compare([x for x in RICHER if x in losses], min((BASELINE, RAW), key=means.__getitem__))
+    richer = compare(
+        [x for x in RICHER if x in losses], min((BASELINE, RAW), key=means.__getitem__)
+    )
     shown = [gain for gain in richer if gain.shown]
     if shown:
         leader = min((gain.rival for gain in shown), key=means.__getitem__)

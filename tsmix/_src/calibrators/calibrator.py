@@ -70,7 +70,7 @@ def apply_calibrator(
 
     Args:
       calibrator: From `fit_calibrator` or `load_calibrator`.
-      logits: `[..., K]`, where `-inf` means probability zero; or `Probabilities`, or `Predictions`.
+      logits: `[..., K]`, where `-inf` means probability zero; or `Probabilities` or `Predictions`.
       classes: The names of the columns, which are matched to the calibrator's. Without names,
         the columns must be in the order that it was fitted to.
 
@@ -197,7 +197,9 @@ def _apply_on_host(method: Method, params: Params, rows: Predictions) -> np.ndar
 def _apply_in_jax(method: Method, params: Params, rows: Predictions) -> Array:
     xp, logits = arrays_of(rows.scores), arguments.widen(rows.scores)
     if rows.kind == "probs":
-        logits = xp.log(logits) - xp.log1p(-logits) if rows.multilabel else checked_logs(rows.scores)
+        logits = (
+            xp.log(logits) - xp.log1p(-logits) if rows.multilabel else checked_logs(rows.scores)
+        )
     flat = logits.reshape(-1, logits.shape[-1])
     return calibrate(xp, method, _in_dtype(params, logits.dtype), flat).reshape(logits.shape)
 

@@ -49,7 +49,7 @@ def fit_calibrator(
     """Fits a map from logits to calibrated logits, on rows that the model was not trained on.
 
     Args:
-      logits: `[..., K]`, where `-inf` means probability zero; or `Probabilities`, or `Predictions`.
+      logits: `[..., K]`, where `-inf` means probability zero; or `Probabilities` or `Predictions`.
       labels: Integers `[...]` or soft labels `[..., K]`.
       method: One of `CALIBRATORS`. `"auto"` blends the others by cross-validation.
         `"temperature"` divides the logits by one number. `"curve"` bends all log-probabilities
@@ -94,7 +94,13 @@ def fit_calibrator(
     record, settings = as_method(method), as_settings(regularization, num_bins)
     known = {"classes": classes, "positive_class": positive_class, "cases": cases}
     given = intake.gathered(
-        logits, labels=labels, mask=mask, weights=weights, counts=counts, multilabel=multilabel, **known
+        logits,
+        labels=labels,
+        mask=mask,
+        weights=weights,
+        counts=counts,
+        multilabel=multilabel,
+        **known,
     )
     needs_host = record.blend is not None or given.multilabel or given.cases is not None
     if needs_host and not is_concrete((given, settings)):
@@ -128,10 +134,14 @@ def fit_on_host(rows: Predictions, method: Method, settings: Settings) -> Calibr
         return _fit_labels(rows, method, settings)
     with np.errstate(all="ignore"):  # as in JAX, infinities are values
         # One temperature costs little in float64, and is then exact.
-        sample, gap = sample_of(rows, settings, arguments.wide_dtype(rows.scores) if method.is_plain else None)
+        sample, gap = sample_of(
+            rows, settings, arguments.wide_dtype(rows.scores) if method.is_plain else None
+        )
         if method.blend is None:
             return calibrator_of(method.fit(sample), method, rows, sample, gap)
-        folds = CrossValidation(sample, first_folds(deal(rows), sample.rows.weights, ENOUGH_HELD, 1))
+        folds = CrossValidation(
+            sample, first_folds(deal(rows), sample.rows.weights, ENOUGH_HELD, 1)
+        )
         return calibrator_of(folds.fit((method.name,), None), method, rows, sample, gap)
 
 
@@ -158,7 +168,9 @@ def worth_of(rows: Predictions, logits: np.ndarray) -> tuple[np.ndarray, np.ndar
     return Observations.of(rows).worth(*fits)
 
 
-def calibrator_of(fit: Fit, method: Method, rows: Predictions, sample: Sample, gap: Array) -> Calibrator:
+def calibrator_of(
+    fit: Fit, method: Method, rows: Predictions, sample: Sample, gap: Array
+) -> Calibrator:
     params = {name: np.asarray(value) for name, value in method.compact(fit.params).items()}
     overflowed = any(np.isnan(value).any() for value in params.values())
     checked((None, np.bool_(not overflowed and fit.status != FitStatus.INVALID)), rows)
@@ -174,7 +186,9 @@ def unseen_note(calibrator: Calibrator) -> str:
     if names[_NAMED:]:
         listed += f" and {len(names[_NAMED:]):,} more"
     if calibrator.multilabel:
-        return f"These labels never apply, or always do, so they keep the model's own level: {listed}."
+        return (
+            f"These labels never apply, or always do, so they keep the model's own level: {listed}."
+        )
     return f"These classes have no row, so they keep the model's own level: {listed}."
 
 
@@ -198,11 +212,15 @@ def _why_not_traced(method: Method) -> str:
 def _fit_labels(rows: Predictions, method: Method, settings: Settings) -> Calibrator:
     with np.errstate(all="ignore"):
         worth = sample_of(rows, settings)[0].rows
-        columns = dataclasses.replace(rows, scores=worth.scores, kind="logits", weights=worth.weights)
+        columns = dataclasses.replace(
+            rows, scores=worth.scores, kind="logits", weights=worth.weights
+        )
         terms, cells, unseen = multilabel.pool(columns, method, float(settings.regularization))
     shared = fit_on_host(cells, method, settings)
     params = {name: x for name, x in shared.params.items() if name != "mask_gap"} | terms
-    return Calibrator(params, shared.status, method.name, rows.num_classes, rows.classes, None, unseen)
+    return Calibrator(
+        params, shared.status, method.name, rows.num_classes, rows.classes, None, unseen
+    )
 
 
 def _fit_in_jax(given: Predictions, method: Method, settings: Settings) -> Calibrator:

@@ -25,7 +25,9 @@ def deal(rows: Predictions, seed: int = 0, keys: np.ndarray | None = None) -> li
     random = np.random.default_rng(seed)
     if rows.counts:
         order, counts = np.argsort(keys), np.empty((len(keys), FOLDS))
-        counts[order] = random.multinomial(rows.weights[order].astype(np.int64), [1 / FOLDS] * FOLDS)
+        counts[order] = random.multinomial(
+            rows.weights[order].astype(np.int64), [1 / FOLDS] * FOLDS
+        )
         return list(counts.T / rows.weights)
     if rows.weights is not None:
         keys = keys + rows.weights / rows.weights.max()

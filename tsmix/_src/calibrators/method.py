@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-from tsmix._src.calibrators.sample import Sample
 from tsmix._src.core.arrays import Array, Arrays, Params
 from tsmix._src.core.status import FitStatus
 from tsmix._src.core.validity import first_status

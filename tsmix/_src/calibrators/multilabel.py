@@ -56,7 +56,7 @@ def pool(
 
 
 def pooled_cells(rows: Predictions, sampled: bool) -> Predictions:
-    """Each row's forecast of each label, as a row of two classes. `rows` have log-odds and weights."""
+    """Of log-odds with weights: each row's forecast of each label, as a row of two classes."""
     log_odds, outcomes = rows.scores.ravel(), rows.labels.ravel()
     weights, kept = np.repeat(rows.weights, rows.num_classes), np.arange(len(log_odds))
     if sampled and len(weights) > _MAX_CELLS and not rows.counts:
@@ -64,7 +64,9 @@ def pooled_cells(rows: Predictions, sampled: bool) -> Predictions:
         errors = np.abs(outcomes - _sigmoid(log_odds))
         worth = weights * (errors + errors.mean() + 1e-12)
         priority = worth / (1 - np.random.default_rng(0).random(len(worth)))
-        first_out, kept = np.split(np.argpartition(priority, -_MAX_CELLS - 1)[-_MAX_CELLS - 1 :], [1])
+        first_out, kept = np.split(
+            np.argpartition(priority, -_MAX_CELLS - 1)[-_MAX_CELLS - 1 :], [1]
+        )
         weights = weights[kept] * np.maximum(priority[first_out] / worth[kept], 1)
     return Predictions(
         two_classes(log_odds[kept]),

@@ -42,7 +42,7 @@ class Sample:
         return Sample(dataclasses.replace(self.rows, scores=logits), self.left_out, self.settings)
 
     def part(self, kept: np.ndarray) -> "Sample":
-        """On the host: with that share of each row's weight, and without the rows that have none."""
+        """On the host: with that share of each row's weight, less the rows that keep none."""
         rows = dataclasses.replace(self.rows, weights=self.rows.weights * kept)
         chosen = np.flatnonzero(kept)
         return Sample(rows.take(chosen), self.left_out[chosen], self.settings)
@@ -114,7 +114,7 @@ class Sample:
         # The prior is one more such label among all the rows.
         lost = (rows.weights - weights).sum() + prior * (exposed + 1) / (self.total + 1)
         smoothing = xp.minimum(lost / xp.where(exposed + prior > 0, exposed + prior, 1), 1)
-        # If no label is possible, every row counts as right, and a fit leaves the logits as they are.
+        # If no label is possible, every row counts as right, and a fit changes nothing.
         weights = xp.where(weights.sum() > 0, weights, rows.weights)
         return dataclasses.replace(rows, labels=labels, weights=weights), smoothing
 

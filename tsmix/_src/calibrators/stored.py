@@ -141,7 +141,10 @@ def _calibrator(document: dict[str, Any]) -> Calibrator:
     columns = unseen if event is None else (event, *unseen)
     if not all(type(column) is int and 0 <= column < (size or 0) for column in columns):
         raise ValueError("positive_class and unseen must be numbers of its classes")
-    status, classes = np.int32(_STATUSES[document["status"]]), _classes(document.get("classes"), size)
+    status, classes = (
+        np.int32(_STATUSES[document["status"]]),
+        _classes(document.get("classes"), size),
+    )
     return Calibrator(params, status, method, size, classes, event, unseen)
 
 

@@ -9,8 +9,7 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from tsmix._src.core.dispatch import is_concrete as is_concrete
-from tsmix._src.core.dispatch import is_jax, on_host
+from tsmix._src.core.dispatch import is_concrete as is_concrete, is_jax, on_host
 
 # An array of NumPy, JAX or PyTorch, or a nested list.
 ArrayLike: TypeAlias = Any

@@ -21,9 +21,9 @@ def prepare_view(logits: Any, labels: Any, mask: Any = None, weights: Any = None
     """As `prepare`, but a tensor of logits is not copied: `take_rows` does that, piece by piece."""
     examples = prepare(arguments.from_torch("logits", logits, copy=False), labels, mask, weights)
     arrays = examples.scores, examples.labels, examples.mask
-    if examples.scores.ndim > 2 and not on_host(arrays):
-        if all(on_host(x) or _readable_now(x) for x in arrays):
-            require_aligned(*to_host(arrays))  # views
+    is_readable = all(on_host(x) or _readable_now(x) for x in arrays)
+    if examples.scores.ndim > 2 and is_readable and not on_host(arrays):
+        require_aligned(*to_host(arrays))  # views
     return examples
 
 

@@ -8,13 +8,13 @@ import numpy as np
 
 from tsmix._src.core import lookalikes
 from tsmix._src.core.alignment import require_aligned
-from tsmix._src.checks.arguments import INT32, is_floating, wide_dtype
-from tsmix._src.checks.examples import Predictions, blank_masked
-from tsmix._src.checks.validity import simplex_tolerance
+from tsmix._src.core.arguments import INT32, is_floating, wide_dtype
 from tsmix._src.core.arrays import Array
 from tsmix._src.core.dispatch import arrays_of, is_concrete, is_jax, on_host, to_host
 from tsmix._src.core.formulas import LEAST_MASK_GAP, without_masks
+from tsmix._src.core.predictions import Predictions, blank_masked
 from tsmix._src.core.pytrees import tree_leaves, tree_map
+from tsmix._src.core.validity import simplex_tolerance
 
 Result = TypeVar("Result")
 Index = tuple[int, ...]
@@ -161,9 +161,9 @@ def _simplex_faults(name: str, probs: np.ndarray, remedy: str) -> Iterator[Fault
     )
 
     def describe(index: Index, row: str) -> str:
-        was_narrow = abs(sums[index] - 1) <= simplex_tolerance(ml_dtypes.bfloat16) and np.array_equal(
-            values[index], values[index].astype(ml_dtypes.bfloat16)
-        )
+        was_narrow = abs(sums[index] - 1) <= simplex_tolerance(
+            ml_dtypes.bfloat16
+        ) and np.array_equal(values[index], values[index].astype(ml_dtypes.bfloat16))
         advice = "if they were bfloat16, pass them in that dtype" if was_narrow else remedy
         return f"{name} must sum to 1, but {row} sums to {sums[index]:.6g}; {advice}"
 
@@ -191,7 +191,7 @@ def _support_fault(examples: Predictions, dtype: np.dtype) -> Fault:
         bad if examples.weights is None else bad & (examples.weights > 0),
         lambda _, row: (
             f"logits gives the true class of {row} probability 0 (-inf, or a mask such as -1e4), "
-            "which no temperature mends; use method=\"auto\", clip the probabilities, "
+            'which no temperature mends; use method="auto", clip the probabilities, '
             "or leave the row out with mask"
         ),
     )

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tsmix._src.checks import arguments
+from tsmix._src.core import arguments
 from tsmix._src.core.arrays import Array
 from tsmix._src.core.dispatch import arrays_of
 

@@ -94,7 +94,9 @@ def gathered(logits: Scores, **known: Any) -> Predictions:
         logits = Predictions(logits.values, kind="confidences")
     elif not isinstance(logits, Predictions):
         logits = Predictions(logits)
-    given = {name: value for name, value in known.items() if value is not None and value is not False}
+    given = {
+        name: value for name, value in known.items() if value is not None and value is not False
+    }
     if "groups" in given:
         given["group_names"] = ()
     return dataclasses.replace(logits, **given) if given else logits
@@ -157,7 +159,10 @@ def matching_order(wanted: Sequence[str], names: Sequence[str]) -> np.ndarray | 
     places = {name: place for place, name in enumerate(names)}
     if not places.keys() >= set(wanted):
         places = {name.strip().casefold(): place for place, name in enumerate(names)}
-        wanted = [name if name.strip().casefold() not in places else name.strip().casefold() for name in wanted]
+        wanted = [
+            name if name.strip().casefold() not in places else name.strip().casefold()
+            for name in wanted
+        ]
     order = np.array([places.get(name, -1) for name in wanted])
     if order.min() < 0 or len(set(order)) < len(names):
         raise ValueError(
@@ -170,7 +175,9 @@ def matching_order(wanted: Sequence[str], names: Sequence[str]) -> np.ndarray | 
 def in_order_of(like: Predictions, rows: Predictions) -> Predictions:
     """`rows`, with their classes named and ordered as others' are. Unnamed ones go by position."""
     if rows.num_classes != like.num_classes:
-        raise ValueError(f"it has {rows.num_classes} classes, not {like.num_classes}: both must have the same classes")
+        raise ValueError(
+            f"both must have the same classes, not {like.num_classes} and {rows.num_classes}"
+        )
     order = matching_order(like.classes, rows.classes) if like.classes and rows.classes else None
     rows = dataclasses.replace(rows, classes=like.classes, positive_class=like.positive_class)
     if order is None:
@@ -252,7 +259,9 @@ def _label_columns(given: Predictions) -> Predictions:
             f"{scores.shape}, not have shape {labels.shape}"
         )
     shape = scores.shape[:-1]
-    mask, weights = to_host((arguments.as_mask(given.mask, shape), _as_weights(given.weights, shape)))
+    mask, weights = to_host(
+        (arguments.as_mask(given.mask, shape), _as_weights(given.weights, shape))
+    )
     shares = np.where(True if mask is None else mask, 1.0 if weights is None else weights, 0)
     shares = np.broadcast_to(shares, shape)
     faults = {

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from tsmix._src.checks.validity import simplex_tolerance
 from tsmix._src.core.dispatch import is_concrete, is_jax
+from tsmix._src.core.validity import simplex_tolerance
 
 _ROWS = 64
 # By chance, real logits pass for a few rows of rounded probabilities, and for a few sigmoids.
@@ -29,7 +29,9 @@ def refuse_sigmoids(name: str, log_odds: Any, remedy: str, mask: Any = None) -> 
         return
     values = np.asarray(log_odds)[... if mask is None else np.asarray(mask)]
     if 0 <= values.min() < values.max() <= 1:
-        raise ValueError(f"{name} must be log-odds, but all lie from 0 to 1, as probabilities do; {remedy}")
+        raise ValueError(
+            f"{name} must be log-odds, but all lie from 0 to 1, as probabilities do; {remedy}"
+        )
 
 
 def are_probabilities(rows: np.ndarray, tolerance: float) -> bool:

@@ -5,9 +5,9 @@ import math
 
 import numpy as np
 
-from tsmix._src.checks import arguments
-from tsmix._src.checks.examples import Predictions
+from tsmix._src.core import arguments
 from tsmix._src.core.dispatch import is_concrete, is_jax, to_host
+from tsmix._src.core.predictions import Predictions
 from tsmix._src.core.pytrees import tree_leaves, tree_map
 
 _FEWEST_ROWS = 1024

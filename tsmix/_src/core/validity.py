@@ -5,11 +5,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from tsmix._src.checks.arguments import is_floating, widen
+from tsmix._src.core.arguments import is_floating, widen
 from tsmix._src.core.arrays import Array
 from tsmix._src.core.dispatch import arrays_of
 from tsmix._src.core.pytrees import tree_map
-from tsmix._src.status import FitStatus
+from tsmix._src.core.status import FitStatus
 
 
 def simplex_tolerance(dtype: Any) -> float:

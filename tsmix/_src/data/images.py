@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from tsmix._src.checks import arguments
+from tsmix._src.core import arguments
 from tsmix._src.data import layouts
 from tsmix._src.data.dataset import ImageDataset
 from tsmix._src.data.layouts import checked_splits

@@ -17,9 +17,9 @@ from pathlib import Path
 import requests
 import urllib3
 
-from tsmix._src.atomic import replacing
 from tsmix._src.console.command import note
 from tsmix._src.console.progress import stage
+from tsmix._src.core.storage import replacing
 from tsmix._src.data import layouts
 
 _CONNECT_SECONDS, _ANSWER_SECONDS = 5, 60

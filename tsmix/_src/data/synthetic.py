@@ -6,10 +6,10 @@ import math
 import jax
 import jax.numpy as jnp
 
-from tsmix._src.checks import arguments, validity
-from tsmix._src.checks.arguments import ArrayLike
-from tsmix._src.logits import logits_from_binary
-from tsmix._src.sharding import kernel
+from tsmix._src.core import arguments, validity
+from tsmix._src.core.arguments import ArrayLike
+from tsmix._src.core.conversions import logits_from_binary
+from tsmix._src.core.sharding import kernel
 
 
 def sample_gaussians(

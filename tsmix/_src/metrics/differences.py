@@ -76,11 +76,15 @@ def _shifts(
 ) -> dict[str, np.ndarray]:
     """How resampling moves each error. Observations are dealt into bundles, each binned once."""
     random, (confidence, outcome) = np.random.default_rng(seed), forecast
-    quantiles = weighted_quantiles(confidence, quantile_levels(num_bins, 1e-12), observations.weights)
+    quantiles = weighted_quantiles(
+        confidence, quantile_levels(num_bins, 1e-12), observations.weights
+    )
     tallies = []
     for rows, weights in _bundles(observations, random):
         bundle = Forecasts(confidence[rows], outcome[rows].astype(float), weights)
-        tallies.append([tally(bundle, x, num_bins, bundle.residual, quantiles=quantiles) for x in PARTITIONS])
+        tallies.append(
+            [tally(bundle, x, num_bins, bundle.residual, quantiles=quantiles) for x in PARTITIONS]
+        )
     count = len(tallies)
     sums = {
         name: [np.array([parts[place][field] for parts in tallies], float) for field in (0, 1)]

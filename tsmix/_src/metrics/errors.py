@@ -320,7 +320,9 @@ def _debiased_error(
 
 
 @array_function(static_argnums=2)
-def _smooth_error(examples: Predictions, bandwidth: Array | None, mode: Mode) -> tuple[Array, Array]:
+def _smooth_error(
+    examples: Predictions, bandwidth: Array | None, mode: Mode
+) -> tuple[Array, Array]:
     def error(forecasts: Forecasts) -> Array:
         residuals = bins.spread_on_grid(forecasts, forecasts.residual)[0] / forecasts.weights.sum()
         if bandwidth is None:

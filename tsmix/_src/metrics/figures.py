@@ -1,4 +1,4 @@
-"""The metrics of rows on the host, with their intervals, as the dictionaries that the JSON shows."""
+"""The metrics of rows on the host, with their intervals, as the JSON shows them."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -88,7 +88,9 @@ class Binned:
     @cached_property
     def errors(self) -> Figures:
         with np.errstate(all="ignore"):
-            errors = table.calibration_errors({x: [m.weight, m.total] for x, m in self.gaps.items()})
+            errors = table.calibration_errors(
+                {x: [m.weight, m.total] for x, m in self.gaps.items()}
+            )
         return {key: float(error) for key, error in errors.items()}
 
     def ends(self, key: str, level: float = LEVEL) -> list[float]:
@@ -99,7 +101,9 @@ class Binned:
 
     def figures(self, with_intervals: bool) -> Figures:
         keys = [key for key, error in table.ERRORS.items() if error.interval]
-        return self.errors | ({"intervals": {x: self.ends(x) for x in keys}} if with_intervals else {})
+        return self.errors | (
+            {"intervals": {x: self.ends(x) for x in keys}} if with_intervals else {}
+        )
 
     def event_figures(self, with_intervals: bool) -> Figures:
         whole, found = _bin(self.whole), self.figures(with_intervals)
@@ -153,7 +157,9 @@ class Measured:
             found |= {"intervals": {}, "ece_if_calibrated": None}
         if with_intervals:
             with np.errstate(over="ignore", invalid="ignore"):
-                ends = {x: _around(found[x], *table.SCORES[x].interval(means[x], LEVEL)) for x in means}
+                ends = {
+                    x: _around(found[x], *table.SCORES[x].interval(means[x], LEVEL)) for x in means
+                }
             ends |= errors["intervals"]
             found["intervals"] = {key: ends[key] for key in table.KEYS if key in ends}
         if with_intervals and not scored.soft and len(self._shown) == 1:
@@ -183,7 +189,9 @@ def combined(parts: Sequence[Figures]) -> Figures:
     if "intervals" in first:
         keys = [x for x in first["intervals"] if x not in worst]
         keys = [x for x in keys if all(x in part["intervals"] for part in parts)]
-        found["intervals"] = {x: np.mean([part["intervals"][x] for part in parts], 0).tolist() for x in keys}
+        found["intervals"] = {
+            x: np.mean([part["intervals"][x] for part in parts], 0).tolist() for x in keys
+        }
         found["ece_if_calibrated"] = None
     return found
 
@@ -197,4 +205,10 @@ def _bin(sums: GapMoments) -> Figures:
     forecast = float(sums.confidence / sums.weight)
     rate = float(np.clip(round(forecast - sums.mean, 14), 0, 1))
     low, high = map(float, np.clip(wilson(rate, sums.rows, normal_quantile(LEVEL)), 0, 1))
-    return {"rows": float(sums.rows), "mean_forecast": forecast, "rate": rate, "low": low, "high": high}
+    return {
+        "rows": float(sums.rows),
+        "mean_forecast": forecast,
+        "rate": rate,
+        "low": low,
+        "high": high,
+    }

@@ -34,7 +34,12 @@ class Softmax:
     """
 
     def __init__(self, kind: Kind, scores: Array, labels: Array, dtype: Any = None) -> None:
-        self.xp, self.kind, self.scores, self.labels = arrays_of(scores, labels), kind, scores, labels
+        self.xp, self.kind, self.scores, self.labels = (
+            arrays_of(scores, labels),
+            kind,
+            scores,
+            labels,
+        )
         self.dtype = dtype or arguments.wide_dtype(scores)
         self.is_soft = arguments.is_floating(labels)
 
@@ -58,7 +63,7 @@ class Softmax:
 
     @cached_property
     def top_label(self) -> tuple[Array, Array]:
-        """The largest probability, and the label's mass on its class. The first class wins a tie."""
+        """The largest probability, and the label's mass on its class; the first wins a tie."""
         xp = self.xp
         if self.is_soft:
             correct = xp.pick(self.labels, self.logits.argmax(-1))
@@ -160,7 +165,9 @@ def by_class(rows: Predictions, dtype: Any = None) -> Softmax:
     return whole
 
 
-def _apply(function: Callable[[Forecasts], Any], rows: Predictions, mode: Mode) -> tuple[Any, Array]:
+def _apply(
+    function: Callable[[Forecasts], Any], rows: Predictions, mode: Mode
+) -> tuple[Any, Array]:
     xp, weights = arrays_of(rows.scores), rows.weights
     if rows.kind == "confidences":
         valid = validity.in_unit_interval(rows.scores) & validity.in_unit_interval(rows.labels)

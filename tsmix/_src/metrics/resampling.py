@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tsmix._src.checks import arguments, validity
-from tsmix._src.checks.arguments import ArrayLike
+from tsmix._src.core import arguments, validity
+from tsmix._src.core.arguments import ArrayLike
 from tsmix._src.core.intake import EVERY_KIND, prepare
 from tsmix._src.core.predictions import Confidences, Predictions, Probabilities, Scores
+from tsmix._src.core.sharding import kernel
 from tsmix._src.metrics.intervals import Interval
-from tsmix._src.sharding import kernel
 
 Metric = Callable[..., jax.Array]
 _WRAPPERS = {"probs": Probabilities, "confidences": Confidences}
@@ -160,7 +160,9 @@ def _evaluate(metric: Metric, examples: Predictions) -> jax.Array:
 
 
 @kernel(static_argnums=(2, 3))
-def _bootstrap(key: jax.Array, examples: Predictions, metric: Metric, num_resamples: int) -> jax.Array:
+def _bootstrap(
+    key: jax.Array, examples: Predictions, metric: Metric, num_resamples: int
+) -> jax.Array:
     flat = examples.flat()
     count = flat.scores.shape[0]
     kept = jnp.ones(count, bool) if flat.mask is None else flat.mask
@@ -177,7 +179,9 @@ def _bootstrap(key: jax.Array, examples: Predictions, metric: Metric, num_resamp
 
 
 @kernel(static_argnums=(2, 3))
-def _simulate(key: jax.Array, examples: Predictions, metric: Metric, num_resamples: int) -> jax.Array:
+def _simulate(
+    key: jax.Array, examples: Predictions, metric: Metric, num_resamples: int
+) -> jax.Array:
     return jax.lax.map(
         lambda key: _evaluate(metric, _with_drawn_labels(key, examples)),
         jax.random.split(key, num_resamples),

@@ -229,7 +229,8 @@ def _update(state: MetricState, examples: Predictions) -> MetricState:
     num_bins = _num_bins(state)
     index = bins.equal_width_index(confidence, num_bins), num_bins + _fine_cell(confidence)
     cells, twice, residuals = (
-        jnp.stack(pair, axis=1).ravel() for pair in (index, (weights,) * 2, (forecasts.residual,) * 2)
+        jnp.stack(pair, axis=1).ravel()
+        for pair in (index, (weights,) * 2, (forecasts.residual,) * 2)
     )
     totals = (
         *bins.bin_sums(cells, num_bins + _FINE_CELLS, twice, residuals),

@@ -57,14 +57,24 @@ def _smoothed_gap(weight: Array, residual: Array) -> Array:
 
 
 METRICS: dict[str, Score | CalibrationError] = {
-    "accuracy": Score("Accuracy", "first class wins a tie", lambda rows: rows.accuracy, intervals.share_interval),
+    "accuracy": Score(
+        "Accuracy", "first class wins a tie", lambda rows: rows.accuracy, intervals.share_interval
+    ),
     "nll": Score("NLL", "nats", lambda rows: rows.nll),
     "brier": Score("Brier", "summed over classes", lambda rows: rows.brier),
     "ece": CalibrationError(
-        "ECE", "{bins} equal-width bins", "equal_width", _expected_gap, intervals.expected_gap_interval
+        "ECE",
+        "{bins} equal-width bins",
+        "equal_width",
+        _expected_gap,
+        intervals.expected_gap_interval,
     ),
     "adaptive_ce": CalibrationError(
-        "Adaptive CE", "{bins} equal-mass bins", "equal_mass", _expected_gap, intervals.expected_gap_interval
+        "Adaptive CE",
+        "{bins} equal-mass bins",
+        "equal_mass",
+        _expected_gap,
+        intervals.expected_gap_interval,
     ),
     "average_ce": CalibrationError(
         "Average CE",

@@ -7,13 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tsmix._src.checks import arguments, validity
-from tsmix._src.checks.arguments import ArrayLike
-from tsmix._src.checks.examples import as_labels, blank_masked
-from tsmix._src.losses import soft_labels, softmax_cross_entropy
+from tsmix._src.core import arguments, validity
+from tsmix._src.core.arguments import ArrayLike
+from tsmix._src.core.formulas import soft_labels
+from tsmix._src.core.intake import as_labels
+from tsmix._src.core.predictions import blank_masked
+from tsmix._src.core.sharding import kernel
+from tsmix._src.mixing.losses import softmax_cross_entropy
 from tsmix._src.mixing.objective import Objective, row_losses, transformed
 from tsmix._src.mixing.simplex import as_concentration, draw_weights
-from tsmix._src.sharding import kernel
 
 _REGMIXUP_ALPHA = 10.0  # its authors use 10 to 20, which mixes near the middle
 

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.spatial import KDTree
 
-from tsmix._src.checks import arguments
-from tsmix._src.checks.arguments import ArrayLike
+from tsmix._src.core import arguments
+from tsmix._src.core.arguments import ArrayLike
+from tsmix._src.core.sharding import kernel
 from tsmix._src.mixing.mixup import as_batch, as_targets, combine, is_list_of_numbers
 from tsmix._src.mixing.simplex import as_concentration, draw_weights
-from tsmix._src.sharding import kernel
 
 _TREE_DIMENSIONS = 8  # with more, a tree is slower than comparing every pair
 _BLOCK_ROWS = 1024

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tsmix._src.checks import arguments, validity
-from tsmix._src.losses import softmax_cross_entropy
+from tsmix._src.core import arguments, validity
+from tsmix._src.mixing.losses import softmax_cross_entropy
 
 _ONE_HOT = "; give the labels of exactly num_classes tokens as jax.nn.one_hot(labels, num_classes)"
 

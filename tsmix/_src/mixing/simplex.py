@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tsmix._src.checks import arguments, validity
+from tsmix._src.core import arguments, validity
 
 
 def sample_simplex(

@@ -83,7 +83,9 @@ def compare(
     options = AuditOptions.of(max(models, key=lambda x: x.kind == "confidences"), mode, num_bins)
     min_gain = float(arguments.positive_scalar("min_gain", min_gain))
     seed = arguments.require_int("seed", seed, 0)
-    found = find_differences(models, options, method, min_gain, seed, on_progress or (lambda _: None))
+    found = find_differences(
+        models, options, method, min_gain, seed, on_progress or (lambda _: None)
+    )
     return found | {"summary": _summary(found, dict(zip("ab", names, strict=True)))}
 
 

@@ -1,4 +1,4 @@
-"""`diagnose`, and a diagnosis in words: its sentences, and its sections for the terminal and the page."""
+"""`diagnose`, and a diagnosis in words: its sentences, and the sections that follow them."""
 
 import dataclasses
 import re
@@ -19,7 +19,16 @@ from tsmix._src.core.predictions import Scores
 from tsmix._src.core.status import FitStatus, status_name
 from tsmix._src.metrics.intervals import Interval
 from tsmix._src.report import parts
-from tsmix._src.report.words import capitalised, counted, figure, label, listing, percent, short, signed
+from tsmix._src.report.words import (
+    capitalised,
+    counted,
+    figure,
+    label,
+    listing,
+    percent,
+    short,
+    signed,
+)
 
 _NAMED_PAIRS = 3
 
@@ -95,9 +104,15 @@ def diagnose(
         rows = intake.admit(logits, labels, kinds, **of_rows, **shared)
         if intake.gathered(test_logits, labels=test_labels).labels is None:
             raise ValueError("test_logits and test_labels must be given together")
-        of_test |= {"groups": groups, "multilabel": multilabel, "counts": counts and test_weights is not None}
+        of_test |= {
+            "groups": groups,
+            "multilabel": multilabel,
+            "counts": counts and test_weights is not None,
+        }
         try:
-            test = intake.in_order_of(rows, intake.admit(test_logits, test_labels, kinds, **of_test))
+            test = intake.in_order_of(
+                rows, intake.admit(test_logits, test_labels, kinds, **of_test)
+            )
         except ValueError as error:
             raise ValueError(f"in the test rows, {error}") from None
     options, on_progress = AuditOptions.of(rows, mode, num_bins), on_progress or (lambda _: None)
@@ -105,7 +120,9 @@ def diagnose(
     return dataclasses.replace(found, summary=_summary(found), reason=" ".join(_reasons(found)))
 
 
-def diagnosis_report(result: Diagnosis, steps: Sequence[str], notes: Sequence[str] = ()) -> list[Part]:
+def diagnosis_report(
+    result: Diagnosis, steps: Sequence[str], notes: Sequence[str] = ()
+) -> list[Part]:
     details = [part for section in sections(result, steps, notes).values() for part in section]
     return [result.summary, f"Verdict: {result.verdict}. {result.reason}", *details]
 
@@ -193,23 +210,30 @@ def _reasons(result: Diagnosis) -> list[str]:
         reasons.append("With under two rows a class, no calibrator with terms per class was tried.")
     if result.overlaps:
         names = list(map(short, result.classes))
-        pairs = [f"{names[first]} and {names[second]}" for first, second in result.overlaps[:_NAMED_PAIRS]]
+        pairs = [
+            f"{names[first]} and {names[second]}"
+            for first, second in result.overlaps[:_NAMED_PAIRS]
+        ]
         if result.overlaps[_NAMED_PAIRS:]:
             pairs.append(counted(len(result.overlaps) - _NAMED_PAIRS, "more pair"))
-        reasons.append(f"These classes overlap more than a temperature can express: {'; '.join(pairs)}.")
+        reasons.append(
+            f"These classes overlap more than a temperature can express: {'; '.join(pairs)}."
+        )
     if "groups" in result.before:
-        reasons.append(_group_sentence((result.after or result.before)["groups"], bool(result.after)))
+        reasons.append(
+            _group_sentence((result.after or result.before)["groups"], bool(result.after))
+        )
     return reasons
 
 
 def _reason(grounds: Grounds) -> str:
     verdict, _, gain, richer_threshold, rows, mistakes = grounds
     if gain is None and round(rows) < MIN_ROWS:
-        return f"The rows are worth {rows:,.0f}, which cannot tell calibrators apart; it takes {MIN_ROWS}."
+        return f"{rows:,.0f} independent rows cannot tell calibrators apart; it takes {MIN_ROWS}."
     if gain is None:
         return (
-            f"A calibrator learns from mistakes, and {rows:,.0f} rows hold {mistakes:.0f}; it takes "
-            f"{MIN_MISTAKES}. If the model was trained on these rows, use held-out ones."
+            f"A calibrator learns from mistakes, and {rows:,.0f} rows hold {mistakes:.0f}; it "
+            f"takes {MIN_MISTAKES}. If the model was trained on these rows, use held-out ones."
         )
     rest = f"No richer calibrator adds the {richer_threshold:.3f} nats that would matter."
     return {
@@ -221,7 +245,7 @@ def _reason(grounds: Grounds) -> str:
         ),
         "needs_richer_calibrator": f"One temperature is not enough: {_beats(gain)}.",
         "temperature_suffices": f"{capitalised(_beats(gain))}. {rest}",
-        "calibrated": f"A temperature changes the held-out NLL by only {-gain.estimate:+.3f}. {rest}",
+        "calibrated": f"A temperature moves the held-out NLL by only {-gain.estimate:+.3f}. {rest}",
     }[verdict]
 
 
@@ -252,7 +276,11 @@ def _candidates(result: Diagnosis, mode: str) -> list[Part]:
         title = f"> {candidate_name(name)}" if name == chosen else candidate_name(name)
         ece = found.ece if found.event_ece is None else found.event_ece
         scores = map(figure, (found.accuracy, found.nll, found.brier, ece))
-        return [title if found.converged else f"{title} *", *scores, "" if name == BASELINE else signed(found.gain)]
+        return [
+            title if found.converged else f"{title} *",
+            *scores,
+            "" if name == BASELINE else signed(found.gain),
+        ]
 
     header = "", "Accuracy", "NLL", "Brier", "ECE", "NLL gain over temperature"
     marked = None if chosen is None else list(result.candidates).index(chosen)

@@ -70,7 +70,7 @@ def gate_note(found: Figures) -> str:
     note = f"Over a limit: {counted(count, 'figure')}." if count else "Every limit is met."
     small = sum(group["too_small"] for group in found.get("groups", {}).values())
     if small:
-        note += f" A group that is too small to judge fails only if its whole interval is over: there are {small:,}."
+        note += f" Groups too small to judge ({small:,}) fail only if their whole interval is over."
     return note
 
 
@@ -98,5 +98,9 @@ def _metric_table(found: Figures, rows: Predictions, mode: str, num_bins: int) -
 
     soft = rows.labels.ndim > 1 and not rows.multilabel
     lines = [line(key) for key in sorted(METRICS, key=ERRORS.__contains__) if soft or key != "kl"]
-    title = "Metrics, as means over the labels; the maximum is the worst" if rows.multilabel else "Metrics"
+    title = (
+        "Metrics, as means over the labels; the maximum is the worst"
+        if rows.multilabel
+        else "Metrics"
+    )
     return Table(title, ("", "Value", f"{LEVEL:.0%} interval", "Definition"), lines)

@@ -15,7 +15,9 @@ from tsmix._src.report.words import figure
 _RISES = {"nll": "NLL", "ece": "ECE"}
 
 
-def fit_report(found: dict[str, Any], reading: str, mode: str, num_bins: int, out: str) -> list[Part]:
+def fit_report(
+    found: dict[str, Any], reading: str, mode: str, num_bins: int, out: str
+) -> list[Part]:
     """For what `try_calibrator` found. A fit that did harm says so first."""
     calibrator, held_out = found["calibrator"], found["held_out"]
     report: list[Part] = [reading]
@@ -25,11 +27,18 @@ def fit_report(found: dict[str, Any], reading: str, mode: str, num_bins: int, ou
     report += before_and_after(title, found["before"], found["after"], mode, num_bins)
     if held_out:
         before, after = (figure(held_out[stage]["nll"]) for stage in ("before", "after"))
-        report.append(f"On {held_out['after']['n']:,} held-out rows, the NLL goes from {before} to {after}.")
-    report += decision_parts(found["decisions"], "event" in found["before"] or calibrator.multilabel)
+        report.append(
+            f"On {held_out['after']['n']:,} held-out rows, the NLL goes from {before} to {after}."
+        )
+    report += decision_parts(
+        found["decisions"], "event" in found["before"] or calibrator.multilabel
+    )
     if calibrator.unseen:
         report.append(unseen_note(calibrator))
-    return [*report, f"{_outcome(calibrator)}. {calibrator_facts(calibrator)['message']} Saved to {out}."]
+    return [
+        *report,
+        f"{_outcome(calibrator)}. {calibrator_facts(calibrator)['message']} Saved to {out}.",
+    ]
 
 
 def calibrator_facts(calibrator: Calibrator) -> dict[str, object]:
@@ -46,7 +55,9 @@ def calibrator_facts(calibrator: Calibrator) -> dict[str, object]:
         "blend": calibrator.blend,
         "status": status_name(status),
         "message": message,
-        "unseen": [calibrator.classes[x] if calibrator.classes else str(x) for x in calibrator.unseen],
+        "unseen": [
+            calibrator.classes[x] if calibrator.classes else str(x) for x in calibrator.unseen
+        ],
     }
 
 
@@ -58,7 +69,9 @@ def _harm(held_out: Figures, method: str) -> str:
         return f"the {_RISES[key]} rises from {figure(before[key])} to {figure(after[key])}"
 
     rises = " and ".join(map(rise, held_out["worse"]))
-    remedy = "Keep the model as it is, or fit more rows." if method == "auto" else "Try --method auto."
+    remedy = (
+        "Keep the model as it is, or fit more rows." if method == "auto" else "Try --method auto."
+    )
     return f"This calibrator makes held-out rows worse: {rises}. {remedy}"
 
 
@@ -68,7 +81,9 @@ def _outcome(calibrator: Calibrator) -> str:
     if "temperature" in calibrator.params:
         outcome += f": T = {float(calibrator.params['temperature']):.5g}"
     if method.blend is not None:
-        outcome += ": " + ", ".join(f"{share:.0%} {name}" for name, share in calibrator.blend.items())
+        outcome += ": " + ", ".join(
+            f"{share:.0%} {name}" for name, share in calibrator.blend.items()
+        )
     if calibrator.multilabel and method.is_plain:
         outcome += ", for all labels (--method auto gives each its own terms)"
     return outcome

@@ -3,8 +3,8 @@
 import argparse
 from typing import Any
 
-from tsmix._src.atomic import strict_json
 from tsmix._src.console.tables import Report, print_report
+from tsmix._src.core.storage import strict_json
 
 _JSON_FORMAT = 1
 

@@ -136,11 +136,19 @@ def _python_steps(diagnosis: Diagnosis) -> list[str]:
 def _reliability(result: Diagnosis) -> list[Any]:
     from tsmix._src.report import plots
 
-    richer = min((x for x in RICHER if x in result.candidates), key=lambda x: result.candidates[x].nll)
+    richer = min(
+        (x for x in RICHER if x in result.candidates), key=lambda x: result.candidates[x].nll
+    )
     images = {}
     for name in RAW, BASELINE, next((x for x in RICHER if x == result.method), richer):
-        title = f"{candidate_name(name)} (recommended)" if name == result.method else candidate_name(name)
-        images[title] = _as_source(plots.reliability_figure(result.candidates[name].bins, result.mode))
+        title = (
+            f"{candidate_name(name)} (recommended)"
+            if name == result.method
+            else candidate_name(name)
+        )
+        images[title] = _as_source(
+            plots.reliability_figure(result.candidates[name].bins, result.mode)
+        )
     return [{"heading": "Confidence and reliability"}, {"images": images}]
 
 
@@ -151,7 +159,11 @@ def _event(result: Diagnosis) -> list[Any]:
     bins = {name: figures["event"]["bins"] for name, figures in models.items() if figures}
     span = plots.span_of([x for part in bins.values() for x in part])
     return [
-        {"images": {candidate_name(x): _as_source(plots.event_figure(bins[x], span)) for x in bins}},
+        {
+            "images": {
+                candidate_name(x): _as_source(plots.event_figure(bins[x], span)) for x in bins
+            }
+        },
         "Each dot is an equal share of the rows, on log-odds axes. Below the dashed line, the "
         "event is rarer than forecast. At a triangle it never or always happened.",
     ]
@@ -174,7 +186,11 @@ def _overlaps(result: Diagnosis) -> list[Any]:
     )
     if len(pairs) < len(result.overlaps):
         note = f"These are the clearest {len(pairs)} of {len(result.overlaps):,} pairs. {note}"
-    return [{"heading": "Classes that overlap"}, *({"bars": list(map(bar, x))} for x in pairs), note]
+    return [
+        {"heading": "Classes that overlap"},
+        *({"bars": list(map(bar, x))} for x in pairs),
+        note,
+    ]
 
 
 def _groups(result: Diagnosis) -> list[Any]:
@@ -186,7 +202,13 @@ def _groups(result: Diagnosis) -> list[Any]:
     errors = {x: (judged(shown[x])["ece"], judged(before[x])["ece"]) for x in names}
     scale = max(map(max, errors.values())) or 1
     bars = [
-        _Bar(short(x), now / scale, old / scale if result.after else None, f"{now:.3f}", group_status(shown[x]))
+        _Bar(
+            short(x),
+            now / scale,
+            old / scale if result.after else None,
+            f"{now:.3f}",
+            group_status(shown[x]),
+        )
         for x, (now, old) in errors.items()
     ]
     marks = " after calibration, and the black mark its ECE before" if result.after else ""

@@ -11,7 +11,9 @@ from tsmix._src.report.words import figure, mode_name, percent, short
 MOST_ROWS = 40
 
 
-def before_and_after(title: str, before: Figures, after: Figures, mode: str, num_bins: int) -> list[Part]:
+def before_and_after(
+    title: str, before: Figures, after: Figures, mode: str, num_bins: int
+) -> list[Part]:
     keys, models = ("accuracy", "nll", "brier"), {"Before": before, "After": after}
     rows = [
         [name, *(figure(figures[key]) for key in keys), figure(judged(figures)["ece"])]
@@ -48,7 +50,9 @@ def label_parts(before: Figures, after: Figures | None = None) -> list[Part]:
             cells += [figure(after["labels"][name]["nll"]), figure(after["labels"][name]["ece"], 3)]
         return cells
 
-    header = ["Label", "Rate", "Forecast", "NLL", "ECE"] + (["NLL after", "ECE after"] if after else [])
+    header = ["Label", "Rate", "Forecast", "NLL", "ECE"] + (
+        ["NLL after", "ECE after"] if after else []
+    )
     table = Table("Each label, worst first", header, [line(*x) for x in labels[:MOST_ROWS]])
     return [table, *_rest(len(labels), "labels")]
 
@@ -76,8 +80,8 @@ def group_parts(before: Figures, after: Figures | None = None) -> list[Part]:
         ),
         *_rest(len(groups), "groups"),
         f"A group is miscalibrated if its ECE is shown to exceed {TOLERANCE}, or a quarter of a "
-        f"rare outcome's rate, allowing for the {len(groups):,} looked at. Under {MIN_GROUP_ROWS} rows "
-        "it is too small to judge. The intervals are at 95%.",
+        f"rare outcome's rate, allowing for the {len(groups):,} looked at. "
+        f"Under {MIN_GROUP_ROWS} rows it is too small to judge. The intervals are at 95%.",
     ]
 
 

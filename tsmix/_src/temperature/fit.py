@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from tsmix._src.temperature import solver
-from tsmix._src.checks import arguments, validity
-from tsmix._src.checks.arguments import ArrayLike
-from tsmix._src.checks.examples import Predictions, Scores, as_logits, prepare
-from tsmix._src.checks.faults import checked
+from tsmix._src.core import arguments, validity
+from tsmix._src.core.arguments import ArrayLike
 from tsmix._src.core.arrays import Array
 from tsmix._src.core.dispatch import array_function, arrays_of
-from tsmix._src.core.formulas import cross_entropy, weighted_mean
-from tsmix._src.core.masks import mask_gap
+from tsmix._src.core.faults import checked
+from tsmix._src.core.formulas import cross_entropy, mask_gap, weighted_mean
+from tsmix._src.core.intake import as_logits, prepare
+from tsmix._src.core.padding import padded
+from tsmix._src.core.predictions import Predictions, Scores
 from tsmix._src.core.pytrees import pytree
-from tsmix._src.padding import padded
-from tsmix._src.status import FitStatus
+from tsmix._src.core.status import FitStatus
+from tsmix._src.temperature import solver
 
 
 @pytree
@@ -57,7 +57,7 @@ def fit_temperature(
     be within 1e-6 of its limit. At zero (every row correct) and on a flat objective, T is 1.
 
     Args:
-      logits: `[..., K]`, where `-inf` means probability zero; or `Probabilities`, or `Predictions`.
+      logits: `[..., K]`, where `-inf` means probability zero; or `Probabilities` or `Predictions`.
       labels: Integers `[...]` or soft labels `[..., K]`.
       mask: Booleans `[...]`; false leaves a row out.
       weights: Non-negative `[...]`; a weight of 2 counts as a repeated row.

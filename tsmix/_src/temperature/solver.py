@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tsmix._src.checks import arguments, validity
-from tsmix._src.checks.validity import first_status
+from tsmix._src.core import arguments, validity
 from tsmix._src.core.arrays import Array
 from tsmix._src.core.dispatch import arrays_of
-from tsmix._src.core.formulas import label_gap, weighted_sum
-from tsmix._src.core.masks import LEAST_MASK_GAP
+from tsmix._src.core.formulas import LEAST_MASK_GAP, label_gap, weighted_sum
 from tsmix._src.core.pytrees import tree_map
-from tsmix._src.status import FitStatus
+from tsmix._src.core.status import FitStatus
+from tsmix._src.core.validity import first_status
 
 _MAX_PASSES = 100
 # Above this many logits, a fit to every 16th row brings the start within a pass or two.
@@ -49,7 +48,7 @@ class _Search(NamedTuple):
 
 
 def solve(rows: Any, survey: Survey, near: Array | None = None) -> tuple[Array, Array, Array]:
-    """The temperature, the NLL there, and the status. The search starts at `near`, if it is given."""
+    """The temperature, the NLL there, and the status. The search may start `near` one."""
     xp, size = arrays_of(rows.scores), rows.scores.size
     status, gap, start = classify(survey), survey.label_gap, typical_gap(survey)
     if near is not None:
@@ -109,7 +108,9 @@ def _survey(logits: Array, labels: Array) -> Survey:
     if arguments.is_floating(labels):
         shares = labels.astype(logits.dtype)
         mass, error, far = xp.row_sums(
-            shares, xp.where(logits < top, shares, 0), xp.where(top - logits < LEAST_MASK_GAP, 0, shares)
+            shares,
+            xp.where(logits < top, shares, 0),
+            xp.where(top - logits < LEAST_MASK_GAP, 0, shares),
         )
         gap, error = gap / mass, error / mass
     else:
@@ -184,7 +185,12 @@ def _moments(rows: Any, total_weight: Array, temperature: Array) -> list[Array]:
         norm, first, second, third = xp.row_sums(masses, once, twice, twice * gaps)
         mean = first / norm
         variance = second / norm - mean**2
-        cumulants = xp.log(norm), mean, variance, third / norm - 3 * mean * variance - mean * mean**2
+        cumulants = (
+            xp.log(norm),
+            mean,
+            variance,
+            third / norm - 3 * mean * variance - mean * mean**2,
+        )
         return [weighted_sum(values, weights / total_weight) for values in cumulants]
 
     return xp.sum_rows(sums, rows.weights, rows.scores)

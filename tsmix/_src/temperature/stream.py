@@ -8,17 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tsmix._src.temperature import solver
-from tsmix._src.temperature import table as tables
-from tsmix._src.batches import block_rows, kept_rows, prepare_view, take_rows
-from tsmix._src.checks import arguments
-from tsmix._src.checks.alignment import ShortBatches
-from tsmix._src.checks.examples import Predictions
-from tsmix._src.checks.faults import checked, row_name
+from tsmix._src.core import arguments
+from tsmix._src.core.alignment import ShortBatches
+from tsmix._src.core.batches import block_rows, kept_rows, prepare_view, take_rows
+from tsmix._src.core.faults import checked, row_name
 from tsmix._src.core.formulas import cross_entropy, mask_gap
-from tsmix._src.status import FitStatus
-from tsmix._src.temperature import TemperatureFit
-from tsmix._src.temperature_solver import Survey
+from tsmix._src.core.predictions import Predictions
+from tsmix._src.core.status import FitStatus
+from tsmix._src.temperature import solver, table as tables
+from tsmix._src.temperature.fit import TemperatureFit
+from tsmix._src.temperature.solver import Survey
 
 _KEYS = {"logits", "labels", "mask", "weights"}
 _LIMIT_EXCESS = 1e-6  # as in `fit_temperature`
@@ -65,7 +64,9 @@ def fit_temperature_from_batches(batches: Iterable[Any]) -> TemperatureFit:
         weight = block.weights.sum(dtype=np.float64)
         total, means = total + weight, means + weight * np.array(block_means)
         table = table + weight * tables.tabulate(gaps, shares, smallest, largest)
-        dtype = np.promote_types(dtype, min(arguments.wide_dtype(block.scores), arguments.jax_float()))
+        dtype = np.promote_types(
+            dtype, min(arguments.wide_dtype(block.scores), arguments.jax_float())
+        )
     if not total:
         raise ValueError(
             "no example is left: batches is empty or used up, or its masks keep no row"

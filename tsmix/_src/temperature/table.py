@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tsmix._src.rowwise import row_sums
+from tsmix._src.core.jax_arrays import row_sums
 
 _PER_OCTAVE, _OCTAVES = 4, 110
 TEMPERATURES = np.exp2(np.arange(-_OCTAVES, _OCTAVES, 1 / _PER_OCTAVE))

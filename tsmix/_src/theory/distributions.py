@@ -3,8 +3,8 @@
 import jax
 import numpy as np
 
-from tsmix._src.checks import arguments
-from tsmix._src.checks.arguments import ArrayLike
+from tsmix._src.core import arguments
+from tsmix._src.core.arguments import ArrayLike
 from tsmix._src.theory import host
 
 

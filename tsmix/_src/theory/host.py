@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from tsmix._src.checks import arguments
+from tsmix._src.core import arguments
 
 Predict: TypeAlias = Callable[[np.ndarray], Any]
 

@@ -10,8 +10,8 @@ import numpy as np
 from scipy import special
 from scipy.spatial import KDTree
 
-from tsmix._src.checks import arguments
-from tsmix._src.checks.arguments import ArrayLike
+from tsmix._src.core import arguments
+from tsmix._src.core.arguments import ArrayLike
 from tsmix._src.theory import host
 from tsmix._src.theory.mixup import mixup_optimum, sample_mixing_set
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from tsmix._src.checks import arguments
+from tsmix._src.core import arguments
 from tsmix._src.mixing.mixup import as_batch_labels, as_targets
 from tsmix._src.mixing.neighbors import Neighborhoods
 from tsmix._src.mixing.objective import transformed

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from tsmix._src.core.sharding import kernel
 from tsmix._src.data.dataset import NormalizedImages, stored_form
-from tsmix._src.sharding import kernel
 from tsmix._src.training.devices import replicate
 
 _SHARE_OF_MEMORY = 0.25

@@ -18,7 +18,7 @@ import jax
 import numpy as np
 from flax import serialization
 
-from tsmix._src.io.documents import require_format
+from tsmix._src.core.storage import require_format
 from tsmix._src.training.forward import Variables
 from tsmix._src.training.step import TrainState
 

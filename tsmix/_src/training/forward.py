@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tsmix._src.checks import arguments
+from tsmix._src.core import arguments
 from tsmix._src.models.layers import ExamplesLastBatchNorm
 from tsmix._src.training.batches import count_rows, take_rows
 from tsmix._src.training.devices import Share, as_devices, outside_mesh, replicate, replicated_map

@@ -16,10 +16,11 @@ from typing import Any, Literal, Self
 import jax
 import numpy as np
 
-from tsmix._src.checks import arguments, validity
-from tsmix._src.checks.examples import Examples, as_labels
-from tsmix._src.checks.faults import checked
-from tsmix._src.io.locks import locked
+from tsmix._src.core import arguments, validity
+from tsmix._src.core.faults import checked
+from tsmix._src.core.intake import as_labels
+from tsmix._src.core.predictions import Predictions
+from tsmix._src.core.storage import locked
 from tsmix._src.training import checkpoints
 from tsmix._src.training.batch_stats import CleanStats, has_batch_stats
 from tsmix._src.training.batches import count_rows, make_feed
@@ -267,7 +268,7 @@ def _require_valid_labels(labels: np.ndarray, num_classes: int) -> None:
     valid = validity.valid_labels(jax.numpy.asarray(converted), num_classes).all()
     if not valid:
         logits = np.broadcast_to(np.float32(0), shape)
-        checked((None, valid), Examples(logits, converted, None, None, "logits"))
+        checked((None, valid), Predictions(logits, converted, None, None, "logits"))
 
 
 def _require_finite(state: TrainState) -> None:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from tsmix._src.checks import arguments
+from tsmix._src.core import arguments
 from tsmix._src.mixing.mixup import as_batch_labels, as_targets, default_alpha, mixup_objective
 from tsmix._src.mixing.objective import Objective, row_losses, transformed
 from tsmix._src.training.batches import count_rows, take_rows

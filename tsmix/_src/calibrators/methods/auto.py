@@ -39,7 +39,9 @@ ENOUGH_HELD = 3500  # a few shares need no more held-out rows than this
 _PRIOR_ROWS = 0.5  # that speak for each member
 _SMALL_SHARE, _SMALL_LOSS = 0.1, 1e-3
 _EM_STEPS, _SETTLED = 200, 1e-4
-_ROWS_FOR_A_LEVEL = 500  # for each class but one; then it costs under 0.001 nats where none is needed
+_ROWS_FOR_A_LEVEL = (
+    500  # for each class but one; then it costs under 0.001 nats where none is needed
+)
 
 
 def _apply(xp: Arrays, params: Params, logits: Array) -> Array:
@@ -71,7 +73,9 @@ def _fit(folds: Any, without: int | None) -> Fit:
             arrays = folds.fit(chain[:length], without).params
             params |= {_field(chain, name, key): array for key, array in arrays.items()}
     status = folds.fit(max(shares, key=shares.__getitem__)[:1], without).status
-    if status == FitStatus.CONVERGED and sample.total >= _ROWS_FOR_A_LEVEL * (sample.num_classes - 1):
+    if status == FitStatus.CONVERGED and sample.total >= _ROWS_FOR_A_LEVEL * (
+        sample.num_classes - 1
+    ):
         params["level"] = _level(sample, params)
     return Fit(params, status)
 
@@ -87,7 +91,9 @@ def _choose(folds: Any, usable: list[int]) -> dict[Chain, float]:
         return {chains[0]: 1.0}
     held = np.cumsum([folds.held[fold].total for fold in usable])
     usable = usable[: np.searchsorted(held, ENOUGH_HELD) + 1]
-    probs = np.stack([np.concatenate([folds.at_labels(x, fold) for fold in usable]) for x in chains])
+    probs = np.stack(
+        [np.concatenate([folds.at_labels(x, fold) for fold in usable]) for x in chains]
+    )
     weights = np.concatenate([_entry_weights(folds.held[fold]) for fold in usable])
     found = _pruned_shares(probs[:, weights > 0] + 1e-300, weights[weights > 0])
     return {chains[member]: value for member, value in found.items()}
@@ -171,7 +177,8 @@ def _arrays(names: Collection[str]) -> dict[str, Stored]:
         for key, stored in methods.find_method(name).stored(()).items():
             # Each member's lengths are its own.
             shape = [
-                x if x == "K" or isinstance(x, int) else _field(chain, name, x) for x in stored.shape
+                x if x == "K" or isinstance(x, int) else _field(chain, name, x)
+                for x in stored.shape
             ]
             arrays[_field(chain, name, key)] = stored._replace(shape=tuple(shape))
     if "level" in names:

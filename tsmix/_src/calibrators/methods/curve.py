@@ -83,7 +83,9 @@ def _fit(sample: Sample) -> Fit:
             flattening = xp.diag(xp.maximum(slopes * gradient, 0))
             hessian = information * xp.outer(slopes, slopes) + flattening + precision
             loss = (nll + (log_slopes * pull).sum() / 2) / total
-            return loss, lambda: newton.dense_step((slopes * gradient + pull) / total, hessian / total)
+            return loss, lambda: newton.dense_step(
+                (slopes * gradient + pull) / total, hessian / total
+            )
 
         return newton.minimise(expand, start, tolerance)
 

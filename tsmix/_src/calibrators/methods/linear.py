@@ -4,11 +4,11 @@ With `x = log_softmax(logits / unit)`, the new logits are
 
     scale * x + bias + max(x, -30) * diagonal + max(x, -30) @ matrix
 
-where each method has the first few terms. With all of them it is Dirichlet calibration (Kull et al.,
-arXiv 1910.12656). `unit` is the typical margin of the model's mistakes, so a fit depends neither on
-the logits' scale nor on a shift of a row. `scale` is free. Each other term has a Gaussian prior at
-zero, whose precision starts at twice the term's size and then follows the evidence, so with few
-rows every method falls back on one temperature.
+where each method has the first few terms. With all of them it is Dirichlet calibration (Kull et
+al., arXiv 1910.12656). `unit` is the typical margin of the model's mistakes, so a fit depends
+neither on the logits' scale nor on a shift of a row. `scale` is free. Each other term has a
+Gaussian prior at zero, whose precision starts at twice the term's size and then follows the
+evidence, so with few rows every method falls back on one temperature.
 """
 
 import functools
@@ -72,12 +72,16 @@ def _terms(xp: Arrays, params: Params, finite: Array, floored: Array) -> Array:
 
 def _fit(terms: tuple[str, ...], sample: Sample) -> Fit:
     xp, model, weights = sample.xp, _Model(terms, sample), sample.possible.weights
-    usual = {x: xp.asarray(2 * size * (x != "scale"), sample.dtype) for x, size in model.sizes.items()}
+    usual = {
+        x: xp.asarray(2 * size * (x != "scale"), sample.dtype) for x, size in model.sizes.items()
+    }
 
     def fit_round(state: tuple, number: Array) -> tuple[tuple, None]:
         point, precisions, _ = state
         precisions = xp.cond(
-            number > 0, lambda: model.evident_precisions(point, precisions, usual), lambda: precisions
+            number > 0,
+            lambda: model.evident_precisions(point, precisions, usual),
+            lambda: precisions,
         )
         point, converged = model.minimise(point, weights, precisions)
         return (point, precisions, converged), None
@@ -136,7 +140,9 @@ class _Model:
     def predict(self, point: Array) -> tuple[Array, Array]:
         """Each row's probabilities, and its loss. It cannot be differentiated in the point."""
         of_block = functools.partial(self._softmax, self.params(point))
-        return self.xp.map_rows(of_block, *self.xp.stop_gradient((self.log_probs, self.rows.labels)))
+        return self.xp.map_rows(
+            of_block, *self.xp.stop_gradient((self.log_probs, self.rows.labels))
+        )
 
     def minimise(
         self, start: Array, weights: Array, precisions: Params, tolerance: float | None = None
@@ -144,7 +150,10 @@ class _Model:
         """It is differentiated implicitly: the gradient stays zero as the rows move."""
         xp, total, eps = self.xp, weights.sum(), float(np.finfo(start.dtype).eps)
         prior = self._join(
-            {x: xp.full(size, self.sample.strength * precisions[x]) for x, size in self.sizes.items()}
+            {
+                x: xp.full(size, self.sample.strength * precisions[x])
+                for x, size in self.sizes.items()
+            }
         )
 
         def gradient(point: Array) -> Array:
@@ -219,7 +228,9 @@ class _Model:
         """From slopes in a block's logits to slopes in the point."""
         xp = self.xp
         scale = xp.matmul(weights, xp.row_dot(slopes, xp.clip(log_probs, min=_FINITE_FLOOR)))
-        return self._join(self._class_sums(weights, self._centred(log_probs), slopes) | {"scale": scale})
+        return self._join(
+            self._class_sums(weights, self._centred(log_probs), slopes) | {"scale": scale}
+        )
 
     def _slopes_and_bends(
         self, weights: Array, log_probs: Array, probs: Array, labels: Array

@@ -77,7 +77,9 @@ def _fit(sample: Sample) -> Fit:
     xp, rows, size, total = sample.xp, sample.rows, sample.num_classes, sample.total
     # Where classes are swapped, the best temperature is infinite, and the map needs a finite one.
     plain, gap = sample.temperature, solver.typical_gap(sample.survey)
-    unit = xp.where(plain.status == FitStatus.AT_INFINITY, gap / 2, xp.minimum(plain.temperature, 2 * gap))
+    unit = xp.where(
+        plain.status == FitStatus.AT_INFINITY, gap / 2, xp.minimum(plain.temperature, 2 * gap)
+    )
     gaps = xp.map_rows(lambda x: _gaps(sample, x, unit), rows.scores)
     data = _gather(sample, gaps)
     start = xp.constant(_START, unit) + 0 * unit
@@ -87,7 +89,9 @@ def _fit(sample: Sample) -> Fit:
     def expand(point: Array) -> tuple[Array, Callable]:
         def losses(knobs: Array) -> Array:
             moved = norm + norm_slope * (knobs[0] - point[0])
-            return -xp.log(_Counts(xp, data, _Knobs(*knobs), moved, size).left_out_probs()).reshape(-1)
+            return -xp.log(_Counts(xp, data, _Knobs(*knobs), moved, size).left_out_probs()).reshape(
+                -1
+            )
 
         def propose() -> tuple[Array, Array]:
             """The mean square of the rows' slopes stands for the Hessian (Berndt et al., 1974)."""
@@ -104,7 +108,9 @@ def _fit(sample: Sample) -> Fit:
     knobs, (norm, _) = _Knobs(*best), _log_normaliser(xp, gaps, best[0])
 
     def params_of(data: _Evidence) -> Params:
-        return _Counts(xp, data, knobs, norm, size).map() | {"unit": unit * xp.exp(-knobs.sharpness)}
+        return _Counts(xp, data, knobs, norm, size).map() | {
+            "unit": unit * xp.exp(-knobs.sharpness)
+        }
 
     return Fit(
         params_of(data),
@@ -185,7 +191,9 @@ class _Counts:
         to_label = self._supported(xp.take(self.counts, data.pairs) - own_moves)
         lost = (xp.take(self.supported, data.pairs) - to_label).sum(1, keepdims=True)
         to_partners = xp.take(self._of_class(self.supported), sources) - lost
-        total = xp.maximum(xp.take(self.totals, sources) - own_moved, xp.exp(self.knobs.spread_rows))
+        total = xp.maximum(
+            xp.take(self.totals, sources) - own_moved, xp.exp(self.knobs.spread_rows)
+        )
         spread = xp.maximum(1 - to_partners / total, 1e-6) / rest
         leaks = self._leak(xp.take(self.stayed, sources), xp.take(self.moved, sources) - own_moved)
         handed = self.others * leaks * (to_label / total + spread)
@@ -232,18 +240,20 @@ def _compact(params: Params) -> Params:
 
 
 METHODS = [
-Method(
-    "overlap",
-    "an overlap map",
-    _fit,
-    _apply,
-    {
-        "unit": Stored(allows=positive),
-        "partners": Stored(("K", "partners"), holds_classes=True),
-        "shares": Stored(("K", "partners"), lambda x: share(x) & share(x.sum(1, keepdims=True))),
-        "spread": Stored(("K",), share),
-    },
-    compact=_compact,
-    rank=4,
-)
+    Method(
+        "overlap",
+        "an overlap map",
+        _fit,
+        _apply,
+        {
+            "unit": Stored(allows=positive),
+            "partners": Stored(("K", "partners"), holds_classes=True),
+            "shares": Stored(
+                ("K", "partners"), lambda x: share(x) & share(x.sum(1, keepdims=True))
+            ),
+            "spread": Stored(("K",), share),
+        },
+        compact=_compact,
+        rank=4,
+    )
 ]

@@ -194,7 +194,9 @@ def _binned_curve(
     count, forecast, hits = xp.bucket_sums(index, columns, num_bins, weights.max())
     forecast = forecast / xp.maximum(count, 1e-30)
     # The prior is extra rows that bear out the bin's own mean forecast.
-    estimate = xp.where(seen, (hits + prior * forecast) / xp.maximum(count + prior, 1e-30), forecast)
+    estimate = xp.where(
+        seen, (hits + prior * forecast) / xp.maximum(count + prior, 1e-30), forecast
+    )
     centres = xp.constant((np.arange(num_bins) + 0.5) / num_bins, probs)
     return {"values": xp.where(count > 0, estimate, centres)}, estimate[index], count[index] + prior
 
@@ -210,7 +212,11 @@ def _serves(rows: float, classes: int) -> bool:
     return classes <= min(rows / 2, 200)
 
 
-_BLEND = {"smoothing": Stored(allows=share), "unit": Stored(allows=positive), "trust": Stored(allows=share)}
+_BLEND = {
+    "smoothing": Stored(allows=share),
+    "unit": Stored(allows=positive),
+    "trust": Stored(allows=share),
+}
 METHODS = [
     Method(
         "isotonic",

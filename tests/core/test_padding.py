@@ -9,7 +9,7 @@ import pytest
 
 import tsmix
 from tests.support import reference
-from tsmix._src import padding
+from tsmix._src.core import padding
 
 RANDOM = np.random.default_rng(0)
 LOGITS = 3 * RANDOM.normal(size=(4000, 7)).astype(np.float32)

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import tsmix
 from tests.support import reference
-from tsmix._src import batches
+from tsmix._src.core import batches
 
 fit = tsmix.fit_temperature_from_batches
 # Each class of a row is evaluated, or a histogram of the row.

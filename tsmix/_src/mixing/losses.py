@@ -3,13 +3,13 @@
 import jax
 import jax.numpy as jnp
 
-from tsmix._src.checks import arguments, validity
-from tsmix._src.checks.arguments import ArrayLike
-from tsmix._src.checks.examples import Predictions, blank_masked, prepare
-from tsmix._src.core import formulas
+from tsmix._src.core import arguments, formulas, validity
+from tsmix._src.core.arguments import ArrayLike
 from tsmix._src.core.formulas import label_gap, soft_labels
-from tsmix._src.rowwise import row_sums
-from tsmix._src.sharding import kernel
+from tsmix._src.core.intake import prepare
+from tsmix._src.core.jax_arrays import row_sums
+from tsmix._src.core.predictions import Predictions, blank_masked
+from tsmix._src.core.sharding import kernel
 
 
 def softmax_cross_entropy(

@@ -4,7 +4,7 @@ from pytest import approx
 from scipy import stats
 
 import tsmix
-from tests.audit import simulation
+from tests.analysis import audit_simulation as simulation
 from tests.support import reference
 from tests.support.models import simulate
 

@@ -1,6 +1,6 @@
 """`diagnose` on models that one temperature calibrates exactly.
 
-`python -m tests.diagnosis.simulation` prints the table in docs/command-line.md.
+`python -m tests.analysis.diagnosis_simulation` prints the table in docs/command-line.md.
 """
 
 from typing import NamedTuple

@@ -1,16 +1,16 @@
 """How often a calibrated group is called out, and how often `compare`'s intervals cover.
 
-`python -m tests.audit.simulation` prints the figures in docs/shipping.md.
+`python -m tests.analysis.audit_simulation` prints the figures in docs/shipping.md.
 """
 
 import numpy as np
 from scipy import special
+from tsmix._src.audit.audit import Scope, measure
 
 import tsmix
 from tests.support import reference
-from tsmix._src.audit.audit import Scope, measure
-from tsmix._src.audit.differences import differences
-from tsmix._src.audit.rows import Rows
+from tsmix._src.data.tfds import Rows
+from tsmix._src.metrics.differences import differences
 
 _POOL = 200_000
 KEYS = "nll", "ece", "smooth_ce"

@@ -7,7 +7,7 @@ from pytest import approx
 from scipy import special
 
 import tsmix
-from tests.audit import simulation
+from tests.analysis import audit_simulation as simulation
 from tests.support import reference
 from tests.support.models import ROWS, rare_event, simulate, tags
 

@@ -3,12 +3,12 @@ import pytest
 from scipy import special
 
 import tsmix
-from tests.diagnosis import simulation
+from tests.analysis import diagnosis_simulation as simulation
 from tests.support import reference
 from tests.support.calibrators import intervals
 from tests.support.models import ROWS, simulate
 from tsmix._src.calibrators.folds import deal
-from tsmix._src.checks.examples import Examples
+from tsmix._src.core.predictions import Predictions
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ def test_it_seldom_asks_for_more_than_an_exact_temperature():
 
 
 def test_with_few_rows_a_class_it_raises_no_false_alarm_and_its_gains_are_those_of_fresh_rows():
-    """A small part of `python -m tests.diagnosis.simulation`."""
+    """A small part of `python -m tests.analysis.diagnosis_simulation`."""
     found = simulation.trials(classes=100, rows=500, count=4)
     assert found.false_alarms == 0
     assert max(found.optimism.values()) < 0.01
@@ -148,7 +148,7 @@ def test_a_large_input_is_scored_on_one_fold_that_it_is_not_fitted_to(monkeypatc
     logits, labels = simulate(0, temperature=2, bias=1)
     first = np.arange(ROWS) < 500
     result = tsmix.diagnose(logits, labels, groups=first)
-    held = deal(Examples(logits, labels, None, np.ones(ROWS), "logits"))[0] > 0
+    held = deal(Predictions(logits, labels, None, np.ones(ROWS), "logits"))[0] > 0
     assert result.n == held.sum() == pytest.approx(ROWS / 5, rel=0.15)
     fit = tsmix.fit_temperature(logits[~held], labels[~held])
     expected = tsmix.negative_log_likelihood(logits[held] / fit.temperature, labels[held])

@@ -7,10 +7,15 @@ import pytest
 from pytest import approx
 
 import tsmix
-from tsmix import Confidences, FitStatus, Probabilities, fit_temperature
-from tsmix import adaptive_calibration_error as adaptive
-from tsmix import expected_calibration_error as ece
-from tsmix import negative_log_likelihood as nll
+from tsmix import (
+    Confidences,
+    FitStatus,
+    Probabilities,
+    adaptive_calibration_error as adaptive,
+    expected_calibration_error as ece,
+    fit_temperature,
+    negative_log_likelihood as nll,
+)
 
 INF = np.inf
 SURE = np.array([[30, 2, -5], [-4, 25, 1], [0, 3, 28], [22, -1, 4], [2, 27, 0], [-3, 1, 24]])
