@@ -5,12 +5,11 @@
 
 import numpy as np
 from scipy import special
-from tsmix._src.audit.audit import Scope, measure
 
 import tsmix
 from tests.support import reference
-from tsmix._src.data.tfds import Rows
-from tsmix._src.metrics.differences import differences
+from tsmix._src.analysis.audit import AuditOptions
+from tsmix._src.analysis.compare import paired
 
 _POOL = 200_000
 KEYS = "nll", "ece", "smooth_ce"
@@ -46,16 +45,15 @@ def difference_coverage(classes, sharper, noise, rows, trials, keys=KEYS):
     random, (a, labels) = np.random.default_rng(0), _pool(classes, False)
     b = sharper * (a + noise * random.normal(size=a.shape))
     posterior = special.softmax(a, axis=1)
-    scope = Scope.of(Rows("logits", a, labels), None, "top_label", None, 15)
     # Against the posterior, the labels add no noise to the true values.
-    truths = [measure(Rows("logits", x, posterior), scope) for x in (a, b)]
+    truths = [tsmix.audit(x, posterior, seed=None) for x in (a, b)]
     assert np.isclose(truths[1]["nll"], reference.nll(b, posterior))
     covered = []
     for seed in range(trials):
         some = random.choice(len(a), rows)
         drawn = np.argmax(a[some] + random.gumbel(size=(rows, classes)), axis=1)
-        models = [Rows("logits", x[some], drawn) for x in (a, b)]
-        found = differences(models, [measure(x, scope, seed) for x in models], scope, seed)
+        models = [tsmix.Predictions(x[some], drawn) for x in (a, b)]
+        found = paired(models, AuditOptions(None, "top_label", 15), seed)
         covered.append(
             [found[k]["low"] <= truths[1][k] - truths[0][k] <= found[k]["high"] for k in keys]
         )

@@ -78,7 +78,8 @@ def test_certain_forecasts_that_are_wrong_get_some_mass_or_a_clear_error():
 
 def test_a_sample_of_many_cells_keeps_their_sums():
     log_odds, outcomes, _ = tags(0, rows=40_000)
-    _, labels, weights = pooled_cells(log_odds, outcomes, np.ones(40_000), sampled=True)
+    cells = pooled_cells(tsmix.Predictions(log_odds, outcomes, weights=np.ones(40_000)), sampled=True)
+    labels, weights = cells.labels, cells.weights
     assert len(labels) < outcomes.size / 3
     assert (weights.sum(), weights @ labels) == approx((outcomes.size, outcomes.sum()), rel=0.02)
 

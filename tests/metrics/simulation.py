@@ -11,7 +11,7 @@ from scipy import ndimage, optimize, special
 
 from tests.support.models import measure
 from tsmix._src.console.tables import Table, markdown
-from tsmix._src.data.tfds import Rows
+from tsmix import Predictions
 from tsmix._src.metrics.table import METRICS
 
 KEYS = "ece", "adaptive_ce", "average_ce", "maximum_ce", "smooth_ce"
@@ -102,7 +102,7 @@ def draw(shape, true_ece, rows, random, num_bins=15):
     elif shape == "mistakes weigh 4":
         weights = 4.0 - 3 * labels
     seen = bin_gaps[np.unique(_bin(c, num_bins))]
-    data = Rows("probs", np.stack([1 - c, c], axis=1), labels, weights)
+    data = Predictions(np.stack([1 - c, c], axis=1), labels, weights=weights, kind="probs")
     return data, errors | {"average_ce": seen.mean(), "maximum_ce": seen.max()}
 
 

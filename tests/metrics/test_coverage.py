@@ -8,7 +8,7 @@ from scipy import stats
 from tests.metrics import simulation
 from tests.support import reference
 from tests.support.models import measure
-from tsmix._src.data.tfds import Rows
+from tsmix import Predictions
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_a_large_error_is_pinned_down_about_as_a_mean_would_be():
 
 def test_the_scores_intervals_are_wilsons_and_the_normal_one():
     logits, labels = reference.predictions(0)
-    found = measure(Rows("logits", logits, labels), 15, seed=0).intervals
+    found = measure(Predictions(logits, labels), 15, seed=0).intervals
     hits, losses = int((logits.argmax(1) == labels).sum()), reference.losses(logits, labels)
     assert found["accuracy"] == approx(stats.binomtest(hits, 200).proportion_ci(method="wilson"))
     assert found["nll"] == approx(stats.norm(losses.mean(), stats.sem(losses)).interval(0.95))
@@ -54,7 +54,7 @@ def test_the_scores_intervals_cover_when_weights_go_with_the_mistakes():
     weights = np.where(logits.argmax(1) == labels, 1, 4) * random.uniform(0.5, 2, 50_000)
     truth = {key: reference.FORMULAS[key](logits, labels) for key in ("accuracy", "nll", "brier")}
     for rows in random.choice(50_000, (150, 200), p=1 / weights / np.sum(1 / weights)):
-        found = measure(Rows("logits", logits[rows], labels[rows], weights[rows]), 15, seed=0)
+        found = measure(Predictions(logits[rows], labels[rows], weights=weights[rows]), 15, seed=0)
         covered.append(
             [found.intervals[k][0] < x < found.intervals[k][1] for k, x in truth.items()]
         )

@@ -12,7 +12,7 @@ from pytest import approx
 import tsmix
 from tests.support import reference
 from tests.support.models import measure
-from tsmix._src.data.tfds import Rows
+from tsmix import Predictions
 from tsmix._src.metrics.table import ERRORS, KEYS, METRICS
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -44,7 +44,7 @@ def streamed(logits, labels):
 
 
 def measured(kind, scores, labels, weights=None, mode="top_label"):
-    return measure(Rows(kind, scores, labels, weights), 15, mode=mode, seed=0)
+    return measure(Predictions(scores, labels, weights=weights, kind=kind), 15, mode=mode, seed=0)
 
 
 def spoiled(values):

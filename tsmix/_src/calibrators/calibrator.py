@@ -70,7 +70,7 @@ def apply_calibrator(
 
     Args:
       calibrator: From `fit_calibrator` or `load_calibrator`.
-      logits: `[..., K]`, where `-inf` means probability zero; or `Probabilities` or `Predictions`.
+      logits: `[..., K]`, `Probabilities` or `Predictions`; `-inf` means probability zero.
       classes: The names of the columns, which are matched to the calibrator's. Without names,
         the columns must be in the order that it was fitted to.
 

@@ -49,7 +49,7 @@ def fit_calibrator(
     """Fits a map from logits to calibrated logits, on rows that the model was not trained on.
 
     Args:
-      logits: `[..., K]`, where `-inf` means probability zero; or `Probabilities` or `Predictions`.
+      logits: `[..., K]`, `Probabilities` or `Predictions`; `-inf` means probability zero.
       labels: Integers `[...]` or soft labels `[..., K]`.
       method: One of `CALIBRATORS`. `"auto"` blends the others by cross-validation.
         `"temperature"` divides the logits by one number. `"curve"` bends all log-probabilities

@@ -36,7 +36,7 @@ def accuracy(
     mean outcome.
 
     Args:
-      logits: `[..., K]`, where `-inf` means probability zero; or `Probabilities` or `Predictions`.
+      logits: `[..., K]`, `Probabilities` or `Predictions`; `-inf` means probability zero.
       labels: Integers `[...]` or soft labels `[..., K]`.
       mask: Booleans `[...]`; false leaves a row out.
       weights: Non-negative `[...]`; a weight of 2 counts as a repeated row.

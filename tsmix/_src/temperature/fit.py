@@ -57,7 +57,7 @@ def fit_temperature(
     be within 1e-6 of its limit. At zero (every row correct) and on a flat objective, T is 1.
 
     Args:
-      logits: `[..., K]`, where `-inf` means probability zero; or `Probabilities` or `Predictions`.
+      logits: `[..., K]`, `Probabilities` or `Predictions`; `-inf` means probability zero.
       labels: Integers `[...]` or soft labels `[..., K]`.
       mask: Booleans `[...]`; false leaves a row out.
       weights: Non-negative `[...]`; a weight of 2 counts as a repeated row.
