@@ -80,13 +80,44 @@ def test_calibrated_groups_are_seldom_called_out_and_a_bad_one_is():
     assert found == 1 and false_alarms <= 0.05
 
 
-def test_limits_name_what_fails_and_spare_groups_too_small_to_judge():
+def test_limits_name_what_fails_and_hold_small_groups_to_their_intervals():
     logits, labels = simulate(0)
     groups = np.repeat(["fine", "tiny", "sharp"], [1200, 20, 280])
     logits[groups != "fine"] *= 4
     found = tsmix.audit(logits, labels, groups=groups, fail_above={"ece": 0.12, "nll": 0.1})
     failed = [(x["key"], x["group"]) for x in found["failures"]]
-    assert failed == [("ece", "sharp"), ("nll", None), ("nll", "sharp"), ("nll", "fine")]
+    assert failed == [
+        ("ece", "sharp"),
+        ("nll", None),
+        ("nll", "sharp"),
+        ("nll", "fine"),
+        ("nll", "tiny"),
+    ]
+    assert found["groups"]["tiny"]["ece"] > 0.12
+
+
+def test_a_small_group_that_is_far_off_fails():
+    logits, labels = simulate(0, rows=20_000)
+    small = np.arange(20_000) < 99
+    logits[small], labels[small] = 9 * logits[small], logits[small].argmin(1)
+    found = tsmix.audit(logits, labels, groups=small, fail_above={"ece": 0.03})
+    assert [x["group"] for x in found["failures"]] == ["True"]
+
+
+@pytest.mark.parametrize("key", ["ece", "adaptive_ce", "smooth_ce"])
+def test_with_two_classes_a_limit_holds_for_the_event_too(key):
+    # Its top label is right 60% of the time, as it says, but it forecasts 50% for a rate of 60%.
+    forecasts = tsmix.Probabilities([[0.4, 0.6]] * 500 + [[0.6, 0.4]] * 500)
+    labels = np.repeat([1, 0, 1, 0], [350, 150, 250, 250])
+    found = tsmix.audit(forecasts, labels, fail_above={key: 0.03})
+    assert found[key] < 0.001 and [x["key"] for x in found["failures"]] == [f"event.{key}"]
+
+
+def test_classwise_errors_are_those_of_evaluate():
+    logits, labels = simulate(0, bias=1)
+    found, expected = (f(logits, labels, mode="classwise") for f in (tsmix.audit, tsmix.evaluate))
+    assert {key: found[key] for key in expected} == pytest.approx(expected, abs=1e-5)
+    assert 0 < found["intervals"]["ece"][0] < found["ece"] < found["intervals"]["ece"][1]
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from scipy import special
@@ -137,20 +139,30 @@ def test_bad_test_rows_are_named():
 )
 def test_real_models(name, verdict, shared_data):
     arrays = np.load(shared_data / "predictions" / f"{name}.npz")
-    some = np.random.default_rng(0).permutation(len(arrays["label"]))[:ROWS]  # a shared shape
+    some = np.random.default_rng(0).permutation(len(arrays["label"]))[:ROWS]
     logits, labels = np.float32(arrays["logits"][some]), np.int32(arrays["label"][some])
     assert tsmix.diagnose(logits, labels).verdict == verdict
 
 
-def test_a_large_input_is_scored_on_one_fold_that_it_is_not_fitted_to(monkeypatch):
-    monkeypatch.setattr("tsmix._src.diagnosis.diagnose._COSTLY", 0)
-    monkeypatch.setattr("tsmix._src.diagnosis.diagnose._AMPLE_FOLD", 100)
+def test_a_large_input_is_scored_on_two_folds_that_it_is_not_fitted_to(monkeypatch):
+    monkeypatch.setattr("tsmix._src.analysis.held_out._COSTLY", 0)
+    monkeypatch.setattr("tsmix._src.analysis.held_out._AMPLE_ROWS", 100)
     logits, labels = simulate(0, temperature=2, bias=1)
     first = np.arange(ROWS) < 500
     result = tsmix.diagnose(logits, labels, groups=first)
-    held = deal(Predictions(logits, labels, None, np.ones(ROWS), "logits"))[0] > 0
-    assert result.n == held.sum() == pytest.approx(ROWS / 5, rel=0.15)
-    fit = tsmix.fit_temperature(logits[~held], labels[~held])
-    expected = tsmix.negative_log_likelihood(logits[held] / fit.temperature, labels[held])
-    assert result.candidates["temperature"].nll == pytest.approx(float(expected), rel=1e-5)
-    assert result.before["groups"]["True"]["n"] == np.sum(held & first)
+    folds = deal(Predictions(logits, labels))[:2]
+    assert result.n == np.sum(folds) == 2 * ROWS / 5
+    nlls = [
+        reference.nll(logits[x] / reference.temperature(logits[~x], labels[~x]), labels[x])
+        for x in folds
+    ]
+    assert result.candidates["temperature"].nll == pytest.approx(np.mean(nlls), rel=1e-5)
+    assert result.before["groups"]["True"]["n"] == np.sum(folds & first)
+
+
+def test_a_diagnosis_as_text_and_as_json():
+    result = tsmix.diagnose(*simulate(0, temperature=2))
+    assert f"Verdict: {result.verdict}." in tsmix.format_report(result)
+    assert "| Raw model |" in tsmix.format_report(result, "markdown")
+    facts = json.loads(tsmix.format_report(result, "json"))
+    assert facts["candidates"]["raw"]["nll"] == pytest.approx(facts["nll"], rel=1e-5)

@@ -39,15 +39,17 @@ def test_a_temperature_fit_is_saved_for_any_number_of_classes(tmp_path):
     assert_allclose(tsmix.apply_calibrator(calibrator, logits[:, :3]), expected, rtol=1e-5)
 
 
-def test_a_plain_temperature_stays_in_the_format_that_every_release_reads(tmp_path):
-    tsmix.save_calibrator(tmp_path / "c.json", fit_calibrator(*biased(0)))
-    assert json.loads((tmp_path / "c.json").read_text())["format"] == 1
+def test_a_stored_calibrator_knows_its_classes():
+    calibrator = tsmix.load_calibrator(FIXTURES / "calibrators-format-3" / "auto.json")
+    assert calibrator.classes == ("cat", "dog", "emu")
+    assert (calibrator.positive_class, calibrator.unseen) == (1, (2,))
+    assert {"level", "mask_gap"} <= calibrator.params.keys()
 
 
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("1/temperature", {"format": 3}, "format 3.*upgrade tsmix"),
+        ("1/temperature", {"format": 4}, "format 4.*upgrade tsmix"),
         ("1/temperature", {"format": None}, "no format version"),
         ("1/temperature", {"method": "platt"}, "method must be one of"),
         ("1/temperature", {"temperature": -1}, "temperature holds an impossible value"),
@@ -67,6 +69,8 @@ def test_a_plain_temperature_stays_in_the_format_that_every_release_reads(tmp_pa
             {"partners": [[0]] * 4, "shares": [[0, 0]] * 4},
             "shares must have the shape",
         ),
+        ("3/auto", {"unseen": [3]}, "must be numbers of its classes"),
+        ("3/auto", {"positive_class": "dog"}, "must be numbers of its classes"),
         ("2/auto", {"auto.share": 0.5}, "a member must be one of"),
         ("2/auto", {"histogram.share": 0.5}, "histogram.histogram.values is missing"),
     ],

@@ -48,14 +48,18 @@ def test_a_common_label_gets_its_own_fit_and_a_rare_one_borrows():
     )
 
 
-def test_a_label_that_never_occurs_keeps_some_chance():
-    log_odds, outcomes, truth = tags(0)
-    outcomes[:, 0] = 0
-    rate = special.expit(tsmix.apply_calibrator(fit(log_odds, outcomes), log_odds)[:, 0]).mean()
-    assert truth[:, 0].mean() / 3 < rate < truth[:, 0].mean() * 1.5
+@pytest.mark.parametrize("method", ["vector", "auto"])
+def test_a_label_that_never_applies_keeps_its_level_and_is_named(method):
+    log_odds, outcomes, _ = tags(0)
+    outcomes[:, 5] = 0
+    with pytest.warns(UserWarning, match="never apply.*'f'"):
+        calibrator = fit(log_odds, outcomes, method, classes=list("abcdef"))
+    before, after = special.expit([log_odds, tsmix.apply_calibrator(calibrator, log_odds)])
+    assert calibrator.unseen == (5,)
+    assert after[:, 5].mean() == approx(before[:, 5].mean(), abs=0.03)
 
 
-def test_weights_are_counts_and_masked_rows_hold_anything():
+def test_counts_are_repeats_and_masked_rows_hold_anything():
     log_odds, outcomes, _ = tags(0, biases=np.arange(6) / 3, rows=1000)
     repeats = np.r_[np.arange(1000), np.arange(500)]
     expected = fit(log_odds[repeats], outcomes[repeats]).params["label_biases"]
@@ -63,6 +67,7 @@ def test_weights_are_counts_and_masked_rows_hold_anything():
         np.r_[log_odds, np.full((1, 6), np.nan, "f4")],
         np.r_[outcomes, np.full((1, 6), 7)],
         weights=np.r_[np.bincount(repeats), 1],
+        counts=True,
         mask=np.arange(1001) < 1000,
     )
     assert_allclose(found.params["label_biases"], expected, atol=0.01)
@@ -78,7 +83,9 @@ def test_certain_forecasts_that_are_wrong_get_some_mass_or_a_clear_error():
 
 def test_a_sample_of_many_cells_keeps_their_sums():
     log_odds, outcomes, _ = tags(0, rows=40_000)
-    cells = pooled_cells(tsmix.Predictions(log_odds, outcomes, weights=np.ones(40_000)), sampled=True)
+    cells = pooled_cells(
+        tsmix.Predictions(log_odds, outcomes, weights=np.ones(40_000)), sampled=True
+    )
     labels, weights = cells.labels, cells.weights
     assert len(labels) < outcomes.size / 3
     assert (weights.sum(), weights @ labels) == approx((outcomes.size, outcomes.sum()), rel=0.02)
@@ -104,9 +111,9 @@ def test_a_stored_file_gives_its_formula():
     assert_allclose(found, moved / stored["temperature"], rtol=1e-5)
 
 
-def test_bad_values_are_named_and_probabilities_are_doubted():
+def test_bad_values_are_named_and_probabilities_are_refused():
     log_odds, outcomes, truth = tags(0)
     with pytest.raises(ValueError, match="outside 0 to 1 in row 3"):
         fit(log_odds, outcomes + 2 * (np.arange(ROWS) == 3)[:, None])
-    with pytest.warns(UserWarning, match="log-odds"):
+    with pytest.raises(ValueError, match="log-odds"):
         fit(np.float32(truth), outcomes, "temperature")

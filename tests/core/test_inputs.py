@@ -1,6 +1,6 @@
 """The forms that arguments come in: `as_rows`, masks, narrow probabilities and lookalikes."""
 
-import warnings
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -86,19 +86,83 @@ def test_the_sum_of_probabilities_is_held_to_their_dtype():
 
 
 @pytest.mark.parametrize("convert", [np.asarray, jnp.asarray])
-def test_probabilities_given_as_logits_get_one_warning(convert):
+@pytest.mark.parametrize(
+    "name",
+    [
+        "negative_log_likelihood",
+        "evaluate",
+        "fit_temperature",
+        "fit_calibrator",
+        "audit",
+        "diagnose",
+    ],
+)
+def test_probabilities_given_as_logits_are_refused(name, convert):
     mask = np.arange(200) >= 100
     padded = convert(np.where(mask[:, None], PROBS, np.nan))
-    with pytest.warns(UserWarning, match="logits looks like probabilities") as caught:
-        nll = tsmix.negative_log_likelihood(padded, LABELS, mask=mask)
-    assert [warning.filename for warning in caught] == [__file__]
-    assert_allclose(nll, reference.nll(PROBS[100:], LABELS[100:]), rtol=1e-6)
+    with pytest.raises(ValueError, match=r"logits holds probabilities.*logits_from_probs"):
+        getattr(tsmix, name)(padded, LABELS, mask=mask)
 
 
-def test_what_gets_no_warning():
-    with warnings.catch_warnings(action="error"):
-        for logits in (np.abs(LOGITS) / 100, np.log(PROBS), np.vstack([PROBS[:9], LOGITS[9:]])):
-            tsmix.negative_log_likelihood(logits, LABELS)
-        tsmix.softmax_cross_entropy(jnp.asarray(PROBS), LABELS)  # it would have to wait
-    with pytest.warns(UserWarning, match="looks like probabilities"):
+def test_even_one_row_of_probabilities_is_not_calibrated_as_logits():
+    calibrator = tsmix.fit_calibrator(LOGITS, LABELS, method="temperature")
+    for apply in (
+        partial(tsmix.apply_calibrator, calibrator),
+        partial(tsmix.apply_temperature, temperature=2),
+    ):
+        with pytest.raises(ValueError, match="logits holds probabilities"):
+            apply(PROBS[0])
+
+
+def test_what_is_not_taken_for_probabilities():
+    for logits in (
+        np.abs(LOGITS) / 100,
+        np.log(PROBS),
+        np.vstack([PROBS[:9], LOGITS[9:]]),
+        PROBS - 1,
+    ):
+        assert_allclose(
+            tsmix.negative_log_likelihood(logits, LABELS), reference.nll(logits, LABELS), rtol=1e-5
+        )
+    tsmix.softmax_cross_entropy(jnp.asarray(PROBS), LABELS)  # it would have to wait
+    with pytest.raises(ValueError, match="holds probabilities"):
         tsmix.softmax_cross_entropy(PROBS, LABELS)
+
+
+def test_a_sigmoids_outputs_are_sent_the_way_of_probabilities():
+    probs, labels = PROBS[:, 1], np.int32(LABELS == 1)
+    with pytest.raises(ValueError, match=r"sigmoid's output, use logits_from_probs"):
+        tsmix.evaluate(probs[:, None], labels)
+    with pytest.raises(ValueError, match=r"all lie from 0 to 1.*logits_from_probs"):
+        tsmix.logits_from_binary(probs)
+
+
+@pytest.mark.parametrize("convert", [np.asarray, jnp.asarray])
+@pytest.mark.parametrize(
+    "name", ["accuracy", "negative_log_likelihood", "brier_score", "kl_divergence"]
+)
+def test_every_score_takes_probabilities_and_predictions(name, convert):
+    score = getattr(tsmix, name)
+    expected = score(np.log(PROBS), LABELS)
+    assert_allclose(score(tsmix.Probabilities(convert(PROBS)), LABELS), expected, rtol=1e-5)
+    assert_allclose(
+        score(tsmix.Predictions(convert(PROBS), LABELS, kind="probs")), expected, rtol=1e-5
+    )
+    with pytest.raises(ValueError, match="must sum to 1, but row 0"):
+        score(tsmix.Probabilities(convert(PROBS / 2)), LABELS)
+
+
+def test_fits_and_analyses_take_probabilities():
+    probs, logits = tsmix.Probabilities(PROBS), np.log(PROBS)
+    assert_allclose(
+        *(tsmix.fit_temperature(x, LABELS).temperature for x in (probs, logits)), rtol=1e-5
+    )
+    first, second = (
+        tsmix.apply_calibrator(tsmix.fit_calibrator(x, LABELS, method="vector"), x)
+        for x in (probs, logits)
+    )
+    assert_allclose(reference.softmax(first), reference.softmax(second), atol=1e-4)
+    nlls = (tsmix.diagnose(x, LABELS).candidates["raw"].nll for x in (probs, logits))
+    assert_allclose(*nlls, rtol=1e-5)
+    with pytest.raises(TypeError, match="needs every class's logit or probability"):
+        tsmix.fit_calibrator(tsmix.Confidences(PROBS[:, 0]), LABELS == 0)

@@ -47,9 +47,14 @@ def test_twenty_numbers_of_rows_compile_once(name, compilations):
 
 @pytest.mark.parametrize("name", ["nll", "adaptive_ce", "temperature", "histogram"])
 def test_a_traced_call_which_is_not_padded_agrees(name):
-    rows, mask = (LOGITS[:600].reshape(2, 300, 7), LABELS[:600].reshape(2, 300)), LABELS[:600] > 0
+    rows, mask = (
+        (LOGITS[:600].reshape(2, 300, 7), LABELS[:600].reshape(2, 300)),
+        np.arange(600) % 7 > 0,
+    )
     options = {"mask": mask.reshape(2, 300), "weights": 1 + rows[1] % 3}
-    traced, direct = (f(*jax.device_put(rows), **options) for f in (jax.jit(FUNCTIONS[name]), FUNCTIONS[name]))
+    traced, direct = (
+        f(*jax.device_put(rows), **options) for f in (jax.jit(FUNCTIONS[name]), FUNCTIONS[name])
+    )
     if name == "histogram":
         traced, direct = traced.params["values"], direct.params["values"]
     chex.assert_trees_all_close(direct, traced, rtol=1e-4, atol=1e-6)

@@ -235,7 +235,6 @@ def test_a_sharded_batch_gives_the_one_device_answer(function, kind):
         assert leaf.sharding.is_equivalent_to(by_rows(kind), leaf.ndim)
 
 
-@pytest.mark.slow  # it compiles every calibrator
 @every_mesh
 def test_diagnose_takes_a_sharded_batch(kind):
     diagnose, sharding = scored(tsmix.diagnose), by_rows(kind)

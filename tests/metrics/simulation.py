@@ -10,8 +10,8 @@ import numpy as np
 from scipy import ndimage, optimize, special
 
 from tests.support.models import measure
-from tsmix._src.console.tables import Table, markdown
 from tsmix import Predictions
+from tsmix._src.console.tables import Table, markdown
 from tsmix._src.metrics.table import METRICS
 
 KEYS = "ece", "adaptive_ce", "average_ce", "maximum_ce", "smooth_ce"

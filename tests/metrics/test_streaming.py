@@ -45,6 +45,18 @@ def test_psum_merges_devices_with_soft_labels():
     assert_metrics(evaluate(logits.reshape(8, 25, 4), soft.reshape(8, 25, 4)), logits, soft)
 
 
+def test_weights_and_probabilities_give_what_evaluate_does():
+    logits, labels = reference.predictions(0)
+    weights, state = np.random.default_rng(0).uniform(0, 3, 200), tsmix.init_metrics()
+    for rows in (slice(70), slice(70, None)):
+        probs = tsmix.Probabilities(reference.softmax(logits[rows]))
+        state = tsmix.update_metrics(state, probs, labels[rows], weights=weights[rows])
+    found = {key: float(value) for key, value in tsmix.compute_metrics(state).items()}
+    assert found == pytest.approx(tsmix.evaluate(logits, labels, weights=weights), abs=1e-5)
+    with pytest.raises(ValueError, match="bad value"):
+        tsmix.compute_metrics(tsmix.update_metrics(state, logits, labels, weights=-weights))
+
+
 def test_a_hundred_million_rows():
     """Twenty thousand additions of one batch: rounding errors all lean the same way."""
     logits, labels = reference.predictions(0, rows=5000)

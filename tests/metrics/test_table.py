@@ -97,7 +97,7 @@ def test_evaluate_gives_python_numbers_and_counts_rows():
     metrics = result("evaluate")
     assert tuple(metrics) == KEYS and json.loads(json.dumps(metrics)) == metrics
     assert [type(value) for value in metrics.values()] == [int] + [float] * len(METRICS)
-    assert (metrics["n"], result("file")["n"]) == (160, 200)
+    assert (metrics["n"], result("file")["n"]) == (160, np.count_nonzero(COUNTS))
 
 
 def test_top_label_rows_give_all_but_the_losses():
@@ -105,8 +105,7 @@ def test_top_label_rows_give_all_but_the_losses():
     losses = dict.fromkeys(("nll", "brier", "kl"))
     found = evaluate(tsmix.Confidences(confidence), right)
     assert found == approx(result("evaluate") | losses, abs=1e-6)
-    scores = np.stack([1 - confidence, confidence], axis=1)
-    found = measured("top_label", scores, np.int32(right), COUNTS).metrics
+    found = measured("confidences", confidence, np.int32(right), COUNTS).metrics
     assert found == approx(result("file") | losses, abs=1e-12)
 
 

@@ -12,7 +12,7 @@ from tsmix._src.calibrators.method import Method
 from tsmix._src.calibrators.methods import find_method
 from tsmix._src.core import arguments, intake, lookalikes
 from tsmix._src.core.arrays import Array, Arrays, Params
-from tsmix._src.core.dispatch import array_function, arrays_of, on_host
+from tsmix._src.core.dispatch import array_function, arrays_of, is_concrete, on_host, to_host
 from tsmix._src.core.numpy_arrays import NUMPY
 from tsmix._src.core.predictions import Predictions, Scores, checked_logs
 from tsmix._src.core.pytrees import STATIC, pytree
@@ -97,8 +97,8 @@ def apply_calibrator(
     scores = scores if order is None else scores[..., order]
     rows = Predictions(scores, kind=given.kind, multilabel=calibrator.multilabel)
     method = find_method(calibrator.method)
-    if on_host(calibrator.params, scores):
-        calibrated = _apply_on_host(method, calibrator.params, rows)
+    if on_host(scores) and is_concrete(calibrator.params):
+        calibrated = _apply_on_host(method, to_host(calibrator.params), rows)
     else:
         calibrated = _apply_in_jax(method, calibrator.params, rows)
     calibrated = calibrated if order is None else calibrated[..., np.argsort(order)]
@@ -176,7 +176,7 @@ def _as_scores(calibrator: Calibrator, given: Predictions) -> Array:
 
 def _apply_on_host(method: Method, params: Params, rows: Predictions) -> np.ndarray:
     # Tables were fitted in their own dtype, and a tie at a knot or an edge must stay one.
-    tables = [np.asarray(value) for value in params.values() if np.ndim(value)]
+    tables = [value for value in params.values() if value.ndim]
     dtype = min(arguments.wide_dtype(rows.scores), arguments.wide_dtype(*tables or [rows.scores]))
     params = _in_dtype(params, dtype)
 

@@ -38,8 +38,8 @@ def pool(
 ) -> tuple[Params, Predictions, tuple[int, ...]]:
     """The labels' terms; the cells that `method` is then fitted to; and the unseen labels.
 
-    A label that never applies, or always does, gets the others' slope and no bias. It is left out
-    of every fit, which would only drive it to certainty.
+    A label that never applies, or always does, keeps a slope of 1 and no bias. It is left out of
+    every fit, which would only drive it to certainty.
     """
     log_odds, outcomes, size = rows.scores, rows.labels, rows.num_classes
     slopes, biases = np.ones(size, log_odds.dtype), np.zeros(size, log_odds.dtype)
@@ -49,7 +49,6 @@ def pool(
     if seen.any():
         log_odds, outcomes = log_odds[:, seen], outcomes[:, seen]
         slopes[seen], biases[seen] = _label_terms(log_odds, outcomes, rows.weights, strength)
-        slopes[~seen] = np.median(slopes[seen]) if np.median(slopes[seen]) > 0 else 1
         log_odds = np.where(np.isinf(log_odds), log_odds, log_odds * slopes[seen] + biases[seen])
     cells = pooled_cells(dataclasses.replace(rows, scores=log_odds, labels=outcomes), sampled=True)
     return {SLOPES: slopes, BIASES: biases}, cells, tuple(np.flatnonzero(~seen).tolist())

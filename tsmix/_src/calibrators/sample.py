@@ -37,6 +37,10 @@ class Sample:
         self.xp, self.dtype = arrays_of(rows.scores), rows.scores.dtype
         self.num_classes, self.total = rows.num_classes, rows.weights.sum()
         self.strength = self.xp.asarray(settings.regularization).astype(self.dtype)[()]
+        self.class_weights = self._class_weights()
+        self.seen = (
+            self.class_weights > 0
+        )  # of the others the rows say nothing, so no fit moves them
 
     def with_logits(self, logits: Array) -> "Sample":
         return Sample(dataclasses.replace(self.rows, scores=logits), self.left_out, self.settings)
@@ -46,18 +50,6 @@ class Sample:
         rows = dataclasses.replace(self.rows, weights=self.rows.weights * kept)
         chosen = np.flatnonzero(kept)
         return Sample(rows.take(chosen), self.left_out[chosen], self.settings)
-
-    @cached_property
-    def class_weights(self) -> Array:
-        labels, weights = self.rows.labels, self.rows.weights
-        if arguments.is_floating(labels):
-            return self.xp.matmul(weights, self.xp.astype(labels, self.dtype))
-        return self.xp.segment_sum(weights, self.xp.as_index(labels), self.num_classes)
-
-    @cached_property
-    def seen(self) -> Array:
-        """Which classes have a row. Of the others the rows say nothing, so no fit moves them."""
-        return self.class_weights > 0
 
     def among_seen(self, log_probs: Array, floor: float = -np.inf) -> Array:
         """A likelihood of the seen classes alone gives no reason to lower the others."""
@@ -105,6 +97,12 @@ class Sample:
     def temperature(self) -> TemperatureFit:
         """That of the possible rows."""
         return TemperatureFit(*solver.solve(*self.xp.stop_gradient((self.possible, self.survey))))
+
+    def _class_weights(self) -> Array:
+        labels, weights = self.rows.labels, self.rows.weights
+        if arguments.is_floating(labels):
+            return self.xp.matmul(weights, self.xp.astype(labels, self.dtype))
+        return self.xp.segment_sum(weights, self.xp.as_index(labels), self.num_classes)
 
     @cached_property
     def _without_impossible(self) -> tuple[Predictions, Array]:

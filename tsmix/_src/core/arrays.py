@@ -35,6 +35,10 @@ class Arrays:
         """`where`, for values that are costly to make and seldom needed."""
         return self.where(holds, make(), otherwise)
 
+    def between(self, values: Array, low: Array, high: Array) -> Array:
+        """`clip`, for bounds that are arrays of no axes."""
+        return self.minimum(high, self.maximum(low, values))
+
     def constant(self, values: Any, like: Array) -> Array:
         return self.asarray(values, dtype=like.dtype, device=like.device)
 

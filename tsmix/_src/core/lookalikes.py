@@ -40,7 +40,8 @@ def are_probabilities(rows: np.ndarray, tolerance: float) -> bool:
     if len(np.unique(rows, axis=0)) >= _ENOUGH_ROWS:
         return bool(off <= tolerance)
     are_round = (rows * 2**12 % 1 == 0).all()  # as logits in 16 bits are, and [1, 0]
-    return bool(off <= 1e-6 and not are_round)
+    are_typed = len(rows) < _ENOUGH_ROWS and np.allclose(rows, rows.round(1), 0, 1e-7)
+    return bool(off <= 1e-6 and not (are_round or are_typed))
 
 
 def _rows_from_0_to_1(scores: Any, mask: Any) -> np.ndarray | None:

@@ -65,7 +65,7 @@ def minimise(expand: Expand, start: Array, tolerance: float | None = None) -> tu
 def dense_step(gradient: Array, hessian: Array) -> tuple[Array, Array]:
     """What an `Expand` proposes, for few parameters. The Hessian has no negative eigenvalue."""
     xp, eps = arrays_of(gradient), float(np.finfo(gradient.dtype).eps)
-    step = -xp.solve(hessian + xp.diag(eps * (1 + 16 * hessian.diagonal())), gradient)
+    step = -xp.solve(hessian + xp.diag(eps * (4 + 16 * hessian.diagonal())), gradient)
     return gradient, step / xp.maximum(1, abs(step).max() / _MAX_DENSE_STEP)
 
 

@@ -8,7 +8,8 @@ import numpy as np
 from tsmix._src.core.arrays import FEW_COLUMNS, Array, Arrays
 from tsmix._src.core.pytrees import tree_map
 
-_BLOCK_VALUES = 2**16
+_BLOCK_VALUES, _FEW_VALUES = 2**16, 2**12
+_SHORT_ROW = 1024  # up to which a plain running sum is as accurate as a pairwise one
 
 
 def row_blocks(array: np.ndarray, values: int = 2**20) -> list[slice]:
@@ -30,8 +31,20 @@ class NumpyArrays(Arrays):
         return getattr(np, name)
 
     def clip(self, values: Array, min: Any = None, max: Any = None) -> Array:
+        if values.size > _FEW_VALUES and values.dtype.kind == "f":  # it is quick with both bounds
+            return values.clip(-np.inf if min is None else min, np.inf if max is None else max)
         values = values if min is None else np.maximum(values, min)
         return values if max is None else np.minimum(values, max)
+
+    between = clip
+
+    def maximum(self, values: Array, least: Any) -> Array:
+        return self.clip(values, least) if _is_bound(values, least) else np.maximum(values, least)
+
+    def minimum(self, values: Array, most: Any) -> Array:
+        return (
+            self.clip(values, None, most) if _is_bound(values, most) else np.minimum(values, most)
+        )
 
     def astype(self, values: Array, dtype: Any, copy: bool = False) -> Array:
         return np.asarray(values).astype(dtype, copy=copy)
@@ -119,13 +132,23 @@ class NumpyArrays(Arrays):
     sum_blocks = sum_rows
 
     def row_sums(self, *matrices: Array) -> tuple[Array, ...]:
-        return tuple(x.sum(-1) for x in matrices)
+        return tuple(
+            np.einsum("...k->...", x) if _has_short_rows(x) else x.sum(-1) for x in matrices
+        )
+
+    def row_sum(self, values: Array) -> Array:
+        return self.row_sums(values)[0][..., None]
+
+    def below_top(self, logits: Array) -> Array:
+        return logits - self.row_maxima(logits)[0][..., None]
 
     def running_sum(self, values: Array) -> Array:
         return np.cumsum(values, dtype=np.float64)
 
     def row_maxima(self, *matrices: Array) -> tuple[Array, ...]:
-        return tuple(x.max(-1) for x in matrices)
+        return tuple(
+            x[np.arange(len(x)), x.argmax(1)] if _has_short_rows(x) else x.max(-1) for x in matrices
+        )
 
     def row_dot(self, first: Array, second: Array) -> Array:
         return np.einsum("...k,...k->...", first, second)
@@ -141,7 +164,7 @@ class NumpyArrays(Arrays):
 
     def sum_and_hit(self, masses: Array, logits: Array, labels: Array) -> tuple[Array, Array]:
         """Each row's sum of `masses`, and whether its label is its first largest logit."""
-        return masses.sum(-1), logits.argmax(-1) == labels
+        return self.row_sums(masses)[0], logits.argmax(-1) == labels
 
     def without_column(self, matrix: Array, columns: Array) -> Array:
         """With a zero in one column of each row."""
@@ -217,6 +240,15 @@ class NumpyArrays(Arrays):
             return np.linalg.solve(matrix, target)
         except np.linalg.LinAlgError:
             return target * np.nan
+
+
+def _is_bound(values: Any, bound: Any) -> bool:
+    return getattr(values, "size", 0) > _FEW_VALUES and getattr(bound, "ndim", 0) == 0
+
+
+def _has_short_rows(array: Array) -> bool:
+    """NumPy's reductions spend most of their time between such rows."""
+    return array.ndim == 2 and FEW_COLUMNS < array.shape[1] <= _SHORT_ROW
 
 
 def _stacked(*parts: Array) -> Array:

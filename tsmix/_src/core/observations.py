@@ -55,7 +55,7 @@ class Observations(NamedTuple):
     def worth(self, *values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The weights and `shared_weights`, in the unit in which an independent row weighs 1."""
         shared = self.shared_weights(*values)
-        scale = effective_rows(self.weights, shared) / self.weights.sum()
+        scale = self.weights.sum() / (self.weights * shared).sum()
         return self.weights * scale, shared * scale
 
     def _correlation(self, values: np.ndarray, others: np.ndarray) -> float:

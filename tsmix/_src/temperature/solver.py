@@ -101,9 +101,9 @@ def typical_gap(survey: Survey) -> Array:
 def _survey(logits: Array, labels: Array) -> Survey:
     """Of each row."""
     xp, logits = arrays_of(logits), arguments.widen(logits)
-    top = logits.max(-1, keepdims=True)
-    possible = logits != -np.inf
-    total, count = xp.row_sums(xp.where(possible, top - logits, 0), possible.astype(logits.dtype))
+    top, zero = xp.row_maxima(logits)[0][:, None], logits == -np.inf
+    gaps = xp.where_any(zero, lambda: 0, top - logits)
+    total, count = xp.row_sums(gaps, (~zero).astype(logits.dtype))
     gap = label_gap(logits, top, labels)
     if arguments.is_floating(labels):
         shares = labels.astype(logits.dtype)
@@ -178,7 +178,7 @@ def _moments(rows: Any, total_weight: Array, temperature: Array) -> list[Array]:
 
     def sums(weights: Array, logits: Array) -> list[Array]:
         logits = arguments.widen(logits)
-        gaps = xp.minimum((logits.max(-1, keepdims=True) - logits) * (1 / temperature), deepest)
+        gaps = xp.minimum(xp.below_top(logits) * (-1 / temperature), deepest)
         masses = xp.exp(-gaps)
         once = masses * gaps
         twice = once * gaps

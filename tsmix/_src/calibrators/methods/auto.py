@@ -39,9 +39,8 @@ ENOUGH_HELD = 3500  # a few shares need no more held-out rows than this
 _PRIOR_ROWS = 0.5  # that speak for each member
 _SMALL_SHARE, _SMALL_LOSS = 0.1, 1e-3
 _EM_STEPS, _SETTLED = 200, 1e-4
-_ROWS_FOR_A_LEVEL = (
-    500  # for each class but one; then it costs under 0.001 nats where none is needed
-)
+# With so many rows for each class but one, a level that is not needed costs under 0.001 nats.
+_ROWS_FOR_A_LEVEL, _LEVEL_PRIOR = 500, 0.1
 
 
 def _apply(xp: Arrays, params: Params, logits: Array) -> Array:
@@ -128,7 +127,7 @@ def _mixture(probs: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float]
 
 
 def _level(sample: Sample, params: Params) -> np.ndarray:
-    """The biases of greatest likelihood, with a prior of one row's worth."""
+    """The biases of greatest likelihood, with a weak prior that keeps them finite."""
     weights, total, counts = sample.rows.weights, sample.total, sample.class_weights
 
     def of_block(logits: np.ndarray) -> np.ndarray:
@@ -141,10 +140,15 @@ def _level(sample: Sample, params: Params) -> np.ndarray:
         norms = probs @ factors
         moved = probs * factors / norms[:, None]
         forecast = weights @ moved
-        hessian = np.diag(forecast + 1) - (moved.T * weights) @ moved
+        hessian = np.diag(forecast + _LEVEL_PRIOR) - (moved.T * weights) @ moved
         # Only the change in the NLL is known, so 1 stands for the rest of it.
-        loss = 1 + (weights @ np.log(norms) - counts @ level + level @ level / 2) / total
-        return loss, lambda: newton.dense_step((forecast - counts + level) / total, hessian / total)
+        loss = (
+            1
+            + (weights @ np.log(norms) - counts @ level + _LEVEL_PRIOR * level @ level / 2) / total
+        )
+        return loss, lambda: newton.dense_step(
+            (forecast - counts + _LEVEL_PRIOR * level) / total, hessian / total
+        )
 
     return newton.minimise(expand, np.zeros(sample.num_classes, sample.dtype))[0]
 

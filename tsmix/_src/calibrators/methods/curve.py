@@ -5,7 +5,9 @@ temperature must split the difference. The curve is piecewise linear. The logari
 have a random-walk prior, so with few rows it is a straight line: a temperature.
 """
 
+import functools
 import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +29,7 @@ from tsmix._src.core.arrays import Array, Arrays, Params
 from tsmix._src.core.status import FitStatus
 
 _KNOTS = (-16.0, -12.0, -8.0, -6.0, -4.0, -3.0, -2.0, -1.0, -0.5)
+_WIDTHS = np.r_[0, np.diff([*_KNOTS, 0])]  # the lowest piece is above no other
 _FLOOR = -1e6
 _LEAST_LOG_PROB = -70.0  # a subnormal probability would be slow
 
@@ -41,11 +44,9 @@ _CELL_OF_QUARTER = np.searchsorted(4 * _CELLS, np.arange(4 * _CELLS[-1] + 1), "r
 
 
 def _apply(xp: Arrays, params: Params, logits: Array) -> Array:
-    log_probs, knots = tempered(xp, logits, params["unit"]), params["knots"]
-    ends = [*(knots[index] for index in range(len(_KNOTS))), xp.zeros_like(knots[0])]
-    bent = params["slopes"][0] * _piece(xp, log_probs, None, ends[0])
-    for index, (low, high) in enumerate(itertools.pairwise(ends), 1):
-        bent = bent + params["slopes"][index] * _piece(xp, log_probs, low, high)
+    log_probs = tempered(xp, logits, params["unit"])
+    knots = [params["knots"][index] for index in range(len(_KNOTS))]
+    bent = _bend(params["slopes"], _pieces(xp, log_probs, knots))
     bent = without_zeros(xp, bent, params["smoothing"])
     # Rounding must not tie a runner-up with the predicted class.
     top = xp.max(bent, axis=-1, keepdims=True)
@@ -54,15 +55,15 @@ def _apply(xp: Arrays, params: Params, logits: Array) -> Array:
     return xp.where(behind, xp.minimum(bent, below), top)
 
 
-def _piece(xp: Arrays, log_probs: Array, low: Array | None, high: Array) -> Array:
-    """How much of the way from 0 down to each log-probability lies between two knots."""
-    return xp.minimum(high, log_probs if low is None else xp.maximum(low, log_probs)) - high
+def _pieces(xp: Arrays, log_probs: Array, knots: list[Array]) -> list[Array]:
+    """How much of the way from 0 down to each log-probability lies between each two knots."""
+    ends = itertools.pairwise([*knots, 0 * knots[0]])
+    lowest = xp.minimum(log_probs, knots[0]) - knots[0]
+    return [lowest, *(xp.between(log_probs, low, high) - high for low, high in ends)]
 
 
-def _pieces(xp: Arrays, points: Array) -> Array:
-    """All of them for `[N, M]` points, as `[pieces, M, N]`, with the long axis last."""
-    low, high = (xp.constant(x, points)[:, None, None] for x in ([_FLOOR, *_KNOTS], [*_KNOTS, 0]))
-    return _piece(xp, points.T[None], low, high)
+def _bend(slopes: Array, pieces: list[Array]) -> Array:
+    return functools.reduce(operator.add, (slopes[index] * x for index, x in enumerate(pieces)))
 
 
 def _fit(sample: Sample) -> Fit:
@@ -106,33 +107,38 @@ def _summarise(xp: Any, logits: Array, labels: Array, units: Array) -> tuple[Arr
     """Each row's log-probabilities, the log of how often each occurs, and its label's pieces."""
     exact = tempered(xp, logits, units)
     points, counts = xp.maximum(exact, _FLOOR), xp.astype(exact > _FLOOR, exact.dtype)
+    knots = list(xp.constant(_KNOTS, exact))
     if arguments.is_floating(labels):
-        observed = (_pieces(xp, points) * labels.T[None]).sum(1)
+        observed = [xp.row_dot(labels, piece) for piece in _pieces(xp, points, knots)]
     else:
-        observed = _pieces(xp, xp.pick(points, labels)[:, None])[:, 0]
+        observed = _pieces(xp, xp.pick(points, labels), knots)
     if logits.shape[1] > len(_CELLS):
         quarters = xp.as_index(xp.minimum(-4 * points, len(_CELL_OF_QUARTER) - 1))
         cells = xp.take(xp.asarray(_CELL_OF_QUARTER), quarters, mode="clip")
         counts, totals = xp.sums_by_column(cells, [counts, counts * points], len(_CELLS))
         points = totals / xp.maximum(counts, 1)
-    return points, xp.log(counts), observed.T
+    return points, xp.log(counts), xp.stack(observed).T
 
 
 def _likelihood(
     xp: Any, slopes: Array, weights: Array, points: Array, log_counts: Array, observed: Array
 ) -> tuple[Array, Array, Array]:
     """A block's NLL, with its gradient and its Hessian in the slopes."""
-    pieces, count = _pieces(xp, points), len(slopes)
-    logits = xp.matmul(slopes, pieces.reshape(count, -1)).reshape(pieces.shape[1:]) + log_counts.T
-    top = logits.max(0, keepdims=True)
-    masses = xp.exp(xp.maximum(logits - top, _LEAST_LOG_PROB))
-    norm = masses.sum(0, keepdims=True)
-    probs = masses * (1 / norm)
-    losses = (top + xp.log(norm))[0] - xp.matmul(observed, slopes)
-    means = xp.einsum("jmn,mn->jn", pieces, probs)
-    spread = ((pieces - means[:, None]) * xp.sqrt(probs * weights[None])[None]).reshape(count, -1)
-    gradient = xp.matmul(means - observed.T, weights)
-    return (weights * losses).sum(), gradient, xp.matmul(spread, spread.T)
+    pieces = _pieces(xp, points, list(xp.constant(_KNOTS, points)))
+    logits = _bend(slopes, pieces) + log_counts
+    top = xp.row_maxima(logits)[0]
+    masses = xp.exp(xp.maximum(logits - top[:, None], _LEAST_LOG_PROB))
+    (norm,) = xp.row_sums(masses)
+    losses = top + xp.log(norm) - xp.matmul(observed, slopes)
+    probs = masses * (1 / norm)[:, None]
+    means = xp.stack([xp.row_dot(probs, piece) for piece in pieces])
+    deviations = (piece - mean[:, None] for piece, mean in zip(pieces, means, strict=True))
+    variances = xp.stack([xp.row_dot(probs * x, x) for x in deviations])
+    # Where a piece is not 0, every piece above it is whole, which gives their covariance.
+    unfilled = -xp.constant(_WIDTHS, points)[:, None] - means
+    above = xp.triu(xp.matmul(means * weights[None], unfilled.T), 1)
+    hessian = above + above.T + xp.diag(xp.matmul(variances, weights))
+    return (weights * losses).sum(), xp.matmul(means - observed.T, weights), hessian
 
 
 METHODS = [

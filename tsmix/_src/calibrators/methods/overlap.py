@@ -28,6 +28,7 @@ _MAX_PARTNERS = 16
 _MIN_SHARE = 1e-4
 _FLOOR, _LEAST_LOG_PROB = -1e4, -70.0
 _NUDGE, _TOLERANCE = 2e-3, 1e-4
+_DAMPING = 3e-4  # the rows' slopes miss some of the curvature, and long steps would swing
 
 
 class _Knobs(NamedTuple):
@@ -97,7 +98,7 @@ def _fit(sample: Sample) -> Fit:
             """The mean square of the rows' slopes stands for the Hessian (Berndt et al., 1974)."""
             nudged = point[None] + _NUDGE * xp.eye(len(point), dtype=point.dtype)
             slopes = (xp.map(lambda knob: losses(nudged[knob]), len(point)) - here[None]) / _NUDGE
-            hessian = xp.matmul(slopes * shares[None], slopes.T) + xp.diag(prior)
+            hessian = xp.matmul(slopes * shares[None], slopes.T) + xp.diag(prior + _DAMPING)
             return newton.dense_step(xp.matmul(slopes, shares) + prior * (point - start), hessian)
 
         norm, norm_slope = _log_normaliser(xp, gaps, point[0])
