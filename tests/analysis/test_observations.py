@@ -43,7 +43,9 @@ def test_intervals_cover_when_the_rows_of_a_case_are_partly_alike(cases, copies,
         logits, labels, ids = draw(random, cases)
         ends = tsmix.audit(logits, labels, cases=ids)["intervals"]
         covered.append((ends["nll"][0] <= truth <= ends["nll"][1], ends["ece"][0] == 0))
-    assert np.mean(covered, axis=0).min() >= 0.88
+    assert np.mean(covered, axis=0).min() >= (
+        0.85 if cases < 20 else 0.9
+    )  # a mean of 15 losses is skewed
 
 
 def test_calibrated_groups_of_copied_cases_are_not_called_out():

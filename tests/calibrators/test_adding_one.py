@@ -5,7 +5,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
-def test_the_two_files_in_the_architecture_page_make_a_calibrator(python, tmp_path):
+def test_the_file_in_the_architecture_page_makes_a_calibrator(python, tmp_path):
     shutil.copytree(ROOT / "tsmix", tmp_path / "tsmix")
     page = (ROOT / "docs" / "architecture.md").read_text("utf-8")
     files = re.findall(r"(?s)```python\n# (\w+/uniform\.py)\n(.*?)```", page)
@@ -18,4 +18,4 @@ tsmix.save_calibrator("c.json", fit)
 print(*tsmix.CALIBRATORS[-2:], np.exp(tsmix.serve.load("c.json")([99.0, 0.0]))[1].round(3))
 """
     run = python("-c", script, cwd=tmp_path)
-    assert len(files) == 2 and run.stdout.split() == ["uniform", "auto", "0.125"], run.stderr
+    assert len(files) == 1 and run.stdout.split() == ["uniform", "auto", "0.125"], run.stderr

@@ -46,9 +46,10 @@ def test_linear_methods_on_awkward_input(method):
     assert perfect.status == FitStatus.AT_ZERO
     assert_allclose(calibrated(perfect, logits), reference.softmax(logits), atol=1e-6)
 
-    flat = fit_calibrator(0 * logits, labels, method=method)
+    uneven = np.where(np.arange(200) % 2, labels, 0)
+    flat = fit_calibrator(0 * logits, uneven, method=method)
     assert flat.converged
-    assert_allclose(calibrated(flat, 0 * logits)[0], np.bincount(labels) / 200, atol=0.02)
+    assert_allclose(calibrated(flat, 0 * logits)[0], np.bincount(uneven) / 200, atol=0.02)
 
     for blocked in (-np.inf, -1e9):
         logits[labels != 2, 2] = blocked

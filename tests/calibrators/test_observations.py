@@ -4,7 +4,6 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import special
 
 import tsmix
 from tests.support import reference
@@ -28,7 +27,8 @@ def test_copies_of_a_case_teach_what_the_case_does(method):
     once = fresh_nll(fit_calibrator(logits[::5], labels[::5], method=method))
     ids = [f"patient {case}" for case in cases]
     assert fresh_nll(fit_calibrator(logits, labels, method=method, cases=ids)) < once + 0.01
-    assert fresh_nll(fit_calibrator(logits, labels, method=method)) > once + 0.02
+    if method == "auto":  # which copies in two folds would teach to memorise
+        assert fresh_nll(fit_calibrator(logits, labels)) > once + 0.05
 
 
 def test_cases_whose_rows_are_independent_lose_little():
@@ -88,8 +88,9 @@ def test_a_trees_few_scores_are_mended_as_rows_and_as_counts(form):
         by_leaf = counts.reshape(-1, 2)
         shares = by_leaf / by_leaf.sum(1, keepdims=True)
         calibrator = fit_calibrator(logits[::2], shares, weights=by_leaf.sum(1), counts=True)
-    assert_allclose(calibrated(calibrator, logits[::2])[:, 1], truth, atol=0.035)
-    assert np.abs(special.softmax(logits[::2], 1)[:, 1] - truth).max() > 0.15
+    posterior = np.c_[1 - truth, truth]
+    left = reference.kl(tsmix.apply_calibrator(calibrator, logits[::2]), posterior)
+    assert left < 0.003 < reference.kl(logits[::2], posterior) / 5
 
 
 @pytest.mark.parametrize("kind", ["rows", "cases", "counts"])

@@ -96,7 +96,7 @@ class Sample:
     @cached_property
     def temperature(self) -> TemperatureFit:
         """That of the possible rows."""
-        return TemperatureFit(*solver.solve(*self.xp.stop_gradient((self.possible, self.survey))))
+        return TemperatureFit(*solver.solve(self.possible, self.survey))
 
     def _class_weights(self) -> Array:
         labels, weights = self.rows.labels, self.rows.weights

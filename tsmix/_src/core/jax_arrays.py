@@ -183,6 +183,9 @@ class JaxArrays(Arrays):
     def while_loop(self, going: Callable, step: Callable, state: Any, like: Array) -> Any:
         return jax.lax.while_loop(going, step, _varying_like(like, state))
 
+    def usually(self, holds: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        return jax.tree.map(functools.partial(jnp.where, holds), then(), otherwise())
+
     def scan(self, step: Callable, state: Any, count: int, like: Array) -> tuple[Any, Any]:
         return jax.lax.scan(step, _varying_like(like, state), jnp.arange(count, dtype=jnp.int32))
 

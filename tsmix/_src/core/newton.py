@@ -54,7 +54,7 @@ def minimise(expand: Expand, start: Array, tolerance: float | None = None) -> tu
             return state._replace(length=state.length / 2, passes=passes)
 
         enough = loss <= state.loss * (1 + 8 * eps) - 1e-4 * state.length * state.gain
-        return xp.cond(enough | (state.passes == 0), accept, halve)
+        return xp.usually(enough | (state.passes == 0), accept, halve)
 
     one = xp.ones((), start.dtype)
     first = _Descent(start, one, xp.zeros_like(start), one, one, np.int32(0))

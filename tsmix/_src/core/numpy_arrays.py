@@ -79,6 +79,9 @@ class NumpyArrays(Arrays):
     def cond(self, holds: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         return then() if holds else otherwise()
 
+    # As `cond`, for a condition that nearly always holds. JAX then computes both sides.
+    usually = cond
+
     def scan(self, step: Callable, state: Any, count: int, like: Array) -> tuple[Any, Any]:
         """`step(state, index)` gives the next state and a result. The results are stacked."""
         results = []

@@ -86,11 +86,12 @@ def _fit(terms: tuple[str, ...], sample: Sample) -> Fit:
         point, converged = model.minimise(point, weights, precisions)
         return (point, precisions, converged), None
 
-    temperature, status = sample.temperature.temperature, sample.temperature.status
-    scale = xp.where(status == FitStatus.CONVERGED, xp.stop_gradient(model.unit) / temperature, 1)
+    # A temperature is only where the search starts, so no derivative passes through it.
+    temperature, _, status = solver.solve(*xp.stop_gradient((sample.possible, sample.survey)))
+    scale = xp.where(status == FitStatus.CONVERGED, xp.stop_gradient(model.unit / temperature), 1)
     first = model.point_of_scale(scale), usual, np.False_
     (point, precisions, converged), _ = xp.scan(fit_round, first, _ROUNDS, like=model.unit)
-    nll = (model.predict(xp.stop_gradient(point))[1] * weights).sum() / weights.sum()
+    nll = (model.predict(point)[1] * weights).sum() / weights.sum()
     unchanged = (status == FitStatus.AT_ZERO) | (nll < _SEPARATED_NLL)
 
     def params_at(point: Array) -> Params:
@@ -139,7 +140,7 @@ class _Model:
 
     def predict(self, point: Array) -> tuple[Array, Array]:
         """Each row's probabilities, and its loss. It cannot be differentiated in the point."""
-        of_block = functools.partial(self._softmax, self.params(point))
+        of_block = functools.partial(self._softmax, self.xp.stop_gradient(self.params(point)))
         return self.xp.map_rows(
             of_block, *self.xp.stop_gradient((self.log_probs, self.rows.labels))
         )

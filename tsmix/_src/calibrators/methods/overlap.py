@@ -27,7 +27,7 @@ _SOURCES = 3  # classes of a row that may have handed its label their mass
 _MAX_PARTNERS = 16
 _MIN_SHARE = 1e-4
 _FLOOR, _LEAST_LOG_PROB = -1e4, -70.0
-_NUDGE, _TOLERANCE = 2e-3, 1e-4
+_NUDGE, _TOLERANCE = 1e-2, 1e-4
 _DAMPING = 3e-4  # the rows' slopes miss some of the curvature, and long steps would swing
 
 

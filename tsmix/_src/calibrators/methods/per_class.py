@@ -124,7 +124,9 @@ def _fit(points_of: Callable, fit_curve: _FitCurve, sample: Sample) -> Fit:
 def _fit_curves(points_of: Callable, fit_curve: _FitCurve, sample: Sample) -> tuple[Params, Array]:
     """With them, `[K, N]`: each row's value, had it been left out."""
     xp, labels, seen = sample.xp, sample.rows.labels, sample.seen
-    points = xp.map_rows(functools.partial(points_of, xp), sample.rows.scores).T.copy()
+    points = xp.map_rows(
+        lambda x: points_of(xp, _among_seen(sample, x)), sample.rows.scores
+    ).T.copy()
 
     def of_class(column: Array) -> tuple[Params, Array]:
         is_soft = arguments.is_floating(labels)
@@ -137,12 +139,16 @@ def _fit_curves(points_of: Callable, fit_curve: _FitCurve, sample: Sample) -> tu
     return xp.map(of_class, sample.num_classes)
 
 
+def _among_seen(sample: Sample, logits: Array) -> Array:
+    return sample.among_seen(sample.xp.below_top(logits), -CERTAIN)
+
+
 def _best_trust(sample: Sample, left_out: Array, unit: Array) -> Array:
     xp, (labels, shares) = sample.xp, sample.entries
     floor = 1 / (sample.total + 1) / sample.num_classes
 
     def at_labels(logits: Array, left_out: Array, labels: Array, units: Array) -> list[Array]:
-        plain = xp.exp(tempered(xp, logits, units))
+        plain = xp.exp(tempered(xp, _among_seen(sample, logits), units))
         both = _normalised(xp, left_out, plain), plain
         return [xp.take_along_axis(probs, labels, axis=1) for probs in both]
 
@@ -194,11 +200,13 @@ def _binned_curve(
     count, forecast, hits = xp.bucket_sums(index, columns, num_bins, weights.max())
     forecast = forecast / xp.maximum(count, 1e-30)
     # The prior is extra rows that bear out the bin's own mean forecast.
-    estimate = xp.where(
-        seen, (hits + prior * forecast) / xp.maximum(count + prior, 1e-30), forecast
-    )
+    estimate = (hits + prior * forecast) / xp.maximum(count + prior, 1e-30)
     centres = xp.constant((np.arange(num_bins) + 0.5) / num_bins, probs)
-    return {"values": xp.where(count > 0, estimate, centres)}, estimate[index], count[index] + prior
+    return (
+        {"values": xp.where(seen & (count > 0), estimate, centres)},
+        estimate[index],
+        count[index] + prior,
+    )
 
 
 def _compact(params: Params) -> Params:
