@@ -84,3 +84,19 @@ def test_bad_input(key):
         tsmix.bootstrap_interval(key, nll, [[0.0, 1.0]], [0], level=95)
     with pytest.raises(TypeError, match="JAX scalar"):
         tsmix.bootstrap_interval(key, tsmix.softmax_cross_entropy, [[0.0, 1.0]], [0])
+
+
+@pytest.mark.parametrize(
+    ("classes", "rows", "sharper"), [(2, 200, 1), (100, 100, 1), (10, 500, 1.5)]
+)
+def test_the_interval_of_a_calibration_error_allows_for_its_bias(classes, rows, sharper):
+    pool, _ = reference.predictions(0, rows=40_000, classes=classes, temperature=1)
+    ece, random = tsmix.expected_calibration_error, np.random.default_rng(0)
+    truth, covered = ece(sharper * pool, reference.softmax(pool)), 0
+    for logits in pool[: 40 * rows].reshape(40, rows, classes):
+        labels = np.argmax(logits + random.gumbel(size=logits.shape), axis=1)
+        found = tsmix.bootstrap_interval(
+            jax.random.key(0), ece, sharper * logits, labels, num_resamples=200
+        )
+        covered += found.low - 1e-6 <= truth <= found.high
+    assert covered >= 35

@@ -116,13 +116,14 @@ def find_diagnosis(
     random = np.random.default_rng(seed)
     some, test = thinned(rows, random), test and thinned(test, random)
     trial = Trial(some, test, shares=deal(some, seed))
-    grounds = _too_few(some) or (test and _too_few(test))
-    scored, found = (
-        (test or some) if grounds else trial.scored,
-        {"candidates": {}, "confusions": ()},
-    )
+    grounds = _too_few(some) or (None if test is None else _too_few(test))
+    scored = test or some
+    found: dict[str, Any] = {"candidates": {}, "confusions": ()}
     if grounds is None:
-        grounds, found = _try_candidates(trial, options, min_gain, on_progress)
+        scored, (grounds, found) = (
+            trial.scored,
+            _try_candidates(trial, options, min_gain, on_progress),
+        )
 
     raw = score_questions(scored, options)
     before, after, changes = summarise(scored, raw, options, seed), None, None
@@ -179,7 +180,8 @@ def _try_candidates(
     """The verdict; and the candidates' scores, with what a temperature leaves wrong."""
     rows, names = trial.scored, [RAW, *trial.methods, FREQUENCIES]
     observations, (weights, _) = Observations.of(rows), fitting.worth_of(rows, rows.scores)
-    losses, scores = {}, {}
+    losses: dict[str, np.ndarray] = {}
+    scores: dict[str, Any] = {}
     found: dict[str, Any] = {"confusions": ()}
     for done, name in enumerate(names, 1):
         predictions, converged = trial.predict(name)

@@ -42,7 +42,7 @@ def first_folds(shares: list[np.ndarray], weights: np.ndarray, enough: float, fe
     """As many folds as hold `enough` weight. One with none of the rows, or all, is of no use."""
     useful = [share for share in shares if share.any() and not (share == 1).all()]
     reached = np.cumsum([share @ weights for share in useful])
-    return useful[: max(np.searchsorted(reached, enough) + 1, fewest)]
+    return useful[: max(int(np.searchsorted(reached, enough)) + 1, fewest)]
 
 
 class CrossValidation:

@@ -166,8 +166,8 @@ def matching_order(wanted: Sequence[str], names: Sequence[str]) -> np.ndarray | 
     order = np.array([places.get(name, -1) for name in wanted])
     if order.min() < 0 or len(set(order)) < len(names):
         raise ValueError(
-            f"the columns lack the class {wanted[order.argmin()]!r}; if it has another name there, "
-            "give the expected names, in the columns' order, as `classes`"
+            f"the columns lack the class {wanted[int(order.argmin())]!r}; if it has another name "
+            "there, give the expected names, in the columns' order, as `classes`"
         )
     return None if (order == np.arange(len(order))).all() else order
 
@@ -227,7 +227,7 @@ def _as_weights(weights: ArrayLike | None, shape: tuple[int, ...]) -> Any:
 
 def _class_rows(given: Predictions, kinds: Sequence[Kind]) -> Predictions:
     fields = {name: getattr(given, name) for name in ("scores", "labels", "mask", "weights")}
-    in_numpy = {name: np.asarray(x) for name, x in fields.items() if not on_host(x)}
+    in_numpy: Any = {name: np.asarray(x) for name, x in fields.items() if not on_host(x)}
     examples = to_host(prepare(dataclasses.replace(given, **in_numpy), None, kinds=kinds))
 
     def are_valid(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:

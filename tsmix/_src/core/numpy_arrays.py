@@ -36,7 +36,7 @@ class NumpyArrays(Arrays):
         values = values if min is None else np.maximum(values, min)
         return values if max is None else np.minimum(values, max)
 
-    between = clip
+    between: Any = clip
 
     def maximum(self, values: Array, least: Any) -> Array:
         return self.clip(values, least) if _is_bound(values, least) else np.maximum(values, least)

@@ -53,7 +53,8 @@ def assign_bins(
         return edges, equal_width_index(confidence, num_bins)
     confidence = arguments.widen(confidence)
     if quantiles is None:
-        quantiles = sorted_quantiles(*xp.sort_by(confidence, weights), num_bins)
+        ordered, weights = xp.sort_by(confidence, weights)
+        quantiles = sorted_quantiles(ordered, weights, num_bins)
     first, last = xp.zeros(1, quantiles.dtype), xp.ones(1, quantiles.dtype)
     return xp.concat([first, quantiles, last]), xp.as_index(xp.searchsorted(quantiles, confidence))
 

@@ -10,11 +10,15 @@ from tsmix._src.metrics import table
 from tsmix._src.metrics.bins import PARTITIONS, quantile_levels, tally
 from tsmix._src.metrics.figures import Figures, Forecast, ScoredRows
 from tsmix._src.metrics.forecasts import Forecasts
-from tsmix._src.metrics.intervals import LEVEL, mean_difference, normal_quantile, weighted_quantiles
+from tsmix._src.metrics.intervals import (
+    LEVEL,
+    LIFT_PER_SHIFT,
+    mean_difference,
+    normal_quantile,
+    weighted_quantiles,
+)
 
 _BUNDLES, _RESAMPLES = 128, 200
-# Resampling doubles the noise's variance, which lifts an error of 0 by √2 - 1 times its own lift.
-_LIFT_PER_SHIFT = 1 / (np.sqrt(2) - 1)
 _EVENT_KEYS = "ece", "adaptive_ce"
 
 
@@ -67,7 +71,7 @@ def _error_entry(a: float, b: float, of_a: np.ndarray, of_b: np.ndarray) -> Figu
     reach = normal_quantile(LEVEL) * spread
     # The more alike the two models move, the more alike are their lifts.
     apart = min(spread / max(of_a.std(), of_b.std(), 1e-300), 1)
-    lift_a, lift_b = (apart * _LIFT_PER_SHIFT * max(float(x.mean()), 0) for x in (of_a, of_b))
+    lift_a, lift_b = (apart * LIFT_PER_SHIFT * max(float(x.mean()), 0) for x in (of_a, of_b))
     return _entry(a, b, float(b - a - reach - lift_b), float(b - a + reach + lift_a))
 
 
@@ -99,7 +103,9 @@ def _shifts(
             if error.near is None:
                 moved = error.summary(*resampled)
             else:
-                moved = np.array([error.near(*x, own[key]) for x in zip(*resampled, strict=True)])
+                moved = np.array(
+                    [error.near(x, y, own[key]) for x, y in zip(*resampled, strict=True)]
+                )
             shifts[key] = (moved - own[key]) * np.sqrt(for_few(count))
     return {key: np.where(np.isnan(x), np.nanmean(x), x) for key, x in shifts.items()}
 

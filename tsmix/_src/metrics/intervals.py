@@ -20,6 +20,8 @@ from tsmix._src.metrics.forecasts import Forecasts
 
 Ends = tuple[float, float]
 LEVEL = 0.95
+# Resampling doubles the noise's variance, which lifts an error of 0 by √2 - 1 times its own lift.
+LIFT_PER_SHIFT = 1 / (2**0.5 - 1)
 _CHANCE_DRAWS = 2000
 
 

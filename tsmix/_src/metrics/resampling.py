@@ -13,9 +13,12 @@ from tsmix._src.core.arguments import ArrayLike
 from tsmix._src.core.intake import EVERY_KIND, prepare
 from tsmix._src.core.predictions import Confidences, Predictions, Probabilities, Scores
 from tsmix._src.core.sharding import kernel
-from tsmix._src.metrics.intervals import Interval
+from tsmix._src.metrics.intervals import LIFT_PER_SHIFT, Interval
 
 Metric = Callable[..., jax.Array]
+_BEYOND_CHANCE = 4  # standard errors of the resamples' mean
+# Twice the usual lift, since a sample that chance has lifted most shows the least shift.
+_LIFT_ALLOWED = 2 * LIFT_PER_SHIFT
 _WRAPPERS = {"probs": Probabilities, "confidences": Confidences}
 
 
@@ -30,12 +33,10 @@ def bootstrap_interval(
     num_resamples: int = 1000,
     level: float = 0.95,
 ) -> Interval:
-    """A metric with its plain percentile bootstrap interval.
+    """A metric with its percentile bootstrap interval.
 
-    Warning:
-      For a calibration error this is not a confidence interval. Noise lifts the estimate, and each
-      resample again, so for a nearly calibrated model it lies wholly above the true error.
-      `calibrated_baseline` shows that noise; the intervals of `tsmix evaluate` allow for it.
+    Noise lifts a calibration error, and each resample lifts it again. Where the resamples show
+    such a bias, the interval is moved back and widened to allow for it.
 
     Args:
       key: A random key.
@@ -64,7 +65,8 @@ def bootstrap_interval(
     _check_options(metric, num_resamples, level)
     examples = prepare(logits, labels, mask, weights, kinds=EVERY_KIND)
     estimate = _evaluate(metric, examples)
-    return _interval(estimate, _bootstrap(key, examples, metric, num_resamples), level)
+    samples = _bootstrap(key, examples, metric, num_resamples)
+    return _less_bias(estimate, samples, level, jnp.where(samples.min() >= 0, 0.0, -jnp.inf))
 
 
 def bootstrap_difference(
@@ -82,8 +84,7 @@ def bootstrap_difference(
     """`metric(a) - metric(b)` with its paired interval: both models get the same resamples.
 
     Args:
-      key, metric, labels, mask, weights, num_resamples, level: As for `bootstrap_interval`, whose
-        warning holds here too.
+      key, metric, labels, mask, weights, num_resamples, level: As for `bootstrap_interval`.
       logits_a, logits_b: Two models' predictions for the same rows.
 
     Returns:
@@ -108,7 +109,7 @@ def bootstrap_difference(
         )
     estimate = _evaluate(metric, a) - _evaluate(metric, b)
     samples_a, samples_b = (_bootstrap(key, x, metric, num_resamples) for x in (a, b))
-    return _interval(estimate, samples_a - samples_b, level)
+    return _less_bias(estimate, samples_a - samples_b, level, -jnp.inf)
 
 
 def calibrated_baseline(
@@ -213,6 +214,16 @@ def _interval(estimate: jax.Array, samples: jax.Array, level: float) -> Interval
     interval = Interval(estimate, ordered[outside], ordered[-1 - outside])
     ends = validity.poison(interval, ~jnp.isnan(samples).any() & ~jnp.isnan(estimate))
     return dataclasses.replace(ends, estimate=estimate)
+
+
+@kernel(static_argnums=2)
+def _less_bias(estimate: jax.Array, samples: jax.Array, level: float, least: Any) -> Interval:
+    plain, shift = _interval(estimate, samples, level), samples.mean() - estimate
+    is_biased = jnp.abs(shift) > _BEYOND_CHANCE * samples.std() / len(samples) ** 0.5
+    shift = jnp.where(is_biased, shift, 0)
+    low = plain.low - shift - _LIFT_ALLOWED * jnp.maximum(shift, 0)
+    high = plain.high - shift - _LIFT_ALLOWED * jnp.minimum(shift, 0)
+    return Interval(estimate, jnp.maximum(low, least).astype(low.dtype), high)
 
 
 def _check_options(metric: Metric, num_resamples: int, level: float) -> None:

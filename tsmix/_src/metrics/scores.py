@@ -32,8 +32,8 @@ def accuracy(
 ) -> Array:
     """The share of examples whose largest logit is the label's; the first class wins a tie.
 
-    With soft labels, it is the mean label mass on the predicted class. With `Confidences`, it is the
-    mean outcome.
+    With soft labels, it is the mean label mass on the predicted class. With `Confidences`, it is
+    the mean outcome.
 
     Args:
       logits: `[..., K]`, `Probabilities` or `Predictions`; `-inf` means probability zero.

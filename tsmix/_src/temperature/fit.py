@@ -67,7 +67,7 @@ def fit_temperature(
 
     Raises:
       ValueError: For a bad value, a true class of probability zero (`-inf`, or a mask such as
-        -1e4), or no example. Under a trace the temperature is NaN instead, and the status `INVALID`.
+        -1e4), or no example. Under a trace the temperature is NaN, and the status `INVALID`.
 
     Example:
       >>> import tsmix
