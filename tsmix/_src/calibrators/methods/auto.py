@@ -29,7 +29,8 @@ _MEMBERS = {
     ("temperature",): (2, math.inf),
     ("curve",): (2, math.inf),
     ("curve", "vector"): (31, math.inf),
-    ("matrix", "curve"): (2, 30),
+    ("vector", "curve"): (2, 2),  # of two classes, it can do all that a matrix can
+    ("matrix", "curve"): (3, 30),
     ("curve", "overlap"): (2, math.inf),
     ("isotonic",): (2, 10),
 }
