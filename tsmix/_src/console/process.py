@@ -34,7 +34,7 @@ def tune() -> None:
     os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 
 
-def start_devices(*, also_on_cpu: bool = False) -> None:
+def start_devices() -> None:
     """Lets XLA say why an accelerator did not start, and only then turns its log off.
 
     It raises a false alarm about the processor for each CPU program that it loads from the cache.
@@ -45,7 +45,7 @@ def start_devices(*, also_on_cpu: bool = False) -> None:
 
     import jax
 
-    if jax.default_backend() == "cpu" or also_on_cpu:
+    if jax.default_backend() == "cpu":
         jax.config.update("jax_logging_level", "CRITICAL")
         jax.config.update("jax_logging_level", None)  # which leaves XLA's level as it is
         for name in ("jax", "jaxlib"):

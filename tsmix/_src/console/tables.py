@@ -1,7 +1,6 @@
-"""Tables of text, for the terminal, as Markdown and as HTML."""
+"""Tables of text, for the terminal and as Markdown."""
 
 import dataclasses
-import html
 import re
 import textwrap
 from collections.abc import Sequence
@@ -78,25 +77,6 @@ def _markdown_part(part: Part) -> str:
     rule = [":--", *["--:"] * (len(part.header) - 1)]
     lines = [map(_escape, part.header), rule, *(map(_escape, row) for row in part.rows)]
     return f"**{_escape(part.title)}**\n\n" + "\n".join(f"| {' | '.join(x)} |" for x in lines)
-
-
-def html_text(text: str) -> str:
-    return html.escape(printable(text))
-
-
-def html_part(part: Part) -> str:
-    if isinstance(part, str):
-        return f"<p>{html_text(part)}</p>"
-    if isinstance(part, Code):
-        return "".join(f"<pre>{html_text(line)}</pre>" for line in part.lines)
-
-    def line(tag: str, cells: Sequence[str], marked: bool = False) -> str:
-        start = '<tr class="marked">' if marked else "<tr>"
-        return "".join([start, *(f"<{tag}>{html_text(x)}</{tag}>" for x in cells), "</tr>"])
-
-    rows = (line("td", row, index == part.marked) for index, row in enumerate(part.rows))
-    body = "\n".join([line("th", part.header), *rows])
-    return f'<h2>{html_text(part.title)}</h2>\n<div class="table"><table>\n{body}\n</table></div>'
 
 
 def _escape(text: str) -> str:

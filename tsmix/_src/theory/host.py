@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from tsmix._src.core import arguments
+from tsmix._src.core import arguments, intake
 
 Predict: TypeAlias = Callable[[np.ndarray], Any]
 
@@ -57,9 +57,9 @@ def as_limit(name: str, value: Any) -> float:
 
 
 def as_logits(value: Any, count: int | None = None) -> np.ndarray:
-    logits = np.asarray(arguments.as_array("logits", value), np.float64)
-    if logits.ndim != 2 or logits.shape[1] < 2 or len(logits) != max(count or len(logits), 1):
-        raise ValueError(f"logits must have shape [{count or 'N'}, K >= 2], not {logits.shape}")
+    logits = np.asarray(intake.as_logits(value), np.float64)
+    if logits.ndim != 2 or not logits.size or count not in (None, len(logits)):
+        raise ValueError(f"logits must have shape [{count or 'N'}, K], not {logits.shape}")
     bad = np.flatnonzero(~np.isfinite(logits.max(axis=1)))
     if bad.size:
         raise ValueError(f"logits has NaN, +inf or only -inf in row {bad[0]}")

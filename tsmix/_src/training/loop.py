@@ -265,7 +265,7 @@ def _schedule(
 def _require_valid_labels(labels: np.ndarray, num_classes: int) -> None:
     shape = len(labels), num_classes
     converted = as_labels(labels, shape, "(rows, num_classes)")
-    valid = validity.valid_labels(jax.numpy.asarray(converted), num_classes).all()
+    valid = validity.valid_labels(converted, num_classes).all()
     if not valid:
         logits = np.broadcast_to(np.float32(0), shape)
         checked((None, valid), Predictions(logits, converted, None, None, "logits"))
