@@ -41,3 +41,9 @@ def test_debugging_shows_the_traceback(parser, capsys, monkeypatch, setting, tra
     assert run_command(parser, lambda: int("x")) == 2
     lines = capsys.readouterr().err.splitlines()
     assert lines[0].startswith("Traceback") == traced and lines[-1].startswith("error: ")
+
+
+def test_the_console_imports_nothing_slow(python):
+    script = "import sys; from tsmix._src.console import progress, tables; print(*sys.modules)"
+    modules = set(python("-c", script).stdout.split())
+    assert "tsmix._src.console.command" in modules and not modules & {"jax", "numpy", "rich"}

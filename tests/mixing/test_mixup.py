@@ -223,3 +223,10 @@ def test_labels_and_masks_that_could_be_misread(key):
         tsmix.mixup(key, x, y[:, :1], num_classes=4)
     with pytest.raises(ValueError, match="inputs that begin with those axes"):
         tsmix.mixup(key, x, y[:, :2], num_classes=4, mask=np.ones((6, 2), bool))
+
+
+def test_mixup_loss_imports_only_what_it_needs(python):
+    run = python("-c", "import sys, tsmix; tsmix.mixup_loss; print(*sys.modules)")
+    modules = [name.split(".") for name in run.stdout.split()]
+    assert {x[2] for x in modules if x[0] == "tsmix" and x[2:]} == {"core", "mixing"}, run.stderr
+    assert not {x[0] for x in modules} & {"rich", "flax", "optax", "pyarrow", "matplotlib"}

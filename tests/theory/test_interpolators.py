@@ -64,3 +64,11 @@ def test_the_optimum_is_a_mixup_interpolator_and_the_nearest_neighbour_is_not(di
         for model in (optimum, nearest)
     )
     assert good.holds and good.deviations.max() < 1e-3 and not bad.holds and bad.share < 0.5
+
+
+def test_a_model_that_gives_probabilities_is_refused():
+    def model(points):
+        return np.column_stack([points, 1 - points])
+
+    with pytest.raises(ValueError, match="holds probabilities"):
+        theory.check_mixup_interpolator(KEY, model, [0.0, 1.0], [1, 0], max_distance=2)
