@@ -1,13 +1,13 @@
 """Trains ERM and Mixup models on images with label noise; reports the paper's Tables 1 and 3-8."""
 
+import argparse
+import functools
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from experiments._study import execution, options
-from experiments._study.process import tune_process
+from experiments._study import execution, settings
 from tsmix._src.console.command import Parser, integer, number, run_command
 
 _QUICK = {"model": "resnext14", "epochs": 16, "seeds": 1, "batch_size": 100}
@@ -30,15 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="DIR",
         help="a folder with the official archives, or with NAME_train.npz and NAME_test.npz",
     )
-    options.add_data_dir_flag(parser)
-    add(
-        "--noise",
-        nargs="+",
-        type=number(0, 1),
-        default=_PAPER_NOISE,
-        metavar="X",
-        help="the share of training labels sent to a paired class (default: 0 0.25 0.5)",
-    )
+    settings.add_data_dir_flag(parser)
+    text = "the share of training labels sent to a paired class"
+    settings.add_number(parser, "--noise", number(0, 1), _PAPER_NOISE, text)
     add("--clean-calibration", action="store_true", help="keep the calibration labels clean")
     add(
         "--test-labels",
@@ -54,41 +48,49 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     add("--image-size", type=integer(1), metavar="N", help="crop and resize the images to N x N")
     quick = f"a narrow ResNeXt-14, {_QUICK_IMAGES:,} images, one seed"
-    options.add_preset_flags(parser, quick)
-    options.add_training_flags(parser, ("erm", "mixup"))
+    settings.add_preset_flags(parser, quick)
+    settings.add_training_flags(parser, ("erm", "mixup"))
     execution.add_flags(parser)
     flags = parser.parse_args(argv)
-    settings = options.resolve_training(flags, _QUICK)
-    noise = sorted(set(flags.noise))
+    flags.noise = sorted(set(flags.noise))
+    return run_command(parser, lambda: _study(flags, settings.resolve_training(flags, _QUICK)))
 
-    def study() -> None:
-        # Imported here, so that --help and a bad flag need not wait for JAX.
-        from tsmix.data import load_images
 
-        dataset = load_images(
-            flags.dataset, source=flags.source, data_dir=flags.data_dir, image_size=flags.image_size
-        )
-        from experiments._study.image_study import ImageSettings, run_image_study
+def _study(flags: argparse.Namespace, training: settings.Training) -> None:
+    # Imported here, so that --help and a bad flag need not wait for JAX.
+    from experiments._study.grid import Study
+    from experiments._study.problems import image_problem, split_sizes
+    from experiments._study.published import image_caption
+    from tsmix.data import load_images
 
-        parts: list[Any] = [
-            re.sub(r"[^\w.]+", "_", flags.dataset),
-            flags.source and "local",
-            noise != _PAPER_NOISE and f"noise{'_'.join(map(str, noise))}",
-            flags.clean_calibration and "clean",
-            flags.test_labels == "noisy" and "noisytest",
-            flags.train_size and f"{flags.train_size}images",
-            flags.image_size and f"{flags.image_size}px",
-        ]
-        out = flags.out or options.default_folder("-".join(filter(None, parts)), settings)
-        limit = flags.train_size or (_QUICK_IMAGES if flags.preset == "quick" else None)
-        images = ImageSettings(
-            flags.dataset, noise, flags.clean_calibration, flags.image_size, flags.test_labels
-        )
-        run_image_study(out, dataset, limit, images, settings, execution.start(flags))
+    dataset = load_images(
+        flags.dataset, source=flags.source, data_dir=flags.data_dir, image_size=flags.image_size
+    )
+    execution.start(flags)
+    limit = flags.train_size or (_QUICK_IMAGES if flags.preset == "quick" else None)
+    config: dict[str, object] = {"experiment": "benchmarks"}
+    config |= {x: vars(flags)[x] for x in ("dataset", "noise", "clean_calibration", "image_size")}
+    if flags.test_labels != "clean":  # a configuration that names none means clean ones
+        config["test_labels"] = flags.test_labels
+    config |= {"data": dataset.description, "official": dataset.official, "tfds": dataset.tfds_name}
+    config |= split_sizes(dataset, limit) | training.as_config()
+    out = flags.out or settings.default_folder(_stem(flags), training)
+    load = functools.partial(image_problem, dataset, config)
+    Study(out, config, training, flags, load).run(image_caption(config))
 
-    return run_command(parser, study)
+
+def _stem(flags: argparse.Namespace) -> str:
+    departures = {
+        "local": flags.source,
+        f"noise{'_'.join(map(str, flags.noise))}": flags.noise != _PAPER_NOISE,
+        "clean": flags.clean_calibration,
+        "noisytest": flags.test_labels == "noisy",
+        f"{flags.train_size}images": flags.train_size,
+        f"{flags.image_size}px": flags.image_size,
+    }
+    return "-".join([re.sub(r"[^\w.]+", "_", flags.dataset), *filter(departures.get, departures)])
 
 
 if __name__ == "__main__":
-    tune_process()
+    execution.tune_process()
     sys.exit(main())

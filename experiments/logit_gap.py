@@ -4,9 +4,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from experiments._study.methods import parse_method
-from experiments._study.options import add_data_dir_flag
-from experiments._study.process import tune_process
+from experiments._study.execution import tune_process
+from experiments._study.settings import add_data_dir_flag, add_number, parse_method
 from tsmix._src.console.command import Parser, integer, number, run_command
 from tsmix._src.console.process import start_devices
 
@@ -16,33 +15,26 @@ def main(argv: Sequence[str] | None = None) -> int:
     add = parser.add_argument
     add("studies", nargs="+", type=Path, metavar="DIR", help="output of experiments.benchmarks")
     add("--method", type=parse_method, default=parse_method("erm"), help="default: erm")
-    add("--noise", type=number(0, 1), default=0.0, metavar="X", help="default: 0")
-    add("--seed", type=integer(0), default=0, metavar="N", help="default: 0")
-    add("--points", type=integer(1), default=50, metavar="N", help="training points (default: 50)")
-    add("--samples", type=integer(1), default=500, metavar="N", help="per sphere (default: 500)")
-    add(
-        "--radii",
-        nargs="+",
-        type=number(0, 1e6),
-        default=[float(radius) for radius in range(1, 11)],
-        metavar="X",
-        help="in normalised pixels (default: 1 to 10)",
-    )
+    add_number(parser, "--noise", number(0, 1), 0.0, "the run's label noise")
+    add_number(parser, "--seed", integer(0), 0, "the run's seed")
+    add_number(parser, "--points", integer(1), 50, "training points")
+    add_number(parser, "--samples", integer(1), 500, "per sphere")
+    radii = [float(radius) for radius in range(1, 11)]
+    add_number(parser, "--radii", number(0, 1e6), radii, "in normalised pixels")
     add_data_dir_flag(parser)
     add("--out", type=Path, metavar="DIR", help="default: logit-gap in the first study's folder")
     flags = parser.parse_args(argv)
 
     def measure() -> None:
         # Imported here, so that --help and a bad flag need not wait for JAX.
-        from experiments._gap.study import GapSettings, run_gap_study
+        from experiments._gap import run_gap_study
 
         start_devices()
-        radii = sorted({0.0, *flags.radii})
-        settings = GapSettings(
-            flags.method.name, flags.noise, flags.seed, flags.points, flags.samples, radii
-        )
+        config = {"experiment": "logit_gap", "method": flags.method.name}
+        config |= {name: vars(flags)[name] for name in ("noise", "seed", "points", "samples")}
+        config["radii"] = sorted({0.0, *flags.radii})
         out = flags.out or flags.studies[0] / "logit-gap"
-        run_gap_study(out, flags.studies, flags.data_dir, settings)
+        run_gap_study(out, flags.studies, flags.data_dir, config)
 
     return run_command(parser, measure)
 

@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     def report() -> None:
         # Imported here, so that --help and a bad flag need not wait for JAX.
-        from experiments._study.reporting import write_report
+        from experiments._study.sweep import write_report
 
         write_report(flags.studies, out)
 

@@ -4,11 +4,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from experiments._study.process import tune_process
+from experiments._study.execution import tune_process
+from experiments._study.settings import add_number
 from tsmix._src.console.command import Parser, integer, number, run_command
 from tsmix._src.console.process import start_devices
 
-_TRAINED_K = (2, 8, 32)
+_K, _TRAINED_K = [2**power for power in range(1, 11)], (2, 8, 32)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,22 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         default=[1, 2, 3],
         help="input dimensions (default: all three)",
     )
-    add(
-        "--k",
-        nargs="+",
-        type=integer(2),
-        default=[2**power for power in range(1, 11)],
-        metavar="K",
-        help="numbers of classes (default: 2 4 8 ... 1024)",
-    )
-    add(
-        "--alpha",
-        nargs="+",
-        type=number(0, 1),
-        default=[0.25, 0.5, 0.75],
-        metavar="X",
-        help="the share of a class that does not overlap (default: 0.25 0.5 0.75)",
-    )
+    add_number(parser, "--k", integer(2), _K, "numbers of classes")
+    text = "the share of a class that does not overlap"
+    add_number(parser, "--alpha", number(0, 1), [0.25, 0.5, 0.75], text)
     add(
         "--trained-k",
         nargs="*",
@@ -45,22 +33,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="K",
         help="train MLPs at these k and the smallest alpha (default: those of 2 8 32 in --k)",
     )
-    add("--seeds", type=integer(1), default=3, metavar="N", help="default: 3")
-    add("--per-class", type=integer(20), default=100, metavar="N", help="training points (100)")
+    add_number(parser, "--seeds", integer(1), 3, "data sets at each point")
+    add_number(parser, "--per-class", integer(20), 100, "training points")
     add("--out", type=Path, default=Path("runs/theory"), metavar="DIR", help="default: runs/theory")
     flags = parser.parse_args(argv)
     trained = set(flags.k) & set(_TRAINED_K) if flags.trained_k is None else set(flags.trained_k)
 
     def study() -> None:
         # Imported here, so that --help and a bad flag need not wait for JAX.
-        from experiments._theory.study import Grid, run_theory_study
+        from experiments._theory import run_theory_study
 
         start_devices()
-        axes = map(sorted, (set(flags.dims), {*flags.k, *trained}, set(flags.alpha), trained))
-        dims, ks, alphas, trained_ks = axes
-        run_theory_study(
-            flags.out, Grid(dims, ks, alphas, trained_ks, flags.seeds, flags.per_class)
-        )
+        axes = {"dims": flags.dims, "k": [*flags.k, *trained], "alpha": flags.alpha}
+        grid = {name: sorted(set(values)) for name, values in axes.items()}
+        sizes = {"trained_k": sorted(trained), "seeds": flags.seeds, "per_class": flags.per_class}
+        run_theory_study(flags.out, grid | sizes)
 
     return run_command(parser, study)
 

@@ -15,12 +15,12 @@ from PIL import Image, PngImagePlugin
 from docs._manual.figures import label_noise_figure, table_2_figure
 from docs._manual.scores import DATASETS, FITTED_RUN, LONG_RUN, Results
 from docs._manual.tables import tables
-from experiments._calibrators.report import comparison_outputs
-from experiments._gap.report import gap_outputs
+from experiments._calibrators_report import comparison_outputs
+from experiments._gap import gap_outputs
 from experiments._study.folder import read_results
 from experiments._study.outputs import DPI
 from experiments._study.results import study_outputs
-from experiments._theory.figures import theory_outputs
+from experiments._theory_report import theory_outputs
 from tsmix._src.atomic import replacing, write_text
 from tsmix._src.console.tables import Report, markdown
 

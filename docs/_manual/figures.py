@@ -17,8 +17,8 @@ from docs._manual.scores import (
     sources,
 )
 from docs._manual.tables import TABLE_2_MODELS
-from experiments._study.colours import BLUE, GREY, RED
-from experiments._study.reports import gaussian_caption
+from experiments._study.outputs import BLUE, GREY, RED
+from experiments._study.published import gaussian_caption
 
 _COLOURS = {"erm+ts": RED, "mixup": BLUE, "2-mixup": "#67a9cf", "4-mixup": "#1b7837"}
 

@@ -26,14 +26,11 @@ from docs._manual.scores import (
     setting_label,
     sources,
 )
-from experiments._calibrators.report import Cells, detail_table, summary_table
-from experiments._overlap.answer import answer
-from experiments._overlap.report import choices_of, choices_table
-from experiments._study.conditions import conditions
-from experiments._study.reports import by_test_labels_table, gaussian_caption, image_caption
-from experiments._study.summary import Line, lines, method_label
-from experiments._theory.curves import curve
-from experiments._theory.report import known_answer
+from experiments._calibrators_report import Cells, detail_table, summary_table
+from experiments._study.published import by_test_labels_table, gaussian_caption, image_caption
+from experiments._study.retrain_or_recalibrate import answer, choices_of, choices_table
+from experiments._study.summary import Line, conditions, lines, method_label
+from experiments._theory_report import curve, known_answer
 from tsmix._src.console.tables import Report, Table
 
 TABLE_2_MODELS = ("erm+ts", "mixup", "2-mixup", "4-mixup")

@@ -1,66 +1,189 @@
-"""Whole processes on a small file, beside scripts that do the same with scikit-learn."""
+"""What a user waits for: first calls and whole commands, each in a fresh process."""
 
-import statistics
+import dataclasses
+import itertools
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.csv
 
-from experiments._speed.library import overconfident_model
-from experiments._speed.processes import seconds_and_gigabytes
-from experiments._speed.timing import installed
+import tsmix
+from experiments._speed.timing import installed, overconfident_model, run_python
 from tsmix._src.console.command import note
 from tsmix._src.console.tables import Table
 
+_LARGE = 10**8  # bytes of a file, from which a job is run only once
 _LOAD = """
-import sys, numpy as np
+import sys, time, numpy as np
 file = np.load(sys.argv[1])
 logits, labels = file["logits"], file["labels"]
 """
-_SCORE = """
-from scipy.special import softmax
-from sklearn.calibration import _TemperatureScaling, calibration_curve
-from sklearn.metrics import accuracy_score, brier_score_loss, log_loss
-
-def score(logits):
-    probs = softmax(logits.astype(float), axis=1)
-    right, confidence = probs.argmax(1) == labels, probs.max(1)
-    for bins in ("uniform", "quantile"):
-        print(calibration_curve(right, confidence, n_bins=15, strategy=bins))
-    print(accuracy_score(labels, probs.argmax(1)), log_loss(labels, probs))
-    print(brier_score_loss(labels, probs))
+_SHAPES = """
+import mmap, tsmix
+for count in range(1, 1001):
+    classes = 2 + count % 9
+    rows = np.flatnonzero(labels < classes)[: 200 + count]
+    own = logits[rows, :classes]
+    tsmix.apply_calibrator(tsmix.fit_calibrator(own, labels[rows], method="auto"), own)
+    if count in (10, 100, 1000):
+        maps, pages = len(list(open("/proc/self/maps"))), open("/proc/self/statm").read().split()[1]
+        print(count, maps, int(pages) * mmap.PAGESIZE, end=",")
+print()
 """
-_FIT = "beta = _TemperatureScaling().fit(logits, labels).beta_\n"
-# For each task, our arguments to Python and the peer's script.
-_TASKS = {
-    "tsmix evaluate": (["-m", "tsmix", "evaluate"], _LOAD + _SCORE + "score(logits)"),
-    "tsmix fit": (
-        ["-m", "tsmix", "fit", "--out", "{folder}/calibrator.json"],
-        _LOAD + _SCORE + _FIT + "score(logits)\nscore(beta * logits)",
-    ),
-    "A script with fit_temperature": (
-        ["-c", _LOAD + "import tsmix\nprint(tsmix.fit_temperature(logits, labels))"],
-        _LOAD + "from sklearn.calibration import _TemperatureScaling\n" + _FIT,
-    ),
-}
 
 
-def time_first_calls(repeats: int) -> list[Table]:
-    """Each turn has a number of rows that no earlier one had."""
-    if not installed("sklearn"):
-        return []
-    rows, (logits, labels) = [], overconfident_model(10_000 + 37 * repeats, 10)
-    for task, (arguments, script) in _TASKS.items():
-        note(f"Timing {task}")
-        with tempfile.TemporaryDirectory() as folder:
-            file, cache, turns = f"{folder}/predictions.npz", Path(folder), []
-            ours = [*(x.replace("{folder}", folder) for x in arguments), file]
-            for count in range(10_000, len(labels) + 1, 37):
-                np.savez(file, logits=logits[:count], labels=labels[:count])
-                processes = (ours, None), (ours, cache), (["-c", script, file], None)
-                turns.append([seconds_and_gigabytes(*process)[0] for process in processes])
-        empty, filled, peer = map(statistics.median, zip(*turns[1:], strict=True))
-        cells = (empty, empty / peer, filled, filled / peer, peer)
-        rows.append((task, *(f"{x:.2f}" for x in cells)))
-    header = "", "Empty cache, s", "/ peer", "After another file, s", "/ peer", "scikit-learn, s"
-    return [Table("A whole process, on about 10,000 x 10 logits", header, rows)]
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A process that is given a file. With `times_itself`, it prints the seconds that count."""
+
+    name: str
+    arguments: Sequence[object]
+    times_itself: bool = False
+    checkout: Path | None = None
+
+
+def _call(name: str, imports: str, statement: str) -> Job:
+    timed = f"start = time.perf_counter()\n{statement}\nprint(time.perf_counter() - start)"
+    return Job(name, ["-c", f"{_LOAD}{imports}\n{timed}"], times_itself=True)
+
+
+def _command(*words: object) -> Job:
+    return Job(f"tsmix {words[0]}", ["-m", "tsmix", *words])
+
+
+_AUTO = _call(
+    "auto", "from tsmix import fit_calibrator", "fit_calibrator(logits, labels, method='auto')"
+)
+_DIAGNOSE = _call("diagnose", "from tsmix import diagnose", "diagnose(logits, labels)")
+_SMS = _call(
+    "structured matrix scaling",
+    "from probmetrics.calibrators import SMSCalibrator\nfrom scipy.special import softmax",
+    "SMSCalibrator().fit(softmax(logits.astype(float), axis=1), labels)",
+)
+# What CalibratedClassifierCV(method="temperature") runs, less its cross-validation.
+_TEMPERATURE = _call(
+    "scikit-learn's temperature",
+    "from sklearn.calibration import _TemperatureScaling",
+    "_TemperatureScaling().fit(logits, labels)",
+)
+_SCRIPT = Job("a script that fits scikit-learn's temperature", _TEMPERATURE.arguments)
+_OUR_SCRIPT = Job(
+    "A script with fit_temperature",
+    ["-c", f"{_LOAD}import tsmix\ntsmix.fit_temperature(logits, labels)"],
+)
+_CLASSIFIERS = [
+    _call(
+        name,
+        f"from sklearn.linear_model import LogisticRegression\nfrom {module} import {name}",
+        f"{name}(LogisticRegression()).fit(logits, labels).predict_proba(logits)",
+    )
+    for module, name in (
+        ("tsmix.sklearn", "CalibratedClassifier"),
+        ("sklearn.calibration", "CalibratedClassifierCV"),
+    )
+]
+_READ_CSV = """
+import sys, time, pyarrow.csv
+start = time.perf_counter()
+pyarrow.csv.read_csv(sys.argv[1])
+print(time.perf_counter() - start)
+"""
+
+
+class Bench:
+    """Writes predictions of a wanted size, from real ones with as many classes if it has them."""
+
+    def __init__(self, files: Sequence[Path], repeats: int) -> None:
+        self._temporary = tempfile.TemporaryDirectory()
+        self.folder, self._repeats = Path(self._temporary.name), repeats
+        loaded = [(file.name, tsmix.load_predictions(file)) for file in files]
+        self._real = {x["logits"].shape[1]: (name, x["logits"], x["labels"]) for name, x in loaded}
+
+    def write(self, rows: int, classes: int, suffix: str = "npz", **columns: np.ndarray) -> Path:
+        """A real file that is too short is repeated."""
+        if classes in self._real:
+            _, logits, labels = self._real[classes]
+            chosen = np.arange(rows) % len(labels)
+            logits, labels = logits[chosen], labels[chosen].astype(np.int32)
+        else:
+            logits, labels = overconfident_model(rows, classes)
+        path = self.folder / f"predictions.{suffix}"
+        if suffix == "npz":
+            np.savez(path, logits=logits, labels=labels, **columns)  # type: ignore[arg-type]
+        else:
+            named = {f"logit_{index}": column for index, column in enumerate(logits.T)}
+            pyarrow.csv.write_csv(pa.table(named | {"label": labels}), path)
+        return path
+
+    def measure(self, path: Path, *jobs: Job) -> list[tuple[float, float]]:
+        """Each job's median seconds and peak gigabytes. They take turns."""
+        note(f"Timing {', '.join(job.name for job in jobs)}")
+        turns = []
+        for _ in range(1 if path.stat().st_size > _LARGE else self._repeats):
+            for job in jobs:
+                run = run_python([*job.arguments, path], job.checkout)
+                seconds = float(run.last_line) if job.times_itself else run.seconds
+                turns.append((seconds, run.gigabytes))
+        return np.median(np.reshape(turns, (-1, len(jobs), 2)), axis=0).tolist()
+
+    def versus(self, rows: int, classes: int, peer: Job, *ours: Job) -> list[list[str]]:
+        theirs, *own = self.measure(self.write(rows, classes), peer, *ours)
+        source = self._real[classes][0] if classes in self._real else "simulated"
+        lines = []
+        for job, (seconds, peak) in zip(ours, own, strict=True):
+            figures = seconds, theirs[0], seconds / theirs[0], peak, theirs[1]
+            work = f"{job.name}, {rows:,} x {classes:,} ({source})"
+            lines.append([work, peer.name, *(f"{x:.2f}" for x in figures)])
+        return lines
+
+
+_HEADER = "", "Against", "Ours, s", "Its, s", "Ours / its", "Our peak, GB", "Its peak, GB"
+
+
+def time_calibrators(bench: Bench) -> list[Table]:
+    rows = bench.versus(10_000, 100, _SMS, _AUTO) if installed("probmetrics") else []
+    if installed("sklearn"):
+        rows += bench.versus(5_000, 2, _CLASSIFIERS[1], _CLASSIFIERS[0])
+        rows += bench.versus(50_000, 1_000, _TEMPERATURE, _AUTO, _DIAGNOSE)
+    tables = [Table("The first call in a process, after its imports", _HEADER, rows)]
+    if Path("/proc/self/maps").exists():
+        note("Fitting 1,000 shapes")
+        run = run_python(["-c", _LOAD + _SHAPES, bench.write(10_000, 10)])
+        marks = (map(int, mark.split()) for mark in run.last_line.split(",")[:-1])
+        body = [[f"{count:,}", f"{maps:,}", f"{size / 1e9:.3f}"] for count, maps, size in marks]
+        header = "Shapes so far", "Memory maps", "Memory, GB"
+        tables.append(Table("A process that fits and applies auto to 1,000 shapes", header, body))
+    return tables
+
+
+def time_processes(bench: Bench, baseline: Path | None) -> Table:
+    fit = _command("fit", "--method", "auto", "--out", bench.folder / "calibrator.json")
+    evaluate, rows = _command("evaluate"), []
+    if installed("sklearn"):
+        rows += bench.versus(10_000, 100, _SCRIPT, fit, _command("diagnose"))
+        rows += bench.versus(10_000, 10, _SCRIPT, evaluate, _OUR_SCRIPT)
+    if baseline is not None:
+        other = Job("the baseline's", evaluate.arguments, checkout=baseline)
+        rows += bench.versus(10_000_000, 10, other, evaluate)
+    return Table("Whole processes", _HEADER, rows)
+
+
+def time_commands(bench: Bench) -> Table:
+    evaluate = _command("evaluate")
+    sites = np.random.default_rng(0).choice(20, 200_000, p=np.arange(1, 21) / 210)
+    jobs = _command("--help"), evaluate, _command("evaluate", "--by", "site")
+    names = "--help", "evaluate, 200,000 x 10, .npz", "The same in 20 groups"
+    path = bench.write(200_000, 10, site=sites)
+    found = dict(zip(names, bench.measure(path, *jobs), strict=True))
+    for rows, suffix in itertools.product((10_000, 10_000_000), ("npz", "csv")):
+        path = bench.write(rows, 10, suffix)
+        (found[f"evaluate, {rows:,} x 10, .{suffix}"],) = bench.measure(path, evaluate)
+    (alone,) = bench.measure(path, Job("pyarrow", ["-c", _READ_CSV], times_itself=True))
+    found["pyarrow alone, reading that .csv"] = alone
+    target = 2 * alone[0] + found["evaluate, 10,000,000 x 10, .npz"][0]
+    found["Target for it: twice pyarrow, plus the .npz"] = target, 2
+    body = [[name, f"{seconds:.2f}", f"{peak:.2f}"] for name, (seconds, peak) in found.items()]
+    return Table("The command line", ("tsmix", "Time, s", "Peak memory, GB"), body)

@@ -1,8 +1,13 @@
-"""The temperature fit, the ECE and the loss, beside the installed peers."""
+"""The jitted functions beside the installed peers: on arrays, and on distilgpt2's next tokens."""
 
 import functools
+import json
 import math
-from collections.abc import Callable
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pydoc_data.topics import topics
 from typing import Any
 
 import jax
@@ -11,9 +16,12 @@ import numpy as np
 import optax
 
 import tsmix
-from experiments._speed.timing import installed, race, torch_device
+from experiments._speed.timing import installed, overconfident_model, race, run_python, torch_device
+from tsmix._src.console.command import note
 from tsmix._src.console.tables import Table
 
+_MODEL, _BATCHES, _TEXTS = "distilbert/distilgpt2", 12, 8
+Batches = Iterator[tuple[Any, Any]]
 Contenders = dict[str, Callable[[], Any]]
 _OURS: dict[str, Callable[..., Any]] = {
     "fit_temperature": lambda logits, labels: tsmix.fit_temperature(logits, labels).temperature,
@@ -50,29 +58,6 @@ def time_library(num_rows: int, num_classes: int, repeats: int) -> list[Table]:
     return [Table(f"{size} logits", header, rows), _growth(size, *on_device, repeats)]
 
 
-def count_compilations() -> Table:
-    """In calls on 20 numbers of rows. A first call's own are counted too."""
-    logits, labels = overconfident_model(20_000, 10)
-    tasks = {name: _OURS[name] for name in ("fit_temperature", "ECE from logits")}
-    tasks |= {"evaluate": tsmix.evaluate}
-    tasks |= {"A curve": functools.partial(tsmix.fit_calibrator, method="curve")}
-    events: list[str] = []
-    jax.monitoring.register_event_duration_secs_listener(
-        lambda event, duration_secs, **_: events.append(event)
-    )
-    rows = []
-    for task, ours in tasks.items():
-        jax.clear_caches()
-        counts = []
-        for count in range(1000, 20_001, 1000):
-            events.clear()
-            ours(logits[:count], labels[:count])
-            counts.append(sum(name.endswith("backend_compile_duration") for name in events))
-        rows.append((task, str(np.count_nonzero(counts)), str(sum(counts))))
-    header = "Task", "Calls that compiled", "Programs"
-    return Table("20 calls, on 1,000 to 20,000 rows of 10 classes", header, rows)
-
-
 def _growth(size: str, logits: jax.Array, labels: jax.Array, repeats: int) -> Table:
     """Both sizes are too large for the cache, or the ratio would measure the cache."""
     larger = jnp.tile(logits, (10, 1)), jnp.tile(labels, 10)
@@ -90,15 +75,6 @@ def _growth(size: str, logits: jax.Array, labels: jax.Array, repeats: int) -> Ta
     return Table(f"Growth from {size}", header, rows)
 
 
-def overconfident_model(num_rows: int, num_classes: int) -> tuple[np.ndarray, np.ndarray]:
-    """Labels follow the softmax of the logits at T = 1.7."""
-    random = np.random.default_rng(0)
-    logits = random.standard_normal((num_rows, num_classes), np.float32)
-    logits *= 1.5 * math.log(num_classes)
-    labels = np.argmax(logits + random.gumbel(size=logits.shape), axis=1)
-    return 1.7 * logits, labels.astype(np.int32)
-
-
 def _temperature_peers(logits: np.ndarray, labels: np.ndarray) -> Contenders:
     peers: Contenders = {}
     if installed("sklearn"):
@@ -106,7 +82,8 @@ def _temperature_peers(logits: np.ndarray, labels: np.ndarray) -> Contenders:
         from sklearn.calibration import _TemperatureScaling
 
         peers["scikit-learn"] = lambda: 1 / _TemperatureScaling().fit(logits, labels).beta_
-    if installed("probmetrics") and (device := torch_device()):
+    device = torch_device()
+    if device and installed("probmetrics"):
         import torch
         from probmetrics.calibrators import TemperatureScalingCalibrator
         from probmetrics.distributions import CategoricalLogits
@@ -124,7 +101,8 @@ def _temperature_peers(logits: np.ndarray, labels: np.ndarray) -> Contenders:
 
 
 def _ece_peers(logits: np.ndarray, labels: np.ndarray) -> Contenders:
-    if not (installed("torchmetrics") and (device := torch_device())):
+    device = torch_device()
+    if not (device and installed("torchmetrics")):
         return {}
     import torch
     from torchmetrics.functional.classification import multiclass_calibration_error
@@ -138,3 +116,130 @@ def _loss_peers(logits: jax.Array, labels: jax.Array) -> Contenders:
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
     return {"optax": functools.partial(jax.jit(jax.value_and_grad(loss)), logits, labels)}
+
+
+def time_language_model(repeats: int) -> list[Table]:
+    """Batches differ in length. Each contender makes a first call, in a process of its own."""
+    if not (torch_device() and installed("transformers")):
+        return []
+    rows = []
+    for task, contenders in _TASKS.items():
+        note(f"Timing {task} of distilgpt2: {', '.join(contenders)}")
+        turns = [{name: _in_own_process(task, name) for name in contenders} for _ in range(repeats)]
+        runs = {
+            name: {key: statistics.median(x[name][key] for x in turns) for key in turns[0][name]}
+            for name in contenders
+        }
+        for name, run in runs.items():
+            if not math.isclose(run["answer"], runs["tsmix"]["answer"], rel_tol=1e-3):
+                raise FloatingPointError(f"the answers of {task} differ: {runs}")
+            cells = []
+            for key in ("loop", "own", "own_cpu"):
+                cells += [f"{run[key]:.1f}", f"{run[key] / runs['PyTorch'][key]:.2f}"]
+            rows.append((task if name == "tsmix" else "", name, *cells, f"{run['answer']:.5f}"))
+    header = ["Task", "Library"]
+    for title in ("With the model, s", "Without it, s", "Without it, CPU s"):
+        header += [title, "/ PyTorch"]
+    title = f"distilgpt2, {_BATCHES} batches, {runs['tsmix']['tokens']:,.0f} tokens, the first call"
+    return [Table(title, (*header, "Answer"), rows)]
+
+
+def _our_metrics(batches: Batches) -> float:
+    state = tsmix.init_metrics()
+    for logits, labels in batches:
+        state = tsmix.update_metrics(state, logits, labels, mask=labels != -100)
+        jax.block_until_ready(state)  # or its work would be counted as the model's
+    return float(tsmix.compute_metrics(state)["ece"])
+
+
+def _torch_metrics(batches: Batches) -> float:
+    """Accuracy, NLL, Brier score and ECE."""
+    import torch
+
+    sums, residuals, count = torch.zeros(3), torch.zeros(15), 0
+    for logits, labels in batches:
+        log_probs, labels = logits[labels != -100].log_softmax(-1), labels[labels != -100]
+        probs, own = log_probs.exp(), log_probs.gather(1, labels[:, None])[:, 0]
+        confidence, predicted = probs.max(-1)
+        correct = (predicted == labels).float()
+        brier = probs.square().sum(-1) - 2 * own.exp() + 1
+        sums += torch.stack([correct.sum(), -own.sum(), brier.sum()])
+        residuals.index_add_(0, (confidence * 15).ceil().long() - 1, confidence - correct)
+        count += len(labels)
+    return residuals.abs().sum().item() / count
+
+
+def _our_temperature(batches: Batches) -> float:
+    rows = ({"logits": x, "labels": y, "mask": y != -100} for x, y in batches)
+    return float(tsmix.fit_temperature_from_batches(rows).temperature)
+
+
+def _torch_temperature(batches: Batches) -> float:
+    """The usual recipe, which holds all the logits."""
+    import torch
+
+    kept = [(logits[labels != -100], labels[labels != -100]) for logits, labels in batches]
+    count = sum(len(labels) for _, labels in kept)
+    inverse = torch.ones((), requires_grad=True)
+    optimizer = torch.optim.LBFGS([inverse], line_search_fn="strong_wolfe", tolerance_grad=1e-3)
+
+    def closure() -> float:
+        optimizer.zero_grad()
+        total = 0.0
+        for logits, labels in kept:
+            loss = torch.nn.functional.cross_entropy(logits * inverse, labels, reduction="sum")
+            (loss / count).backward()
+            total += loss.item() / count
+        return total
+
+    optimizer.step(closure)
+    return 1 / inverse.item()
+
+
+_TASKS: dict[str, dict[str, Callable[[Batches], float]]] = {
+    "Metrics": {"tsmix": _our_metrics, "PyTorch": _torch_metrics},
+    "Temperature": {"tsmix": _our_temperature, "PyTorch": _torch_temperature},
+}
+
+
+def _in_own_process(task: str, name: str) -> dict[str, float]:
+    return json.loads(run_python(["-m", __name__, task, name]).last_line)
+
+
+def _measure(task: str, name: str) -> dict[str, float]:
+    """Imports and the loading of the model are not counted. Compiling is."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from tsmix import fit_temperature_from_batches, update_metrics  # noqa: F401
+
+    if torch_device() != "cpu":
+        torch.set_default_device(torch_device())
+    tokenizer = AutoTokenizer.from_pretrained(_MODEL)
+    tokenizer.pad_token = tokenizer.eos_token
+    model = AutoModelForCausalLM.from_pretrained(_MODEL)
+    paragraphs = (" ".join(x.split()) for text in topics.values() for x in text.split("\n\n"))
+    texts = list(dict.fromkeys(x for x in paragraphs if 150 < len(x) < 500))
+    in_model = {"wall": 0.0, "cpu": 0.0, "tokens": 0}
+
+    def batches() -> Batches:
+        for start in range(0, _BATCHES * _TEXTS, _TEXTS):
+            wall, cpu = time.perf_counter(), time.process_time()
+            inputs = tokenizer(texts[start : start + _TEXTS], padding=True, return_tensors="pt")
+            with torch.no_grad():
+                logits = model(**inputs).logits[:, :-1]
+            labels = inputs.input_ids.masked_fill(inputs.attention_mask == 0, -100)[:, 1:]
+            in_model["tokens"] += int((labels != -100).sum())
+            in_model["wall"] += time.perf_counter() - wall
+            in_model["cpu"] += time.process_time() - cpu
+            yield logits, labels
+
+    wall, cpu = time.perf_counter(), time.process_time()
+    answer = _TASKS[task][name](batches())
+    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    times = {"loop": wall, "own": wall - in_model["wall"], "own_cpu": cpu - in_model["cpu"]}
+    return times | {"answer": answer, "tokens": in_model["tokens"]}
+
+
+if __name__ == "__main__":
+    print(json.dumps(_measure(*sys.argv[1:])))

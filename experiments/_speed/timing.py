@@ -1,15 +1,31 @@
-"""Times contenders side by side."""
+"""Times contenders side by side: as calls in this process, or as processes of their own."""
 
 import dataclasses
 import importlib.util
+import math
+import os
 import statistics
+import subprocess
+import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from tsmix._src.console.command import note
+
+# A child starts with its parent's peak memory, so a small process stands in between.
+_MEASURE = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+code = subprocess.run([sys.executable, *sys.argv[1:]]).returncode
+peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+print(time.perf_counter() - start, peak * (1 if sys.platform == "darwin" else 1024) / 1e9)
+sys.exit(code)
+"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +33,13 @@ class Timing:
     first: float  # with compilation
     seconds: float  # the median of the later calls
     answer: Any  # of the first call
+
+
+@dataclasses.dataclass(frozen=True)
+class Process:
+    seconds: float
+    gigabytes: float  # at its peak
+    last_line: str  # of what it printed
 
 
 def race(
@@ -32,11 +55,35 @@ def race(
     for _ in range(-(-repeats // 2) if warm else repeats):
         for name, call in contenders.items():
             time.sleep(0.05)  # the last library's threads spin for a moment
-            later[name] += [_timed(call)[0] for _ in range(1 + 2 * warm)][warm:]
+            if warm:
+                _timed(call)
+            later[name] += [_timed(call)[0] for _ in range(2 if warm else 1)]
     return {
         name: Timing(first, statistics.median(later[name]), answer)
         for name, (first, answer) in firsts.items()
     }
+
+
+def run_python(arguments: Sequence[object], checkout: Path | None = None) -> Process:
+    """A fresh process with no compiled programs. It may use the tsmix of another `checkout`."""
+    environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    command = [sys.executable, "-c", _MEASURE, *map(str, arguments)]
+    run = subprocess.run(command, env=environment, cwd=checkout, capture_output=True, text=True)
+    if run.returncode:
+        raise OSError(f"a timed process failed: {' '.join(run.stderr.splitlines()[-1:])}")
+    *_, last_line, measured = ["", *run.stdout.splitlines()]
+    seconds, gigabytes = map(float, measured.split())
+    return Process(seconds, gigabytes, last_line)
+
+
+def overconfident_model(num_rows: int, num_classes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Labels follow the softmax of the logits at T = 1.7."""
+    random = np.random.default_rng(0)
+    logits = random.standard_normal((num_rows, num_classes), np.float32)
+    logits *= 1.5 * math.log(num_classes)
+    labels = np.argmax(logits + random.gumbel(size=logits.shape), axis=1)
+    return 1.7 * logits, labels.astype(np.int32)
 
 
 def installed(package: str) -> bool:

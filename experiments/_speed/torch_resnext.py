@@ -1,5 +1,6 @@
 """ResNeXt in PyTorch, built from a Flax model's parameters so that both compute the same."""
 
+import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -32,10 +33,8 @@ def torch_resnext(params: Mapping[str, Any], depths: tuple[int, ...], groups: in
         for block in range(1, depth + 1)
     ]
     head = nn.Linear(*params["head"]["kernel"].shape)
-    head.weight, head.bias = (
-        _parameter(params["head"]["kernel"].T),
-        _parameter(params["head"]["bias"]),
-    )
+    head.weight = _parameter(params["head"]["kernel"].T)
+    head.bias = _parameter(params["head"]["bias"])
     stem = _conv_norm(params["stem"], 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)
     return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
 
@@ -66,6 +65,19 @@ def torch_step(
         return loss.item()
 
     return step
+
+
+def lone_step(
+    images: np.ndarray, labels: np.ndarray, name: str, shapes: str
+) -> Callable[[], float]:
+    """From the parameters' shapes as JSON, for a process that loads no JAX."""
+
+    def filled(node: dict[str, Any]) -> dict[str, Any]:
+        leaves = [key for key in node if isinstance(node[key], list)]
+        return node | {key: np.broadcast_to(np.float32(0.01), node[key]) for key in leaves}
+
+    model = torch_resnext(json.loads(shapes, object_hook=filled), (3, 4, 6, 3), 32)
+    return torch_step(model, images, labels, channels_last="channels-last" in name)
 
 
 def _conv_norm(params: Mapping[str, Any], stride: int = 1, groups: int = 1) -> nn.Module:

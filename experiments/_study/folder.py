@@ -1,4 +1,4 @@
-"""A study's output folder: its configuration, its finished runs and its results."""
+"""An experiment's output folder: its results.json, and a study's finished runs."""
 
 import contextlib
 import importlib.metadata
@@ -12,10 +12,14 @@ import jax
 import numpy as np
 
 import tsmix
-from experiments._study.methods import file_name, parse_method
-from tsmix.storage import locked, read_json, replacing, write_json
+from experiments._study.protocols import Labelled, Row, calibrator_of
+from experiments._study.settings import file_name, parse_method
+from tsmix.storage import locked, read_json, write_json
 
 FORMAT = 1
+STUDIES = ("gaussian", "benchmarks", "overlap")
+Config = dict[str, Any]
+Results = dict[str, Any]  # what results.json holds
 _OUTPUTS = ("runs", "figures", "table.md")
 
 
@@ -27,14 +31,45 @@ def run_path(study: Path, condition: str, method: str, seed: int) -> Path:
     return study / "runs" / run_name(condition, method, seed)
 
 
-def open_study(path: Path, config: dict[str, Any]) -> None:
+def open_study(path: Path, config: Config) -> None:
     """Starts the folder, or adds seeds, methods and calibrators; another change is refused."""
-    _merged_config(path, config)  # a refused folder is not even given a lock file
-    with writable(path, wait=True):
-        if saved_config(path) is None:
-            write_results(path, config, [])
-        else:
-            update_results(path, config=_merged_config(path, config))
+    with opened(path, config, "seeds", "methods", "calibrators", "preset", wait=True) as saved:
+        old = saved["config"]
+        merged = old | config | {"seeds": max(old["seeds"], config["seeds"])}
+        merged["methods"] = sorted({*old["methods"], *config["methods"]}, key=parse_method)
+        if "calibrators" in merged:
+            merged["calibrators"] = sorted({*old.get("calibrators", []), *merged["calibrators"]})
+        write_results(path, saved | {"config": merged})
+
+
+@contextlib.contextmanager
+def opened(path: Path, config: Config, *free: str, wait: bool = False) -> Iterator[Results]:
+    """Locks the folder, and gives its results so far. Only the `free` settings may differ."""
+    _results_so_far(path, config, free)  # a refused folder is not even given a lock file
+    with writable(path, wait=wait):
+        yield _results_so_far(path, config, free)
+
+
+def _results_so_far(path: Path, config: Config, free: tuple[str, ...]) -> Results:
+    """Somebody else's files are never overwritten."""
+    # In this order, since a shard that starts meanwhile writes results.json first.
+    others = [name for name in _OUTPUTS if (path / name).exists()]
+    if not (path / "results.json").exists():
+        if others:
+            raise ValueError(f"{path} holds {others[0]} but no results.json; choose another --out")
+        return new_results(config, [])
+    results = migrated(read_results(path))
+    saved = results["config"]
+    if "regmixup_alpha" not in saved.keys() & config.keys():  # one of them has no RegMixup
+        free += ("regmixup_alpha",)
+    for name in config | saved:
+        if name not in free and saved.get(name) != config.get(name):
+            there, here = (x.get(name, "the default") for x in (saved, config))
+            raise ValueError(
+                f"{path} holds another configuration: {name} is {there} there "
+                f"and {here} here; choose another --out"
+            )
+    return results
 
 
 @contextlib.contextmanager
@@ -49,28 +84,7 @@ def writable(path: Path, *, wait: bool = False) -> Iterator[None]:
         yield
 
 
-def saved_config(path: Path) -> dict[str, Any] | None:
-    """The configuration that a folder holds. Somebody else's files are never overwritten."""
-    # In this order, since a shard that starts meanwhile writes results.json first.
-    others = [name for name in _OUTPUTS if (path / name).exists()]
-    if (path / "results.json").exists():
-        return read_results(path)["config"]
-    if others:
-        raise ValueError(f"{path} holds {others[0]} but no results.json; choose another --out")
-    return None
-
-
-def require_same(path: Path, saved: dict[str, Any], config: dict[str, Any], *free: str) -> None:
-    for name in config | saved:
-        if name not in free and saved.get(name) != config.get(name):
-            there, here = (x.get(name, "the default") for x in (saved, config))
-            raise ValueError(
-                f"{path} holds another configuration: {name} is {there} there "
-                f"and {here} here; choose another --out"
-            )
-
-
-def read_results(path: Path) -> dict[str, Any]:
+def read_results(path: Path) -> Results:
     file = path / "results.json"
     results = read_json(file, newest=FORMAT, what="a tsmix results file")
     if not isinstance(results.get("config"), dict) or not isinstance(results.get("rows"), list):
@@ -78,37 +92,57 @@ def read_results(path: Path) -> dict[str, Any]:
     return results
 
 
-def write_results(path: Path, config: dict[str, Any], rows: list[dict[str, Any]]) -> None:
-    results = {"format": FORMAT, "config": config, "environment": environment(), "rows": rows}
+def migrated(results: Results) -> Results:
+    """Fills in what a study's older results leave unsaid."""
+    config = results["config"]
+    if config.get("experiment") not in STUDIES:
+        return results
+    if any(parse_method(name).family == "regmixup" for name in config["methods"]):
+        config = config | {"regmixup_alpha": config.get("regmixup_alpha", config["alpha"])}
+    return _with_calibrators(results, "rows", "diagrams") | {"config": config}
+
+
+def _with_calibrators(document: dict[str, Any], *lists: str) -> dict[str, Any]:
+    return document | {
+        name: [row | {"calibrator": calibrator_of(row)} for row in document[name]]
+        for name in lists
+        if name in document
+    }
+
+
+def new_results(config: Config, rows: list[Row]) -> Results:
+    return {"format": FORMAT, "config": config, "environment": environment(), "rows": rows}
+
+
+def write_results(path: Path, results: Results) -> Results:
+    """Gives them back as they are stored, with None for a figure that is not finite."""
     write_json(path / "results.json", results)
+    return read_results(path)
 
 
-def update_results(path: Path, **changes: Any) -> dict[str, Any]:
-    results = read_results(path) | changes
-    write_json(path / "results.json", results)
-    return results
-
-
-def read_run(path: Path) -> dict[str, Any] | None:
-    """The record of a finished run, which is the last thing that a run writes."""
-    file = path / "run.json"
-    return read_json(file, newest=FORMAT, what="a tsmix run record") if file.exists() else None
+def read_run(path: Path) -> dict[str, Any]:
+    """The record of a finished run, which is the last thing that a run writes; or nothing."""
+    return _with_calibrators(_read(path / "run.json", "a tsmix run record"), "rows", "references")
 
 
 def write_run(path: Path, record: dict[str, Any]) -> None:
     write_json(path / "run.json", {"format": FORMAT, "environment": environment()} | record)
 
 
-def save_predictions(
-    path: Path, split: str, protocol: str, logits: np.ndarray, labels: np.ndarray
-) -> None:
-    with replacing(path / f"{split}-{protocol}.npz") as file:
-        np.savez(file, logits=logits, labels=labels, format=FORMAT)
+def read_plan(checkpoints: Path) -> dict[str, Any]:
+    return _read(checkpoints / "plan.json", "a training plan")
 
 
-def load_predictions(path: Path, split: str, protocol: str) -> tuple[np.ndarray, np.ndarray]:
-    with np.load(path / f"{split}-{protocol}.npz", allow_pickle=False) as arrays:
-        return arrays["logits"], arrays["labels"]
+def read_predictions(run: Path, protocol: str) -> tuple[Labelled, Labelled]:
+    with (
+        np.load(run / f"calibration-{protocol}.npz", allow_pickle=False) as held,
+        np.load(run / f"test-{protocol}.npz", allow_pickle=False) as test,
+    ):
+        return (held["logits"], held["labels"]), (test["logits"], test["labels"])
+
+
+def _read(file: Path, what: str) -> dict[str, Any]:
+    return read_json(file, newest=FORMAT, what=what) if file.exists() else {}
 
 
 def environment() -> dict[str, Any]:
@@ -123,27 +157,3 @@ def environment() -> dict[str, Any]:
         "device_count": jax.device_count(),
         "process_count": jax.process_count(),
     }
-
-
-def _merged_config(path: Path, config: dict[str, Any]) -> dict[str, Any]:
-    saved = saved_config(path)
-    if saved is None:
-        return config
-    free = ["seeds", "methods", "calibrators", "preset"]
-    if not (_has_regmixup(saved) and _has_regmixup(config)):
-        free.append("regmixup_alpha")
-    require_same(path, saved, config, *free)
-    merged = (
-        saved
-        | config
-        | {
-            "seeds": max(saved["seeds"], config["seeds"]),
-            "methods": sorted({*saved["methods"], *config["methods"]}, key=parse_method),
-        }
-    )
-    calibrators = sorted({*saved.get("calibrators", []), *config.get("calibrators", [])})
-    return merged | ({"calibrators": calibrators} if calibrators else {})
-
-
-def _has_regmixup(config: dict[str, Any]) -> bool:
-    return any(parse_method(name).family == "regmixup" for name in config["methods"])

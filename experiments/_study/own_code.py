@@ -8,7 +8,7 @@ import inspect
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,9 @@ import jax.numpy as jnp
 import optax
 
 import tsmix
+from experiments._study import folder
+from experiments._study.problems import Problem
+from experiments._study.settings import file_name, is_reference
 from tsmix import training
 
 # Under each MODULE:NAME, the digests of its `program` and its `source`, and the `versions` in use.
@@ -86,14 +89,20 @@ def blamed_on(reference: str) -> Iterator[None]:
         raise ValueError(f"{reference}{''.join(places[-1:])}: {cause}") from error
 
 
-def objective_fingerprint(reference: str, batches: Batches) -> dict[str, str]:
-    objective = load_objective(reference)
-    return _fingerprint(reference, functools.partial(_objective_program, objective), batches)
-
-
-def model_fingerprint(reference: str, batches: Batches) -> dict[str, str]:
-    models = {classes: load_model(reference, classes) for classes, _ in batches}
-    return _fingerprint(reference, lambda k, *rest: _model_program(models[k], k, *rest), batches)
+def fingerprints(config: folder.Config, problems: Iterable[Problem]) -> Fingerprints:
+    """Traces the user's code, so a fault in it shows before anything is trained."""
+    programs: dict[str, Callable[..., Any]] = {
+        name: functools.partial(_objective_program, load_objective(name))
+        for name in filter(is_reference, config["methods"])
+    }
+    model = config["model"]
+    if not (programs or is_reference(model)):
+        return {}
+    batches = {(x.num_classes, (config["batch_size"], *x.train[0].shape[1:])) for x in problems}
+    if is_reference(model):
+        models = {classes: load_model(model, classes) for classes, _ in batches}
+        programs[model] = lambda k, *rest: _model_program(models[k], k, *rest)
+    return {name: _fingerprint(name, x, sorted(batches)) for name, x in programs.items()}
 
 
 def _objective_program(
@@ -121,7 +130,8 @@ def _model_program(model: nn.Module, num_classes: int, key: jax.Array, inputs: j
 
     train = functools.partial(apply, "train")
     logits, pull_back, updates = jax.vjp(train, variables["params"], has_aux=True)
-    if (shape := jax.tree.map(jnp.shape, logits)) != (len(inputs), num_classes):
+    shape = jax.tree.map(jnp.shape, logits)
+    if shape != (len(inputs), num_classes):
         raise ValueError(
             f"the model must return logits of shape {len(inputs), num_classes}, (rows, classes), "
             f"not {shape}"
@@ -151,6 +161,22 @@ def _fingerprint(reference: str, program: Callable[..., Any], batches: Batches) 
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def require_same_code(out: Path, code: Fingerprints) -> None:
+    """Over all seeds, since a table takes their mean."""
+    for path in sorted(out.glob("runs/*/")) if code else ():
+        record = folder.read_run(path)
+        if not record and any(path.glob("checkpoints/step-*")):
+            record = folder.read_plan(path / "checkpoints")
+        name = first_changed(record.get("code", {}), code)
+        if name is not None:
+            is_method = f"-{file_name(name)}-seed" in path.name
+            stale = out / "runs" / f"*-{file_name(name)}-seed*" if is_method else out
+            raise ValueError(
+                f"{out} holds runs made with other code under the name {name}; choose another "
+                f"--out, or delete {stale} to train anew"
+            )
 
 
 def first_changed(saved: Mapping[str, Any], now: Fingerprints) -> str | None:

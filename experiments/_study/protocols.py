@@ -2,11 +2,11 @@
 
 from typing import Any, Literal
 
-import jax
 import numpy as np
+from scipy import special
 
 import tsmix
-from experiments._study.paper_fit import paper_temperature
+from experiments._study.problems import Problem
 
 PROTOCOLS = ("standard", "paper")
 # Which metric the tables call "ACE".
@@ -19,45 +19,52 @@ EXPLANATION = (
     "classes, and ACE as the plain mean over non-empty bins."
 )
 INTERPOLATES = 0.99  # the training accuracy at which a model counts as fitting its labels
+_GIST = ("nll", "ece", *ACE.values())
+_STEP_SIZE, _ITERATIONS = 0.01, 20
+_GRADIENT_TOLERANCE, _CHANGE_TOLERANCE, _MIN_CURVATURE = 1e-7, 1e-9, 1e-10
 
 Row = dict[str, Any]
-Labelled = tuple[np.ndarray, np.ndarray]
+Labelled = tuple[np.ndarray, np.ndarray]  # logits and labels
 
 
 def calibration_mode(protocol: str, num_classes: int) -> Literal["top_label", "positive_class"]:
     return "positive_class" if protocol == "paper" and num_classes == 2 else "top_label"
 
 
-def score_model(
-    protocol: str, calibration: Labelled, test: Labelled, posterior_logits: np.ndarray | None
-) -> list[Row]:
+def model_rows(protocol: str, held: Labelled, test: Labelled, problem: Problem) -> list[Row]:
     """A row without temperature scaling, and one with it."""
     logits, labels = test
-    if protocol == "paper":
-        temperature, status = paper_temperature(*calibration), "not_converged"
-    else:
-        fit = tsmix.fit_temperature(*calibration)
-        temperature, status = float(fit.temperature), status_name(fit)
-    oracle = (
-        {} if posterior_logits is None else score_oracle(logits, jax.nn.softmax(posterior_logits))
-    )
+    fit = _temperature(protocol, *held)
+    plain = _test_row(protocol, logits, labels, problem)
+    scaled = _test_row(protocol, logits / fit["temperature"], labels, problem)
+    scaled |= {"scaled": True, "calibrator": "temperature"} | fit
+    for name, version in problem.calibration_labels.items():
+        fit = _temperature(protocol, held[0], version)
+        gist = _gist(protocol, logits / fit["temperature"], labels, *_GIST)
+        scaled.setdefault("by_calibration_labels", {})[name] = fit | gist
+    if problem.posterior_logits is None:
+        return [plain, scaled]
+    oracle = oracle_row(logits, special.softmax(problem.posterior_logits, axis=1))
+    return [row | {f"oracle_{key}": x for key, x in oracle.items()} for row in (plain, scaled)]
+
+
+def calibrator_row(name: str, held: Labelled, test: Labelled, problem: Problem) -> Row:
+    calibrator = tsmix.fit_calibrator(*held, method=name)
+    logits = np.asarray(tsmix.apply_calibrator(calibrator, test[0]))
+    row = _test_row("standard", logits, test[1], problem)
+    row |= {"scaled": True, "calibrator": name, "temperature": None}
+    return row | {"status": _status(calibrator), "blend": calibrator.blend}
+
+
+def reference_rows(protocol: str, problem: Problem) -> list[Row]:
+    labels = problem.test[1]
+    references = {"uniform": np.zeros((len(labels), problem.num_classes), np.float32)}
+    if problem.posterior_logits is not None:
+        references["bayes"] = problem.posterior_logits
     return [
-        score(protocol, logits, labels, posterior_logits) | oracle,
-        score(protocol, logits / temperature, labels, posterior_logits)
-        | {
-            "scaled": True,
-            "calibrator": "temperature",
-            "temperature": temperature,
-            "status": status,
-        }
-        | oracle,
+        {"method": name} | score(protocol, logits, labels, problem.posterior_logits)
+        for name, logits in references.items()
     ]
-
-
-def score_briefly(protocol: str, calibration: Labelled, test: Labelled) -> Row:
-    """The gist of the scaled row."""
-    row = score_model(protocol, calibration, test, None)[1]
-    return {key: row[key] for key in ("temperature", "status", "nll", "ece", *ACE.values())}
 
 
 def score(
@@ -69,28 +76,81 @@ def score(
     row |= tsmix.evaluate(logits, labels, mode=calibration_mode(protocol, logits.shape[-1]))
     if posterior_logits is None:
         return row | {"kl": None}
-    return row | {"kl": expected_kl(logits, jax.nn.softmax(posterior_logits))}
+    return row | {"kl": expected_kl(logits, special.softmax(posterior_logits, axis=1))}
 
 
-def score_oracle(logits: np.ndarray, posterior: Any) -> Row:
+def oracle_row(logits: np.ndarray, posterior: np.ndarray) -> Row:
     """Eq. 2.4, on the test inputs."""
-    fit = tsmix.fit_temperature(logits, posterior)
-    return {
-        "oracle_temperature": float(fit.temperature),
-        "oracle_status": status_name(fit),
-        "oracle_kl": expected_kl(logits / float(fit.temperature), posterior),
-    }
+    fit = _temperature("standard", logits, posterior)
+    return fit | {"kl": expected_kl(logits / fit["temperature"], posterior)}
 
 
-def expected_kl(logits: np.ndarray, posterior: Any) -> float:
+def expected_kl(logits: np.ndarray, posterior: np.ndarray) -> float:
     # Rounding can take a divergence of zero just below it.
     return max(0.0, float(tsmix.kl_divergence(logits, posterior)))
 
 
 def calibrator_of(row: Row) -> str:
-    """A row that names no calibrator has a temperature or nothing."""
+    """A stored row that names no calibrator has a temperature or nothing."""
     return row.get("calibrator", "temperature" if row["scaled"] else "none")
 
 
-def status_name(fit: tsmix.TemperatureFit | tsmix.Calibrator) -> str:
+def _temperature(protocol: str, logits: np.ndarray, labels: np.ndarray) -> Row:
+    if protocol == "paper":
+        return {"temperature": paper_temperature(logits, labels), "status": "not_converged"}
+    fit = tsmix.fit_temperature(logits, labels)
+    return {"temperature": float(fit.temperature), "status": _status(fit)}
+
+
+def _test_row(protocol: str, logits: np.ndarray, labels: np.ndarray, problem: Problem) -> Row:
+    row = score(protocol, logits, labels, problem.posterior_logits)
+    for name, version in problem.test_labels.items():
+        gist = _gist(protocol, logits, version, "accuracy", *_GIST)
+        row.setdefault("by_test_labels", {})[name] = gist
+    return row
+
+
+def _gist(protocol: str, logits: np.ndarray, labels: np.ndarray, *keys: str) -> Row:
+    row = score(protocol, logits, labels, None)
+    return {key: row[key] for key in keys}
+
+
+def _status(fit: tsmix.TemperatureFit | tsmix.Calibrator) -> str:
     return tsmix.FitStatus(int(fit.status)).name.lower()
+
+
+def paper_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
+    """The temperature of the authors' published code: twenty short L-BFGS steps from T = 1.
+
+    This imitates PyTorch's optimiser with step size 0.01 and no line search. It does not converge,
+    and is here only because the paper's tables follow from it. Use `tsmix.fit_temperature`.
+    """
+    logits = np.asarray(logits, np.float64)
+    temperature = inverse_curvature = 1.0
+    loss, slope = _loss_and_slope(logits, labels, temperature)
+    for iteration in range(_ITERATIONS):
+        direction = -inverse_curvature * slope
+        if abs(slope) <= _GRADIENT_TOLERANCE or slope * direction > -_CHANGE_TOLERANCE:
+            break
+        step = _STEP_SIZE * direction / (max(1.0, abs(slope)) if iteration == 0 else 1.0)
+        temperature += step
+        new_loss, new_slope = _loss_and_slope(logits, labels, temperature)
+        if abs(step) <= _CHANGE_TOLERANCE or abs(new_loss - loss) < _CHANGE_TOLERANCE:
+            break
+        # In one dimension, L-BFGS's whole history comes down to the newest usable secant.
+        if (new_slope - slope) * step > _MIN_CURVATURE:
+            inverse_curvature = step / (new_slope - slope)
+        loss, slope = new_loss, new_slope
+    return temperature
+
+
+def _loss_and_slope(
+    logits: np.ndarray, labels: np.ndarray, temperature: float
+) -> tuple[float, float]:
+    scaled = logits / temperature
+    scaled -= scaled.max(axis=1, keepdims=True)
+    masses = np.exp(scaled)
+    norm = masses.sum(axis=1)
+    true = scaled[np.arange(len(labels)), labels]
+    expected = (masses * scaled).sum(axis=1) / norm
+    return float(np.mean(np.log(norm) - true)), float(np.mean(true - expected) / temperature)

@@ -1,8 +1,15 @@
-"""The figures of Chidambaram & Ge, arXiv 2306.00740."""
+"""The paper's tables: the figures of Chidambaram & Ge, arXiv 2306.00740, and ours beside them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from experiments._study.protocols import ACE, EXPLANATION, INTERPOLATES, Row
+from experiments._study.settings import DEFAULTS, PAPER
+from experiments._study.summary import REFERENCES, conditions, lines, percent, select, spread
+from tsmix._src.console.tables import Part, Report, Table
 
 # By method and whether it is temperature-scaled: the mean and deviation of NLL, ECE and ACE.
 Published = dict[tuple[str, bool], tuple[tuple[float, float], ...]]
-
 # Table 2, by μ.
 GAUSSIAN: dict[float, Published] = {
     0.25: {
@@ -24,7 +31,6 @@ GAUSSIAN: dict[float, Published] = {
         ("4-mixup", False): ((0.7444, 0.0254), (0.1018, 0.0305), (0.2279, 0.0408)),
     },
 }
-
 # By data set and label noise. ERM + TS and Mixup are from Tables 3 to 5, the others from the
 # coarser Tables 6 to 8.
 IMAGES: dict[tuple[str, float], Published] = {
@@ -83,10 +89,161 @@ IMAGES: dict[tuple[str, float], Published] = {
         ("mixup", True): ((1.5, 0.04), (0.12, 0.023), (0.19, 0.035)),
     },
 }
-
 # Table 1: the mean largest and second-largest training logit.
 TRAINING_LOGITS = {
     "cifar10": (14.5755, 0.3650),
     "cifar100": (18.6198, 5.4575),
     "svhn": (11.5285, -4.1904),
 }
+
+
+def gaussian_report(config: Mapping[str, Any], rows: Sequence[Row]) -> Report:
+    legend = "KL is to the true posterior, and the oracle T minimises it."
+    tables = _protocol_tables(config, rows, GAUSSIAN)
+    return [*tables, EXPLANATION, f"{_legend(config)} {legend} {gaussian_caption(config)}"]
+
+
+def image_report(config: Mapping[str, Any], rows: Sequence[Row]) -> Report:
+    figures = {
+        noise: theirs
+        for (name, noise), theirs in IMAGES.items()
+        # The paper's test labels are clean.
+        if name == config["dataset"] and (noise == 0 or "test_labels" not in config)
+    }
+    by_noise = {noise: select(rows, noise=noise) for noise in config["noise"]}
+    tables = (
+        *_protocol_tables(config, rows, figures),
+        _calibration_labels_table(by_noise),
+        by_test_labels_table(by_noise),
+        _training_table(config["dataset"], by_noise),
+    )
+    report: list[Part] = [image_caption(config), *(table for table in tables if table.rows)]
+    erm = select(rows, method="erm")
+    unfitted = sorted({row["noise"] for row in erm if row["train_accuracy"] < INTERPOLATES})
+    if unfitted:
+        report.append(
+            f"At noise {', '.join(map(percent, unfitted))}, ERM fits under {percent(INTERPOLATES)} "
+            "of its training labels. The paper's claim is about models that fit them; "
+            "raise --epochs."
+        )
+    return [*report, EXPLANATION, f"{_legend(config)} Published figures are for the official sets."]
+
+
+def image_caption(config: Mapping[str, Any]) -> str:
+    used, available = config["train_size"] + config["calibration_size"], config["available_size"]
+    fewer = [f"{used:,} of {available:,} training images"] if used < available else []
+    labels = "clean" if config["clean_calibration"] else "noisy"
+    test_labels = " (noisy labels)" if "test_labels" in config else ""
+    return (
+        f"Data: {config['data']}; {config['train_size']:,} training, "
+        f"{config['calibration_size']:,} calibration ({labels} labels) and "
+        f"{config['test_size']:,} test images{test_labels}. {_reduction_note(config, *fewer)}"
+    )
+
+
+def gaussian_caption(config: Mapping[str, Any]) -> str:
+    return _reduction_note(config)
+
+
+def _reduction_note(config: Mapping[str, Any], *others: str) -> str:
+    """How a configuration departs from the paper's training."""
+    paper = PAPER | {"augment": "none"}
+    paper |= {name: DEFAULTS[name] for name in ("precision", "optimizer", "schedule")}
+    paper["weight_decay"] = 0
+    shown = dict(config) | {"augment": " and ".join(config.get("augment", ["none"]))}
+    if config["erm_max_epochs"] > config["epochs"]:
+        shown["epochs"] = f"{config['epochs']}, ERM up to {config['erm_max_epochs']} until it fits"
+    if config.get("until_fit"):
+        shown["epochs"] = f"until ERM fits, at most {config['epochs']}"
+    reduced = [
+        f"{name.replace('_', ' ')} {shown[name]} (paper: {value})"
+        for name, value in paper.items()
+        if shown.get(name, value) != value
+    ]
+    reduced += others
+    return f"Reduced run: {'; '.join(reduced)}." if reduced else "The paper's full settings."
+
+
+def _legend(config: Mapping[str, Any]) -> str:
+    legend = "TS is temperature scaling; T = ∞ is the uniform prediction."
+    if config["seeds"] > 1:
+        legend += " Cells are the mean ± standard deviation over seeds; T is the median."
+    return legend
+
+
+def _protocol_tables(
+    config: Mapping[str, Any], rows: Sequence[Row], figures: Mapping[float, Published]
+) -> list[Table]:
+    tables = []
+    for condition in conditions(config):
+        own, theirs = condition.select(rows), figures.get(condition.value, {})
+        if own:
+            tables.append(_paper_table(condition.label, own, theirs))
+            tables.append(_standard_table(condition.label, own))
+    return tables
+
+
+def _paper_table(title: str, rows: Sequence[Row], figures: Published) -> Table:
+    header, body = ["Method", "T"], []
+    for name in ("NLL", "ECE", "ACE"):
+        header += [name, "published"] if figures else [name]
+    for line in lines(rows, "paper"):
+        theirs, cells = figures.get((line.method, line.scaled)), [line.label, line.temperature()]
+        for index, key in enumerate(("nll", "ece", ACE["paper"])):
+            cells.append(line.cell(key))
+            if figures:
+                cells.append(spread(*theirs[index]) if theirs else "")
+        body.append(cells)
+    return Table(f"{title}, paper protocol", header, body)
+
+
+def _standard_table(title: str, rows: Sequence[Row]) -> Table:
+    header, body = ["Method", "T", "Accuracy", "NLL", "ECE", "ACE"], []
+    if rows[0]["kl"] is not None:  # the posterior is known
+        header += ["KL", "Oracle T"]
+    for line in lines(rows, "standard"):
+        scores = map(line.cell, ("accuracy", "nll", "ece", ACE["standard"], "kl"))
+        cells = [line.label, line.temperature(), *scores, line.temperature("oracle_")]
+        body.append(cells[: len(header)])
+    return Table(f"{title}, standard protocol", header, body)
+
+
+def _calibration_labels_table(by_noise: Mapping[float, Sequence[Row]]) -> Table:
+    body = []
+    for noise, rows in by_noise.items():
+        for line in filter(lambda line: line.scaled, lines(rows, "standard")):
+            cells = [f"{percent(noise)}, {line.label}"]
+            for labels in ("noisy", "clean"):
+                variant = line.nested("by_calibration_labels", labels)
+                cells += [variant.temperature(), variant.cell("nll"), variant.cell("ece")]
+            body.append(cells)
+    header = ("Noise, method", "Noisy: T", "NLL", "ECE", "Clean: T", "NLL", "ECE")
+    title = "T fitted to noisy or to clean calibration labels, standard protocol"
+    return Table(title, header, body)
+
+
+def by_test_labels_table(by_noise: Mapping[float, Sequence[Row]]) -> Table:
+    body = []
+    for noise, rows in by_noise.items():
+        for line in lines([row for row in rows if noise and "by_test_labels" in row], "standard"):
+            cells = [f"{percent(noise)}, {line.label}"]
+            for labels in ("clean", "noisy"):
+                cells += map(line.nested("by_test_labels", labels).cell, ("accuracy", "nll", "ece"))
+            body.append(cells)
+    header = ("Noise, method", "Clean: accuracy", "NLL", "ECE", "Noisy: accuracy", "NLL", "ECE")
+    return Table("On clean and on noisy test labels, standard protocol", header, body)
+
+
+def _training_table(dataset: str, by_noise: Mapping[float, Sequence[Row]]) -> Table:
+    keys = ("train_accuracy", "train_max_logit", "train_second_logit")
+    body = [
+        [f"{percent(noise)}, {line.label}", line.cell("epochs", digits=0), *map(line.cell, keys)]
+        for noise, rows in by_noise.items()
+        for line in lines(rows, "standard")
+        if line.calibrator == "none" and line.method not in REFERENCES
+    ]
+    if dataset in TRAINING_LOGITS:
+        theirs = (spread(value, None) for value in TRAINING_LOGITS[dataset])
+        body.append(["0%, ERM, published", "200", "", *theirs])
+    header = ("Noise, method", "Epochs", "Accuracy", "Largest logit", "Second largest")
+    return Table("On the training images and labels (Table 1)", header, body)

@@ -1,6 +1,8 @@
 """What a study's settings stand for: the model, the optimiser, and each method's step."""
 
+import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -10,12 +12,11 @@ import optax
 
 import tsmix
 from experiments._study import own_code
-from experiments._study.augment import augmenting
-from experiments._study.methods import Method, is_reference
-from experiments._study.options import MODELS, Training
+from experiments._study.settings import MODELS, Method, Training, is_reference
 from tsmix import models, training
 
 _MOMENTUM = 0.9
+_AUGMENT_STREAM = 2**32 - 1  # a step folds its number into the same key
 
 
 def build_model(name: str, num_classes: int, precision: str) -> nn.Module:
@@ -65,8 +66,7 @@ def build_step(
         case "label-smoothing":
             keywords = {"d": 0, "label_smoothing": settings.label_smoothing}
         case "regmixup":
-            alpha = settings.regmixup_alpha or settings.alpha
-            keywords = {"d": method.d, "alpha": alpha, "regmixup": True}
+            keywords = {"d": method.d, "alpha": settings.regmixup_alpha, "regmixup": True}
         case _:
             keywords = {"d": method.d, "alpha": settings.alpha}
     step = training.make_train_step(
@@ -97,3 +97,40 @@ def _focal(gamma: float) -> training.Objective:
         return -(soft_labels * miss**gamma * log_p).sum(-1)
 
     return training.Objective(loss=loss)
+
+
+def augmenting(step: Callable[..., Any], kinds: tuple[str, ...]) -> Callable[..., Any]:
+    """Random crops and flips, before whatever a method does to the batch."""
+
+    @functools.wraps(step)
+    def augmented_step(state: training.TrainState, batch: tuple[Any, Any], key: jax.Array) -> Any:
+        return step(state, (_augment_batch(key, state.step, batch[0], kinds), batch[1]), key)
+
+    return augmented_step
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _augment_batch(key: jax.Array, number: jax.Array, inputs: Any, kinds: tuple[str, ...]) -> Any:
+    key = jax.random.fold_in(jax.random.fold_in(key, _AUGMENT_STREAM), number)
+    change = functools.partial(augment, key, kinds=kinds)
+    if not isinstance(inputs, tsmix.Neighborhoods):
+        return change(inputs)
+    # Neighbours are moved as their row is, or they would be near it no longer.
+    neighbors = jax.vmap(change, in_axes=1, out_axes=1)(inputs.neighbor_inputs)
+    return dataclasses.replace(inputs, inputs=change(inputs.inputs), neighbor_inputs=neighbors)
+
+
+def augment(key: jax.Array, images: jax.Array, kinds: tuple[str, ...]) -> jax.Array:
+    """Shifts each image by up to an eighth of its size, over zeros, and mirrors half of them."""
+    count, height, width, _ = images.shape
+    crop_key, flip_key = jax.random.split(key)
+    if "crop" in kinds:
+        margins = [max(1, side // 8) for side in (height, width)]
+        padded = jnp.pad(images, [(0, 0), *((x, x) for x in margins), (0, 0)])
+        corners = jax.random.randint(crop_key, (count, 3), 0, 2 * jnp.array([[*margins, 0]]) + 1)
+        crop = functools.partial(jax.lax.dynamic_slice, slice_sizes=images.shape[1:])
+        images = jax.vmap(crop)(padded, corners)
+    if "flip" in kinds:
+        flipped = jax.random.bernoulli(flip_key, shape=(count, 1, 1, 1))
+        images = jnp.where(flipped, images[:, :, ::-1], images)
+    return images

@@ -1,104 +1,124 @@
-"""Gathers a folder's finished runs into results.json, tables and figures."""
+"""Gathers a study's finished runs into results.json, and draws its diagrams and curves."""
 
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from experiments._study import folder, reports
-from experiments._study.conditions import conditions
-from experiments._study.outputs import Outputs
-from experiments._study.protocols import PROTOCOLS, Row
-from tsmix._src.console.command import note
-from tsmix._src.console.tables import print_report
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+import tsmix
+from experiments._study import folder, published
+from experiments._study import retrain_or_recalibrate as overlap
+from experiments._study.folder import Results
+from experiments._study.outputs import Outputs, add_caption, add_legend_beside, method_colours
+from experiments._study.protocols import PROTOCOLS, Row, calibration_mode
+from experiments._study.summary import REFERENCES, conditions, lines, method_label, select
+from tsmix import plot
+
+# By study: its caption, and its tables.
+_WORDS = {
+    "gaussian": (published.gaussian_caption, published.gaussian_report),
+    "benchmarks": (published.image_caption, published.image_report),
+    "overlap": (overlap.caption, overlap.report),
+}
+_COPIED = ("method", "seed", "protocol", "scaled", "calibrator", "nll", "ece")
+_BINS = ("edges", "count", "confidence", "accuracy")
+_PANELS = {
+    "loss": "Training loss (each method's own)",
+    "train_accuracy": "Training accuracy",
+    "held_out_accuracy": "Held-out accuracy",
+    "held_out_nll": "Held-out NLL, unscaled",
+}
 
 
 def collect(out: Path) -> None:
     with folder.writable(out, wait=True):
         found = gathered(out)
         # The curves are most of the file, so they wait for the end.
-        folder.update_results(out, rows=found["rows"], environment=found["environment"])
+        changes = {"rows": found["rows"], "environment": found["environment"]}
+        folder.write_results(out, folder.read_results(out) | changes)
 
 
 def publish(out: Path) -> None:
     """Under the folder's lock, so that the last shard to end has the last word."""
     with folder.writable(out, wait=True):
-        outputs = study_outputs(folder.update_results(out, **with_diagrams(out, gathered(out))))
+        outputs = study_outputs(folder.write_results(out, with_diagrams(out, gathered(out))))
         outputs.write(out)
-    print_report(outputs.report)
-    note(f"\nResults, tables, figures and predictions are in {out}")
+    outputs.show(out, "Results, tables, figures and predictions")
 
 
-def gathered(out: Path) -> dict[str, Any]:
+def gathered(out: Path) -> Results:
     """The folder's results, with the rows and curves of every run that has finished by now."""
-    saved = folder.read_results(out)
+    saved = folder.migrated(folder.read_results(out))
     config, made_in = saved["config"], saved.get("environment") or folder.environment()
     rows: list[Row] = []
     curves: list[Row] = []
     for condition, seed in itertools.product(conditions(config), range(config["seeds"])):
         references: list[Row] = []
         for method in config["methods"]:
-            if record := folder.read_run(folder.run_path(out, condition.name, method, seed)):
+            record = folder.read_run(folder.run_path(out, condition.name, method, seed))
+            if record:
                 rows += record["rows"]
-                if points := record.get("curve"):
-                    columns = {key: [point[key] for point in points] for key in points[0]}
-                    curves.append(condition.keys | {"method": method, "seed": seed} | columns)
                 references, made_in = references or record["references"], record["environment"]
+            if record.get("curve"):
+                columns = {key: [x[key] for x in record["curve"]] for key in record["curve"][0]}
+                curves.append(condition.keys | {"method": method, "seed": seed} | columns)
         rows += references
     if len(rows) < len(saved["rows"]) and not (out / "runs").exists():
         raise ValueError(f"{out} has results.json but not its runs/ folder; nothing was changed")
     return saved | {"rows": rows, "curves": curves, "environment": made_in}
 
 
-def with_diagrams(out: Path, results: dict[str, Any]) -> dict[str, Any]:
-    from experiments._study.diagrams import measure_diagrams  # matplotlib is slow to import
-
+def with_diagrams(out: Path, results: Results) -> Results:
+    """As in the paper, ERM is drawn with its temperature and the others without. One seed."""
     if results["config"]["experiment"] == "overlap":
         return results
-    diagrams = [
-        condition.keys | diagram
-        for condition in conditions(results["config"])
-        if (rows := condition.select(results["rows"]))
-        for diagram in measure_diagrams(out, condition.name, rows)
-    ]
+    diagrams = []
+    for condition, protocol in itertools.product(conditions(results["config"]), PROTOCOLS):
+        rows = condition.select(results["rows"])
+        seed = min((row["seed"] for row in rows), default=0)
+        for line in lines(select(rows, seed=seed), protocol):
+            drawn = "temperature" if line.method == "erm" else "none"
+            if line.calibrator == drawn and line.method not in REFERENCES:
+                run = folder.run_path(out, condition.name, line.method, seed)
+                diagrams.append(condition.keys | _diagram(run, line.rows[0]))
     return results | {"diagrams": diagrams}
 
 
-def study_outputs(results: Mapping[str, Any]) -> Outputs:
-    from experiments._overlap.report import overlap_outputs
-    from experiments._study.curves import draw_curves
-
-    config = results["config"]
-    own = (overlap_outputs if config["experiment"] == "overlap" else _paper_outputs)(results)
-    curves = {
-        condition.name: functools.partial(draw_curves, drawn, condition.label, caption_of(config))
-        for condition in conditions(config)
-        if (drawn := condition.select(results.get("curves", [])))
-    }
-    return Outputs([*own.report, *missing_note(results)], own.figures, curves)
+def _diagram(run: Path, row: Row) -> Row:
+    _, (logits, labels) = folder.read_predictions(run, row["protocol"])
+    mode = calibration_mode(row["protocol"], logits.shape[-1])
+    bins = tsmix.reliability_bins(logits / row["temperature"], labels, mode=mode)
+    arrays = {name: np.asarray(getattr(bins, name), float).round(6).tolist() for name in _BINS}
+    return {key: row[key] for key in _COPIED} | {"mode": mode} | arrays
 
 
-def _paper_outputs(results: Mapping[str, Any]) -> Outputs:
-    from experiments._study.diagrams import draw_diagrams
-
+def study_outputs(stored: Mapping[str, Any]) -> Outputs:
+    results = folder.migrated(dict(stored))
     config, rows = results["config"], results["rows"]
-    figures = {}
-    for condition, protocol in itertools.product(conditions(config), PROTOCOLS):
-        own = condition.select(results.get("diagrams", []))
-        if drawn := [diagram for diagram in own if diagram["protocol"] == protocol]:
-            draw = functools.partial(draw_diagrams, drawn, condition.label, caption_of(config))
-            figures[f"{condition.name}-{protocol}"] = draw
-    gaussian = config["experiment"] == "gaussian"
-    describe = reports.gaussian_report if gaussian else reports.image_report
-    return Outputs(describe(config, rows) if rows else [], figures)
+    caption, figures, curves = caption_of(config), {}, {}
+    for condition in conditions(config):
+        words = condition.label, caption
+        for protocol in PROTOCOLS:
+            drawn = select(results.get("diagrams", []), protocol=protocol, **condition.keys)
+            if drawn:
+                draw = functools.partial(_draw_diagrams, drawn, *words)
+                figures[f"{condition.name}-{protocol}"] = draw
+        drawn = condition.select(results.get("curves", []))
+        if drawn:
+            curves[condition.name] = functools.partial(_draw_curves, drawn, *words)
+    if rows and config["experiment"] == "overlap":
+        figures["retrain-or-recalibrate"] = functools.partial(overlap.draw, config, rows)
+    report = _WORDS[config["experiment"]][1](config, rows) if rows else []
+    return Outputs([*report, *missing_note(results)], figures, curves)
 
 
 def caption_of(config: Mapping[str, Any]) -> str:
-    from experiments._overlap.report import caption
-
-    captions = {"gaussian": reports.gaussian_caption, "benchmarks": reports.image_caption}
-    return captions.get(config["experiment"], caption)(config)
+    return _WORDS[config["experiment"]][0](config)
 
 
 def missing_note(results: Mapping[str, Any]) -> list[str]:
@@ -109,3 +129,38 @@ def missing_note(results: Mapping[str, Any]) -> list[str]:
             if (seed, method) not in finished:
                 missing.append(folder.run_name(condition.name, method, seed))
     return [f"Runs not finished ({len(missing)}): {', '.join(missing)}."] if missing else []
+
+
+def _draw_diagrams(diagrams: Sequence[Row], title: str, caption: str) -> Figure:
+    """Confidence histograms above reliability diagrams, a column per method."""
+    width = max(5.0, 3.1 * len(diagrams))
+    figure = Figure(figsize=(width, 5.8), layout="constrained")
+    grid = figure.subplots(2, len(diagrams), squeeze=False, height_ratios=(2, 3))
+    for row, (above, below) in zip(diagrams, grid.T, strict=True):
+        arrays: Row = {name: np.array(row[name], float) for name in _BINS}  # null becomes NaN
+        bins = tsmix.ReliabilityBins(**arrays)
+        plot.confidence_histogram(bins, ax=above, mode=row["mode"])
+        plot.reliability_diagram(bins, ax=below, mode=row["mode"])
+        name = method_label(row["method"], row["calibrator"])
+        above.set_title(f"{name}\nNLL {row['nll']:.3f}, ECE {row['ece']:.3f}", size="medium")
+    heading = "{title}, {protocol} protocol, seed {seed}".format(title=title, **diagrams[0])
+    figure.suptitle(heading, parse_math=False)
+    add_caption(figure, caption, 14 * width)
+    return figure
+
+
+def _draw_curves(curves: Sequence[Row], title: str, caption: str) -> Figure:
+    """A colour for each method, and a line for each seed."""
+    figure = Figure(figsize=(11, 3.7), layout="constrained")
+    colours = method_colours(curve["method"] for curve in curves)
+    for ax, (key, name) in zip(figure.subplots(1, len(_PANELS)), _PANELS.items(), strict=True):
+        for curve in curves:
+            style = "o" if len(curve["epoch"]) == 1 else "-"
+            ax.plot(curve["epoch"], curve[key], style, color=colours[curve["method"]], lw=1.1)
+        ax.set_title(name, size="medium")
+        ax.set_xlabel("Epoch")
+        ax.locator_params("x", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
+    add_legend_beside(ax, {method_label(x): Line2D([], [], color=colours[x]) for x in colours})
+    figure.suptitle(title, parse_math=False)
+    add_caption(figure, caption, 160)
+    return figure

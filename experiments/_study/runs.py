@@ -1,6 +1,7 @@
-"""Trains one model, and follows it from epoch to epoch."""
+"""One run: trains a model, follows it from epoch to epoch, and saves what it predicts."""
 
 import dataclasses
+import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -9,18 +10,66 @@ from typing import Any
 import flax.linen as nn
 import jax
 import numpy as np
+from flax import serialization
 
 import tsmix
 from experiments._study import recipes
-from experiments._study.methods import ERM, Method
-from experiments._study.options import Training
-from experiments._study.plan import Plan, Point
-from experiments._study.problem import Problem, seed_key
+from experiments._study.folder import FORMAT, read_plan
+from experiments._study.own_code import Fingerprints
+from experiments._study.problems import Problem, seed_key
 from experiments._study.protocols import INTERPOLATES
+from experiments._study.settings import ERM, Method, Training
 from tsmix import training
+from tsmix.storage import replacing, write_json
 
 # The published code scores in batches of 500, and its batch norm makes that size matter.
 _SCORING_BATCH = 500
+Point = dict[str, Any]  # of a curve: an epoch's figures
+
+
+@dataclasses.dataclass
+class Plan:
+    """The epochs that a run has been given, its curve so far, and early stopping's best weights.
+
+    It may be ahead of the newest checkpoint. A resumed run then takes the same steps again, and
+    keeps what is recorded of them. Of several processes, all but the leader have an empty one.
+    """
+
+    checkpoints: Path
+    epochs: int = 0
+    curve: list[Point] = dataclasses.field(default_factory=list)
+    code: Fingerprints = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def open(cls, checkpoints: Path, epochs: int, code: Fingerprints) -> "Plan":
+        saved = read_plan(checkpoints)
+        if saved.get("code", {}) != code and not any(checkpoints.glob("step-*")):
+            saved = {}  # of code that has been mended since
+        plan = cls(checkpoints, saved.get("epochs", epochs), saved.get("curve", []), code)
+        checkpoints.mkdir(exist_ok=True)
+        plan.save()
+        return plan
+
+    def save(self) -> None:
+        content = {"epochs": self.epochs, "curve": self.curve, "code": self.code}
+        write_json(self.checkpoints / "plan.json", {"format": FORMAT} | content, indent=None)
+
+    @property
+    def best_epoch(self) -> int:
+        return min(self.curve, key=lambda point: point["held_out_nll"])["epoch"]
+
+    def save_best(self, variables: Any) -> None:
+        """Call it before `save`. The best of the saved curve is kept until the next call."""
+        kept = sorted(self.checkpoints.glob("best-*"), key=lambda path: int(path.stem[5:]))
+        with replacing(self.checkpoints / f"best-{self.best_epoch}.msgpack") as file:
+            content = {"format": FORMAT, "variables": jax.device_get(variables)}
+            file.write(serialization.to_bytes(content))
+        for old in [path for path in kept if int(path.stem[5:]) < self.best_epoch][:-1]:
+            old.unlink()
+
+    def load_best(self, like: Any) -> Any:
+        content = (self.checkpoints / f"best-{self.best_epoch}.msgpack").read_bytes()
+        return serialization.from_bytes({"variables": like}, content)["variables"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,9 +83,8 @@ def time_step(settings: Training, method: Method, problem: Problem) -> float:
     """The seconds of one step, on a model that is then thrown away."""
     key = jax.random.key(0)
     _, step, state = _start(settings, method, problem, key)
-    inputs, labels = (
-        part[: max(settings.batch_size, 2 * settings.neighbors)] for part in problem.train
-    )
+    needed = max(settings.batch_size, 2 * settings.neighbors)
+    inputs, labels = (part[:needed] for part in problem.train)
     rows = slice(settings.batch_size)
     batch = recipes.training_inputs(settings, method, inputs, labels)[rows], labels[rows]
     times = []
@@ -58,9 +106,8 @@ def _start(
 
 
 def train(
-    checkpoints: Path,
-    checkpoint_seconds: float,
     plan: Plan,
+    checkpoint_seconds: float,
     settings: Training,
     method: Method,
     seed: int,
@@ -68,7 +115,7 @@ def train(
     on_progress: Callable[[training.Progress], None],
     on_point: Callable[[Point], None],
 ) -> Trained:
-    """Goes on from what `checkpoints` holds. Only the leader's plan and statistics are fresh."""
+    """Goes on from the plan's checkpoints. Only the leader's plan and statistics are fresh."""
     stops_early = method.family == "early-stopping"  # which is ERM's own run, cut short
     init_key, train_key = jax.random.split(seed_key(seed, (ERM if stops_early else method).name))
     model, step, state = _start(settings, method, problem, init_key)
@@ -77,7 +124,8 @@ def train(
 
     def follow(at: training.Progress, variables: dict[str, Any]) -> bool:
         if not plan.curve or at.epoch > plan.curve[-1]["epoch"]:
-            plan.curve.append(point := _point(at, model, variables, problem))
+            point = _point(at, model, variables, problem)
+            plan.curve.append(point)
             if stops_early and plan.best_epoch == at.epoch:
                 plan.save_best(variables)
             if stops_early and at.epoch - plan.best_epoch >= settings.patience:
@@ -101,16 +149,16 @@ def train(
             plan.save()
 
     epochs = 0
-    while (planned := team.decide(lambda: plan.epochs)) > epochs:
+    while team.decide(lambda: plan.epochs) > epochs:
         state = training.train(
             train_key,
             step,
             state,
             inputs,
             problem.train[1],
-            epochs=planned,
+            epochs=team.decide(lambda: plan.epochs),
             batch_size=settings.batch_size,
-            checkpoint_dir=checkpoints,
+            checkpoint_dir=plan.checkpoints,
             checkpoint_seconds=checkpoint_seconds,
             on_progress=on_progress,
             on_epoch=lambda at, state: team.decide(lambda: follow(at, state.variables)),
@@ -119,6 +167,21 @@ def train(
         epochs = team.decide(lambda: plan.epochs)
         team.decide(finish)
     return trained
+
+
+def save(path: Path, trained: Trained, problem: Problem, protocols: tuple[str, ...]) -> None:
+    """The weights, and each protocol's predictions of the calibration and the test split."""
+    for leftover in path.glob("weights*"):  # of a run that stopped while scoring
+        shutil.rmtree(leftover)
+    training.save_variables(path / "weights", trained.variables)
+    for protocol in protocols:
+        for split, (inputs, labels) in (
+            ("calibration", problem.calibration),
+            ("test", problem.test),
+        ):
+            logits = predict(trained.model, trained.variables, inputs, protocol)
+            with replacing(path / f"{split}-{protocol}.npz") as file:
+                np.savez(file, logits=logits, labels=labels, format=FORMAT)
 
 
 def predict(model: nn.Module, variables: dict[str, Any], inputs: Any, protocol: str) -> np.ndarray:

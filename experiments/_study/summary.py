@@ -1,14 +1,48 @@
-"""Rows of results, gathered over seeds into the cells of a table."""
+"""A study's rows, gathered by condition and over seeds into the cells of a table."""
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from experiments._study.methods import parse_method
-from experiments._study.protocols import Row, calibrator_of
+from experiments._study.protocols import Row
+from experiments._study.settings import parse_method
 
 REFERENCES = {"uniform": "Uniform", "bayes": "Bayes"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Condition:
+    """A value of μ, a level of noise, or a number of classes with their overlap."""
+
+    value: Any
+    name: str  # for files
+    label: str  # for people
+    keys: dict[str, Any]  # for rows
+
+    def select(self, rows: Sequence[Row]) -> list[Row]:
+        return select(rows, **self.keys)
+
+
+def conditions(config: Mapping[str, Any]) -> list[Condition]:
+    if config["experiment"] == "gaussian":
+        return [Condition(mu, f"mu{mu}", f"μ = {mu}", {"mu": mu}) for mu in config["mu"]]
+    if config["experiment"] == "overlap":
+        return [
+            Condition((k, x), f"k{k}-overlap{x}", f"k = {k}, overlap {x:g}", {"k": k, "overlap": x})
+            for k, x in itertools.product(config["classes"], config["overlap"])
+        ]
+    name, keys = config["dataset"], {key: config[key] for key in ("dataset", "official")}
+    return [
+        Condition(x, f"noise{x}", f"{name}, {percent(x)} label noise", keys | {"noise": x})
+        for x in config["noise"]
+    ]
+
+
+def select(rows: Iterable[Row], **keys: object) -> list[Row]:
+    return [row for row in rows if keys.items() <= row.items()]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,8 +60,15 @@ class Line:
 
     @property
     def label(self) -> str:
-        label = method_label(self.method, self.calibrator)
-        return label if len(self.rows) == self.expected_seeds else f"{label} (n={len(self.rows)})"
+        return method_label(self.method, self.calibrator) + self.shortfall
+
+    @property
+    def shortfall(self) -> str:
+        return "" if len(self.rows) == self.expected_seeds else f" (n={len(self.rows)})"
+
+    def nested(self, kind: str, name: str) -> "Line":
+        """Of the figures that each row holds under these two keys."""
+        return dataclasses.replace(self, rows=[row[kind][name] for row in self.rows])
 
     def cell(self, key: str, *, digits: int = 3) -> str:
         """The mean, and with several seeds the population standard deviation, as in the paper."""
@@ -52,18 +93,13 @@ class Line:
 def lines(rows: Sequence[Row], protocol: str) -> list[Line]:
     """The trained methods in their usual order, then the references."""
     groups: dict[tuple[str, str], list[Row]] = {}
-    for row in rows:
-        if row["protocol"] == protocol:
-            groups.setdefault((row["method"], calibrator_of(row)), []).append(row)
+    for row in select(rows, protocol=protocol):
+        groups.setdefault((row["method"], row["calibrator"]), []).append(row)
     trained = sorted({name for name, _ in groups} - set(REFERENCES), key=parse_method)
     seeds = max(map(len, groups.values()), default=0)
     calibrators = dict.fromkeys(["none", "temperature", *sorted(name for _, name in groups)])
-    return [
-        Line(name, calibrator, groups[name, calibrator], seeds)
-        for name in (*trained, *REFERENCES)
-        for calibrator in calibrators
-        if (name, calibrator) in groups
-    ]
+    options = itertools.product((*trained, *REFERENCES), calibrators)
+    return [Line(*option, groups[option], seeds) for option in options if option in groups]
 
 
 def method_label(method: str, calibrator: str = "none") -> str:
@@ -75,5 +111,5 @@ def spread(mean: float, deviation: float | None, digits: int = 3) -> str:
     return f"{mean:.{digits}f}" + ("" if deviation is None else f"±{deviation:.{digits}f}")
 
 
-def reduction_note(reductions: Sequence[str]) -> str:
-    return f"Reduced run: {'; '.join(reductions)}." if reductions else "The paper's full settings."
+def percent(share: float) -> str:
+    return f"{100 * share:g}%"

@@ -1,28 +1,28 @@
-"""Several studies as one table, with a column for each setting in which they differ."""
+"""Reports on one study or on several, with a column for each setting in which they differ."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from experiments._study.colours import method_colours
-from experiments._study.conditions import Condition, conditions
-from experiments._study.options import DEFAULTS
-from experiments._study.outputs import Outputs
-from experiments._study.protocols import ACE, PROTOCOLS, Row, calibrator_of
-from experiments._study.results import caption_of, missing_note
-from experiments._study.summary import REFERENCES, Line, lines, method_label
+from experiments._study import folder, results
+from experiments._study.outputs import Outputs, add_legend_beside, method_colours
+from experiments._study.protocols import ACE, PROTOCOLS, Row
+from experiments._study.settings import DEFAULTS
+from experiments._study.summary import REFERENCES, Condition, Line, conditions, lines, method_label
 from tsmix._src.console.tables import Part, Table
 
 # What the rows tell already, or what follows from other settings.
 _UNSHOWN = {"seeds", "methods", "calibrators", "preset", "experiment", "mu", "noise", "classes"}
 _UNSHOWN |= {"overlap", "dataset", "official", "data", "tfds", "available_size", "dim"}
 _UNSHOWN |= {"erm_max_epochs", "calibration_size", "test_size"}
-_UNSTATED = DEFAULTS | {"test_labels": "clean"}
+_UNSTATED = {name: x for name, x in DEFAULTS.items() if x is not None} | {"test_labels": "clean"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,28 +30,53 @@ class Entry:
     """One folder's rows of one condition."""
 
     folder: str
-    settings: dict[str, Any]
+    settings: dict[str, str]
     condition: Condition
     rows: list[Row]
 
 
-def sweep_entries(studies: Mapping[str, Mapping[str, Any]]) -> list[Entry]:
+def write_report(paths: Sequence[Path], out: Path) -> None:
+    """Only `out` is written to. If it is the one study, its results.json is brought up to date."""
+    paths = list({path.resolve(): path for path in paths}.values())
+    in_place = [path.resolve() for path in paths] == [out.resolve()]
+    studies = {str(path): folder.migrated(folder.read_results(path)) for path in paths}
+    for name, study in studies.items():
+        if study["config"].get("experiment") not in folder.STUDIES:
+            raise ValueError(f"{name} is not from experiments.gaussian, benchmarks or overlap")
+    if not in_place and (out / "results.json").exists():
+        raise ValueError(f"{out} is a study's own folder; choose another --out")
+    with folder.writable(out, wait=True) if in_place else contextlib.nullcontext():
+        for path in paths:
+            if (path / "runs").exists():  # a results.json that was copied alone is taken as it is
+                studies[str(path)] = results.with_diagrams(path, results.gathered(path))
+        if len(studies) > 1:
+            entries = _entries(studies)
+            outputs, rows = _outputs(studies, entries), _rows(entries)
+        else:
+            (study,) = studies.values()
+            outputs, rows = results.study_outputs(study), study["rows"]
+            if in_place:
+                folder.write_results(out, study)
+        out.mkdir(parents=True, exist_ok=True)
+        outputs.write_for_papers(out, rows)
+    outputs.show(out, "table.md, tables.tex, rows.csv and the figures, as PNG and PDF,")
+
+
+def _entries(studies: Mapping[str, Mapping[str, Any]]) -> list[Entry]:
     configs = {name: _UNSTATED | x["config"] for name, x in studies.items()}
-    for config in configs.values():  # only a study with RegMixup has that setting
-        if config["regmixup_alpha"] is None:
-            del config["regmixup_alpha"]
     names = dict.fromkeys(key for config in configs.values() for key in config)
     varied = [
         key
         for key in names
         if key not in _UNSHOWN and len({_text(x[key]) for x in configs.values() if key in x}) > 1
     ]
-    entries = [
-        Entry(name, {key: config.get(key, "") for key in varied}, condition, rows)
-        for name, config in configs.items()
-        for condition in conditions(config)
-        if (rows := condition.select(studies[name]["rows"]))
-    ]
+    entries = []
+    for name, config in configs.items():
+        settings = {key: _text(config.get(key, "")) for key in varied}
+        for condition in conditions(config):
+            rows = condition.select(studies[name]["rows"])
+            if rows:
+                entries.append(Entry(name, settings, condition, rows))
     if not entries:
         raise ValueError("no run has finished in any of these folders")
     owners = collections.defaultdict(set)
@@ -62,26 +87,25 @@ def sweep_entries(studies: Mapping[str, Mapping[str, Any]]) -> list[Entry]:
     return entries
 
 
-def sweep_rows(entries: Sequence[Entry]) -> list[Row]:
+def _rows(entries: Sequence[Entry]) -> list[Row]:
     """A setting that a row has too, as it has its `epochs`, gets a column of its own."""
     taken = {key for entry in entries for row in entry.rows for key in row}
     return [
         {"folder": entry.folder}
-        | {"config." * (key in taken) + key: _cell(x) for key, x in entry.settings.items()}
+        | {f"config.{key}" if key in taken else key: x for key, x in entry.settings.items()}
         | row
-        | {"calibrator": calibrator_of(row)}
         for entry in entries
         for row in entry.rows
     ]
 
 
-def sweep_outputs(studies: Mapping[str, Mapping[str, Any]], entries: Sequence[Entry]) -> Outputs:
-    report: list[Part] = [x for protocol in PROTOCOLS if (x := _table(entries, protocol)).rows]
+def _outputs(studies: Mapping[str, Mapping[str, Any]], entries: Sequence[Entry]) -> Outputs:
+    tables = [_table(entries, protocol) for protocol in PROTOCOLS]
+    report: list[Part] = [table for table in tables if table.rows]
     report.append("Cells are the mean ± standard deviation over seeds. TS is temperature scaling.")
-    for name, results in studies.items():
-        report.append(
-            " ".join([f"{name}: {caption_of(results['config'])}", *missing_note(results)])
-        )
+    for name, study in studies.items():
+        caption = f"{name}: {results.caption_of(study['config'])}"
+        report.append(" ".join([caption, *results.missing_note(study)]))
     return Outputs(report, {"sweep": functools.partial(_draw, entries)})
 
 
@@ -92,22 +116,16 @@ def _lines(entries: Sequence[Entry], protocol: str) -> Iterator[tuple[Entry, Lin
 
 
 def _table(entries: Sequence[Entry], protocol: str) -> Table:
-    data = dict.fromkeys(entry.condition.label for entry in entries)
-    several, keys = len(data) > 1, ("accuracy", "nll", "ece", ACE[protocol])
-    body = [
-        [
-            *[entry.condition.label] * several,
-            *map(_text, entry.settings.values()),
-            method_label(line.method, line.calibrator),
-            str(len(line.rows)),
-            *map(line.cell, keys),
-        ]
-        for entry, line in _lines(entries, protocol)
-    ]
     settings = [key.replace("_", " ").capitalize() for key in entries[0].settings]
-    header = [*["Data"] * several, *settings, "Method", "Seeds", "Accuracy", "NLL", "ECE", "ACE"]
-    title = f"{'The sweep' if several else next(iter(data))}, {protocol} protocol"
-    return Table(title, header, body)
+    header, body = ["Data", *settings, "Method", "Seeds", "Accuracy", "NLL", "ECE", "ACE"], []
+    for entry, line in _lines(entries, protocol):
+        option = method_label(line.method, line.calibrator), str(len(line.rows))
+        scores = map(line.cell, ("accuracy", "nll", "ece", ACE[protocol]))
+        body.append([entry.condition.label, *entry.settings.values(), *option, *scores])
+    if len({entry.condition.label for entry in entries}) > 1:
+        return Table(f"The sweep, {protocol} protocol", header, body)
+    title = f"{entries[0].condition.label}, {protocol} protocol"
+    return Table(title, header[1:], [cells[1:] for cells in body])
 
 
 def _draw(entries: Sequence[Entry]) -> Figure:
@@ -119,24 +137,19 @@ def _draw(entries: Sequence[Entry]) -> Figure:
     ax, handles = figure.subplots(), {}
     for place, line in scaled:
         nll = np.array([row["nll"] for row in line.rows], float)
-        y = places.index(place) + 0.6 * (
-            (list(colours).index(line.method) + 0.5) / len(colours) - 0.5
-        )
+        offset = (list(colours).index(line.method) + 0.5) / len(colours) - 0.5
+        y = places.index(place) + 0.6 * offset
         bar = ax.errorbar(nll.mean(), y, xerr=nll.std(), fmt="o", color=colours[line.method], ms=4)
         handles[method_label(line.method, line.calibrator)] = bar
     ax.set_yticks(range(len(places)), places, parse_math=False)
     ax.set(ylim=(len(places) - 0.5, -0.5), xlabel="Test NLL ± its deviation over seeds")
-    ax.legend(handles.values(), handles, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    add_legend_beside(ax, handles)
     return figure
 
 
 def _place(entry: Entry) -> str:
-    settings = (f"{key.replace('_', ' ')} {_text(x)}" for key, x in entry.settings.items())
+    settings = (f"{key.replace('_', ' ')} {x}" for key, x in entry.settings.items())
     return ", ".join([entry.condition.label, *settings])
-
-
-def _cell(value: Any) -> Any:
-    return _text(value) if isinstance(value, list | tuple) else value
 
 
 def _text(value: Any) -> str:

@@ -20,6 +20,13 @@ def call():
 
 
 @pytest.fixture
+def with_calibrators():
+    """The fixtures' rows name no calibrator, and gain one when they are read."""
+    names = {False: "none", True: "temperature"}
+    return lambda rows: [row | {"calibrator": names[row["scaled"]]} for row in rows]
+
+
+@pytest.fixture
 def port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]

@@ -1,10 +1,12 @@
 import json
+import sys
+import types
 
 import numpy as np
 import pytest
 
 from experiments import calibrators
-from experiments._calibrators.own_models import intervals
+from experiments._calibrators import contestants, floored, intervals
 from tests.support import reference
 
 
@@ -32,8 +34,46 @@ def test_every_method_is_scored_on_rows_that_no_fit_saw(files, tmp_path, capsys)
     assert found["plain.npz", 200, "sklearn-sigmoid"]["nll"] == pytest.approx(expected, abs=0.1)
     assert found["zeros.npz", 200, "temperature"]["nll"] is None
     assert found["zeros.npz", 200, "curve"]["nll"] < 2
+    assert found["zeros.npz", 200, "sklearn-sigmoid"]["nll"] < 3
     assert "temperature refused zeros.npz" in capsys.readouterr().out
     assert (out / "figures" / "nll.png").exists()
+
+
+def test_two_classes_have_their_own_sizes(tmp_path, call):
+    logits, labels = reference.predictions(0, rows=2400, classes=2)
+    np.savez(tmp_path / "two.npz", logits=logits, labels=labels)
+    run = call(calibrators, tmp_path / "two.npz", "--methods", "temperature", "--out", tmp_path)
+    rows = json.loads((tmp_path / "results.json").read_text())["rows"]
+    assert [(x["fit_rows"], x["n"]) for x in rows] == [(300, 1200), (1000, 1200), (1200, 1200)]
+    assert "Brier score on fresh rows" in run.stdout
+
+
+@pytest.mark.parametrize(("classes", "advised"), [(2, "quadratic-scaling"), (3, "sms")])
+def test_probmetrics_gets_its_advised_method_and_no_zeros(classes, advised, monkeypatch):
+    seen = {}
+
+    class Peer:
+        def __init__(self, method):
+            seen["method"] = method
+
+        def fit(self, probs, labels):
+            seen["least"] = probs.min()
+
+        def predict_proba(self, probs):
+            return probs.round()
+
+    module = types.SimpleNamespace(get_calibrator=Peer, __spec__="installed")
+    for name in ("probmetrics", "probmetrics.calibrators"):
+        monkeypatch.setitem(sys.modules, name, module)
+    logits = np.where(np.eye(classes), 0, -np.inf)
+    calibrated = contestants()["probmetrics-logistic"](logits, np.arange(classes))(logits)
+    assert seen == {"method": advised, "least": pytest.approx(1e-6, rel=1e-4)}
+    assert np.isfinite(calibrated).all()
+
+
+def test_the_floor_leaves_the_tails_of_other_rows():
+    probs = np.array([[1, 1e-9, 0], [1, 1e-9, 1e-20]])
+    np.testing.assert_allclose(floored(probs), [[1, 1e-6, 1e-6], probs[1]], rtol=1e-5)
 
 
 def test_bad_input_stops_it_before_any_work(files, tmp_path, capsys):

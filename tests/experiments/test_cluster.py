@@ -6,7 +6,7 @@ import os
 import jax
 import pytest
 
-from experiments._study import cluster, execution
+from experiments._study import execution
 
 FOUR = {"CUDA_VISIBLE_DEVICES": "0,1,2,3"}
 
@@ -32,7 +32,7 @@ def slurm(tasks, place=0, node=0):
     ],
 )
 def test_every_gpu_goes_to_one_task(environment, gpus):
-    assert cluster.own_gpus(environment) == gpus
+    assert execution.own_gpus(environment) == gpus
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_every_gpu_goes_to_one_task(environment, gpus):
 def test_jax_finds_the_launcher_and_a_lone_task_sees_all_gpus(environment, python, port):
     script = f"""
 import jax
-from experiments._study.cluster import join
+from experiments._study.execution import join
 join("127.0.0.1:{port}", None, None)
 print(jax.process_count(), jax.config.values["jax_cuda_visible_devices"])
 """

@@ -11,8 +11,8 @@ from scipy import stats
 import tsmix
 from experiments import gaussian
 from experiments._study import protocols
-from experiments._study.gaussian_study import gaussian_problem
-from experiments._study.paper_fit import paper_temperature
+from experiments._study.problems import gaussian_problem
+from experiments._study.protocols import paper_temperature
 from tests.support import reference
 from tsmix import data
 
@@ -140,12 +140,12 @@ def test_bfloat16_trains_to_nearly_the_same_loss(finished, call, tmp_path):
     assert narrow != wide and narrow == pytest.approx(wide, rel=0.05)
 
 
-def test_format_1_results_make_the_same_table(call, tmp_path):
+def test_format_1_results_make_the_same_table(call, with_calibrators, tmp_path):
     fixture = Path(__file__).parent.parent / "fixtures" / "gaussian-format-1"
     folder = shutil.copytree(fixture, tmp_path / "out")
     run = call(*COMMAND, "--methods", "erm", "--out", folder)
     assert "of which 1 are finished" in run.stderr and run.returncode == 0
-    assert results(folder)["rows"] == results(fixture)["rows"]
+    assert results(folder)["rows"] == with_calibrators(results(fixture)["rows"])
 
 
 def test_divergence_is_one_clear_line(call, tmp_path):

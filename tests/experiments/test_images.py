@@ -7,9 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from experiments import benchmarks, logit_gap
-from experiments._gap.study import mean_gaps
-from experiments._study.image_study import image_problem
-from experiments._study.problem import seed_key
+from experiments._gap import mean_gaps
+from experiments._study.problems import image_problem, seed_key
 from tests.support import archives, reference
 from tsmix import data
 
@@ -17,6 +16,7 @@ pytest.importorskip("array_record")
 
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "benchmarks-format-1"
 TRIAL = ["--dataset", "$toy$", "--model", "mlp", "--batch-size", "60"]
+SIZES = {"train_size": 150, "calibration_size": 50}
 
 
 def results(folder):
@@ -62,7 +62,7 @@ def test_every_output_says_that_the_data_is_not_official(finished):
 def test_noise_reaches_calibration_labels_unless_they_are_kept_clean(source):
     dataset = data.load_images("$toy$", source=source, data_dir=source / "tfds")
     plain, noisy, clean = (
-        image_problem(dataset, 150, 50, keep, noise, 0)
+        image_problem(dataset, SIZES | {"clean_calibration": keep}, noise, 0)
         for keep, noise in ((False, 0), (False, 0.5), (True, 0.5))
     )
     for split in ("train", "calibration"):
@@ -88,7 +88,8 @@ def test_clean_calibration_changes_only_the_temperature(finished, command, pytho
 
 def test_noisy_test_labels_have_the_training_labels_partners_and_their_own_flips(source):
     dataset = data.load_images("$toy$", source=source, data_dir=source / "tfds")
-    clean, noisy = (image_problem(dataset, 150, 50, False, x, 0, "noisy") for x in (0, 0.5))
+    config = SIZES | {"clean_calibration": False, "test_labels": "noisy"}
+    clean, noisy = (image_problem(dataset, config, x, 0) for x in (0, 0.5))
 
     def moves(split):
         before, after = (getattr(problem, split)[1] for problem in (clean, noisy))
@@ -150,14 +151,15 @@ def test_the_gap_comes_from_the_saved_weights(finished, source, python, tmp_path
     assert (tmp_path / "figures" / "logit-gap.png").exists()
 
 
-def test_a_format_1_study_goes_on(call, tmp_path):
+def test_a_format_1_study_goes_on(call, with_calibrators, tmp_path):
     """It holds a finished run, and the plan of one that was stopped while ERM trained on."""
     folder = shutil.copytree(FIXTURE / "out", tmp_path / "out")
     flags = ["--source", FIXTURE, "--data-dir", tmp_path, "--noise", 0, "--methods", "erm"]
     run = call(benchmarks, *TRIAL, *flags, "--dataset", "tiny", "--seeds", 2, "--out", folder)
     assert "of which 1 are finished" in run.stderr and run.returncode == 0
     rows = results(folder)["rows"]
-    assert rows[:6] == results(FIXTURE / "out")["rows"] and rows[6]["epochs"] == 28
+    assert rows[:6] == with_calibrators(results(FIXTURE / "out")["rows"])
+    assert rows[6]["epochs"] == 28
 
 
 def test_bad_input_is_one_line(finished, command, tmp_path, capsys):

@@ -13,10 +13,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tsmix
 from experiments import gaussian
-from experiments._study import options, recipes, runs
-from experiments._study.augment import augment, augmenting
-from experiments._study.methods import parse_method
-from experiments._study.plan import Plan
+from experiments._study import recipes, runs
+from experiments._study import settings as options
+from experiments._study.recipes import augment, augmenting
+from experiments._study.runs import Plan
+from experiments._study.settings import parse_method
 from tests.support import reference
 from tsmix import models, training
 
@@ -227,7 +228,10 @@ def test_names_are_parsed_back_in_the_tables_order():
     assert parse_method("1-NN-Mixup") == dataclasses.replace(parse_method("2-nn-mixup"), d=1)
 
 
-@pytest.mark.parametrize(("dataset", "kinds"), [("svhn", ("crop",)), ("cifar10", ("crop", "flip"))])
+@pytest.mark.parametrize(
+    ("dataset", "kinds"),
+    [("svhn", ("crop",)), ("svhn_cropped", ("crop",)), ("fashion_mnist", ("crop", "flip"))],
+)
 def test_digits_are_not_mirrored(dataset, kinds):
     parser = argparse.ArgumentParser()
     options.add_preset_flags(parser, "")

@@ -6,8 +6,8 @@ import pytest
 from scipy import stats
 
 from experiments import overlap
-from experiments._overlap.answer import answer, choice
-from experiments._overlap.study import paired_problem
+from experiments._study.problems import paired_problem
+from experiments._study.retrain_or_recalibrate import answer, choice
 from tests.support import reference
 
 SIZES = {"dim": 32, "train_size": 100, "calibration_size": 100, "test_size": 100_000}

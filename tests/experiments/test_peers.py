@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from experiments._study.paper_fit import paper_temperature
+from experiments._study.protocols import paper_temperature
 from tests.support import reference
 from tsmix.models import ResNeXt
 

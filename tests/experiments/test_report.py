@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from experiments import report
-from experiments._study.for_papers import as_csv, as_latex
+from experiments._study.outputs import as_csv, as_latex
 from tsmix._src.console.tables import Table
 
 PUBLISHED = Path(__file__).parents[2] / "docs" / "results"
@@ -38,11 +38,11 @@ def variant(folder, shift=0.0, **config):
     return folder
 
 
-def test_one_study_as_csv_latex_and_pdf(call, tmp_path):
+def test_one_study_as_csv_latex_and_pdf(call, with_calibrators, tmp_path):
     folder = shutil.copytree(FORMAT_1, tmp_path / "out")
     assert call(report, folder).returncode == 0
     rows = read(FORMAT_1)["rows"]
-    assert read(folder)["rows"] == rows
+    assert read(folder)["rows"] == with_calibrators(rows)
     assert [float(x["nll"]) for x in read_csv(folder)] == [x["nll"] for x in rows]
     assert [x["calibrator"] for x in read_csv(folder)[:2]] == ["none", "temperature"]
     latex = (folder / "tables.tex").read_text("utf-8")
@@ -69,6 +69,14 @@ def test_a_sweep_is_one_table_with_the_settings_that_differ(call, tmp_path):
     }
     assert cells == {(str(folders[0]), "0.0", "30"), (str(folders[1]), "0.1", "7")}
     assert (tmp_path / "sweep" / "figures" / "sweep.pdf").exists()
+
+
+def test_regmixup_that_names_no_alpha_of_its_own_had_the_studys(call, tmp_path):
+    methods = [*read(PUBLISHED / "gaussian")["config"]["methods"], "regmixup"]
+    old = variant(tmp_path / "a", methods=methods)
+    new = variant(tmp_path / "b", methods=methods, regmixup_alpha=10.0)
+    assert call(report, old, new, "--out", tmp_path / "sweep").returncode == 0
+    assert {x["regmixup_alpha"] for x in read_csv(tmp_path / "sweep")} == {"1.0", "10.0"}
 
 
 def test_folders_with_the_same_settings_are_told_apart_and_any_studies_combine(call, tmp_path):

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from experiments import theory
-from experiments._theory.cell import Cell, untrained_rows
-from experiments._theory.report import known_answer
+from experiments._theory import Cell, untrained_rows
+from experiments._theory_report import known_answer
 
 FLAGS = ["--dims", "1", "--k", "4", "32", "--alpha", "0.25", "--trained-k", "4", "--seeds", "1"]
 

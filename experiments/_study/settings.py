@@ -1,26 +1,92 @@
-"""The flags that the training studies share, and the settings that they resolve to."""
+"""What a study trains and how: the methods by name, and the flags that the studies share.
+
+It loads no JAX, so that --help and a bad flag need not wait for that.
+"""
 
 import argparse
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from experiments._study.methods import CHOICES, ERM, Method, file_name, is_reference, parse_method
+import tsmix
 from tsmix._src.console.command import integer, number
 
+_MAX_D = 1000
+# Each family's label, in the order of the tables.
+_MIXING = {"mixup": "Mixup", "regmixup": "RegMixup", "nn-mixup": "NN-Mixup"}
+_PLAIN = {
+    "erm": "ERM",
+    "early-stopping": "Early stopping",
+    "label-smoothing": "Label smoothing",
+    "focal": "Focal loss",
+}
+_FAMILIES = (*_PLAIN, *_MIXING, "own")
+CHOICES = (
+    f"{', '.join(_PLAIN)}; {', '.join(_MIXING)}, or one of these three with D partners, such as "
+    "4-nn-mixup; or MODULE:NAME, an Objective of your own"
+)
 # Each name's class in tsmix.models, and its attributes.
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "resnext50": ("ResNeXt", {}),
     "resnext14": ("ResNeXt", {"depths": (1, 1, 1, 1), "groups": 8, "stem_width": 16}),
     "mlp": ("MLP", {}),
 }
-PAPER_PRESET = {"model": "resnext50", "epochs": 200, "seeds": 5, "batch_size": 500}
-_PAPER_RATES = {"learning_rate": 1e-3, "alpha": 1.0}
+PAPER = {"model": "resnext50", "epochs": 200, "seeds": 5, "batch_size": 500}
+PAPER |= {"learning_rate": 1e-3, "alpha": 1.0}
 _SGD_RATE = 0.1
 _REGMIXUP_ALPHA = 10.0  # its authors use 10 to 20
 _AUGMENTATIONS = ("crop", "flip")
-_DIGITS = ("svhn", "mnist")  # a mirrored digit is none
+_UNMIRRORED = r"svhn|[ekq]?mnist"  # a mirrored digit or letter is none
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    family: str
+    d: int = 0  # partners of each point
+    reference: str = ""  # MODULE:NAME, of a user's own
+
+    def __lt__(self, other: "Method") -> bool:
+        first, second = ((_FAMILIES.index(x.family), x.d, x.reference) for x in (self, other))
+        return first < second
+
+    @property
+    def label(self) -> str:
+        return self.reference or self._prefix + (_PLAIN | _MIXING)[self.family]
+
+    @property
+    def name(self) -> str:
+        return self.reference or self._prefix + self.family
+
+    @property
+    def _prefix(self) -> str:
+        return f"{self.d}-" if self.d > 1 else ""
+
+
+ERM = Method("erm")
+
+
+def parse_method(text: str) -> Method:
+    if is_reference(text):
+        return Method("own", reference=text)
+    name = "erm" if text.lower() == "0-mixup" else text.lower()
+    if name in _PLAIN:
+        return Method(name)
+    match = re.fullmatch(rf"(?:([1-9][0-9]{{0,3}})-)?({'|'.join(_MIXING)})", name)
+    if match is None or int(match[1] or 1) > _MAX_D:
+        raise argparse.ArgumentTypeError(
+            f"unknown method {text!r}; choose {CHOICES}. D goes up to {_MAX_D}"
+        )
+    return Method(match[2], int(match[1] or 1))
+
+
+def is_reference(text: str) -> bool:
+    return re.fullmatch(r"[\w-]+(\.[\w-]+)*:\w+(\.\w+)*", text) is not None
+
+
+def file_name(name: str) -> str:
+    return name.replace(":", ".")  # Windows allows no colon
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +107,7 @@ class Training:
     weight_decay: float = 0.0
     augment: tuple[str, ...] = ()
     until_fit: bool = False
-    regmixup_alpha: float | None = None  # where it is not `alpha`
+    regmixup_alpha: float | None = None  # only a study with RegMixup has one
     neighbors: int = 10
     label_smoothing: float = 0.1
     focal_gamma: float = 3.0
@@ -62,6 +128,19 @@ DEFAULTS = {
     for field in dataclasses.fields(Training)
     if field.default is not dataclasses.MISSING
 }
+
+
+def add_number(parser: Any, flag: str, kind: Any, default: Any, text: str) -> None:
+    """A flag whose help states its default. If that is a list, the flag takes several numbers."""
+    values = default if isinstance(default, list) else [default]
+    parser.add_argument(
+        flag,
+        nargs="+" if isinstance(default, list) else None,
+        type=kind,
+        default=default,
+        metavar="N" if isinstance(values[0], int) else "X",
+        help=f"{text} (default: {' '.join(f'{x:g}' for x in values)})",
+    )
 
 
 def add_preset_flags(parser: argparse.ArgumentParser, quick: str) -> None:
@@ -138,21 +217,20 @@ def add_training_flags(
         help="of convolutions and activations; bfloat16 is for accelerators",
     )
 
-    add = parser.add_argument_group("the methods' settings").add_argument
-    add(
+    group = parser.add_argument_group("the methods' settings")
+    group.add_argument(
         "--alpha",
         type=number(1e-30, 1e30),
         metavar="X",
         help="Dirichlet concentration of the mixing weights (default: 1, or 10 for regmixup)",
     )
-    for flag, kind, metavar, text in (
-        ("neighbors", integer(1), "N", "the nearest points that nn-mixup draws partners from"),
-        ("label-smoothing", number(0, 1), "X", "the share that label-smoothing spreads evenly"),
-        ("focal-gamma", number(0, 100), "X", "the exponent of the focal loss"),
-        ("patience", integer(1), "N", "epochs that early-stopping waits for a lower held-out NLL"),
+    for flag, kind, text in (
+        ("neighbors", integer(1), "the nearest points that nn-mixup draws partners from"),
+        ("label-smoothing", number(0, 1), "the share that label-smoothing spreads evenly"),
+        ("focal-gamma", number(0, 100), "the exponent of the focal loss"),
+        ("patience", integer(1), "epochs that early-stopping waits for a lower held-out NLL"),
     ):
-        default = DEFAULTS[flag.replace("-", "_")]
-        add(f"--{flag}", type=kind, metavar=metavar, help=f"{text} (default: {default:g})")
+        add_number(group, f"--{flag}", kind, DEFAULTS[flag.replace("-", "_")], text)
 
 
 def _model(text: str) -> str:
@@ -175,34 +253,46 @@ def add_data_dir_flag(parser: argparse.ArgumentParser) -> None:
 def resolve_training(flags: argparse.Namespace, quick: Mapping[str, Any]) -> Training:
     given = {name: value for name, value in vars(flags).items() if value is not None}
     preset = given.get("preset", "quick")
-    chosen: dict[str, Any] = (
-        DEFAULTS | PAPER_PRESET | _PAPER_RATES | dict(quick if preset == "quick" else {})
-    )
+    chosen: dict[str, Any] = DEFAULTS | PAPER | dict(quick if preset == "quick" else {})
     if flags.optimizer == "sgd":
         chosen["learning_rate"] = _SGD_RATE
     chosen |= {name: given[name] for name in chosen if name in given}
     if "augment" in given:
-        usual = ("crop",) if given.get("dataset") in _DIGITS else _AUGMENTATIONS
+        usual = ("crop",) if re.match(_UNMIRRORED, given.get("dataset", "")) else _AUGMENTATIONS
         chosen["augment"] = tuple(sorted(set(given["augment"] or usual)))
-    if "alpha" not in given and any(method.family == "regmixup" for method in flags.methods):
-        chosen["regmixup_alpha"] = _REGMIXUP_ALPHA
+    if any(method.family == "regmixup" for method in flags.methods):
+        chosen["regmixup_alpha"] = given.get("alpha", _REGMIXUP_ALPHA)
     chosen["calibrators"] = tuple(sorted(set(flags.calibrators) - {"temperature", "none"}))
-    methods = {*flags.methods, *[ERM] * chosen["until_fit"]}
+    methods = {*flags.methods, ERM} if chosen["until_fit"] else set(flags.methods)
     # A cosine schedule has no step size left after its last epoch.
     fixed = "epochs" in given or chosen["until_fit"] or chosen["schedule"] == "cosine"
+    erm_max_epochs = chosen["epochs"] * (1 if fixed or preset == "paper" else 3)
     return Training(
-        **chosen,
-        methods=tuple(sorted(methods)),
-        preset=preset,
-        erm_max_epochs=chosen["epochs"] * (1 if fixed or preset == "paper" else 3),
+        **chosen, methods=tuple(sorted(methods)), preset=preset, erm_max_epochs=erm_max_epochs
     )
+
+
+def require_sensible(settings: Training, rows: int) -> None:
+    for name in settings.calibrators:
+        if name not in tsmix.CALIBRATORS:
+            raise ValueError(
+                f"--calibrators: unknown calibrator {name!r}; choose {', '.join(tsmix.CALIBRATORS)}"
+            )
+    for method in settings.methods:
+        if method.family == "nn-mixup" and not method.d <= settings.neighbors < rows:
+            raise ValueError(
+                f"{method.name} needs --neighbors from {method.d} to {rows - 1}, "
+                f"not {settings.neighbors}"
+            )
+    if is_reference(settings.model) and settings.precision != "float32":
+        raise ValueError(f"--precision does not reach {settings.model}; set the dtype in the model")
 
 
 def default_folder(stem: str, training: Training) -> Path:
     """Runs that could not share a folder get different ones."""
     epochs = "to".join(map(str, sorted({training.epochs, training.erm_max_epochs})))
     parts = [stem, file_name(training.model), f"{epochs}epochs"]
-    usual = {"batch_size": 500} | _PAPER_RATES | DEFAULTS
+    usual = DEFAULTS | {name: PAPER[name] for name in ("batch_size", "learning_rate", "alpha")}
     for name, value in vars(training).items():
         if name in ("calibrators", "regmixup_alpha") or usual.get(name, value) == value:
             continue
@@ -211,20 +301,3 @@ def default_folder(stem: str, training: Training) -> Path:
         else:
             parts.append(name.replace("_", "") + ("" if value is True else str(value)))
     return Path("runs", "-".join(parts))
-
-
-def reductions(config: Mapping[str, Any]) -> list[str]:
-    """How a configuration departs from the paper's training."""
-    paper = PAPER_PRESET | _PAPER_RATES | {"augment": "none"}
-    paper |= {name: DEFAULTS[name] for name in ("precision", "optimizer", "schedule")}
-    paper["weight_decay"] = 0
-    shown = dict(config) | {"augment": " and ".join(config.get("augment", ["none"]))}
-    if config["erm_max_epochs"] > config["epochs"]:
-        shown["epochs"] = f"{config['epochs']}, ERM up to {config['erm_max_epochs']} until it fits"
-    if config.get("until_fit"):
-        shown["epochs"] = f"until ERM fits, at most {config['epochs']}"
-    return [
-        f"{name.replace('_', ' ')} {shown[name]} (paper: {value})"
-        for name, value in paper.items()
-        if shown.get(name, value) != value
-    ]

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from experiments._study.colours import BLUE, GREY, RED
-from experiments._study.outputs import Outputs
+from experiments._study.outputs import BLUE, GREY, RED, Outputs
 from tsmix._src.console.command import printable
 from tsmix._src.console.tables import Report, Table
 
-BASELINE, OURS, RIVAL = "temperature", "auto", "probmetrics-sms"
+BASELINE, OURS, RIVAL = "temperature", "auto", "probmetrics-logistic"
 _IN_DETAIL = (BASELINE, "curve", "overlap", OURS, RIVAL)
 _TIE = 1e-6
 
@@ -34,20 +33,21 @@ class Cells:
         own, other = self.of(method, key), self.of(baseline, key)
         return own[np.isfinite(other)] - other[np.isfinite(other)]
 
-    def wins(self, method: str, rival: str) -> int:
-        return int(np.sum(self.of(method) < self.of(rival) - _TIE))
+    def wins(self, method: str, rival: str, key: str = "nll") -> int:
+        return int(np.sum(self.of(method, key) < self.of(rival, key) - _TIE))
 
 
 def comparison_outputs(results: Mapping[str, Any]) -> Outputs:
     cells = Cells(results)
     refusals = {x["method"]: x for x in results["rows"] if "refused" in x}
+    tables = summary_table(cells), peers_table(cells), _win_table(cells), detail_table(cells)
     report: Report = [
-        summary_table(cells),
-        _win_table(cells),
-        detail_table(cells),
+        *(table for table in (*tables, detail_table(cells, "brier")) if table.rows),
         "A cell is one file at one number of fitting rows, scored on rows that no fit saw. Changes "
-        "are means over the cells where a temperature's figure is finite. The time is the median "
-        "of a compiled fit. n/a stands for an infinite loss or a refusal.",
+        "are means over the cells where a temperature's figure is finite, and leads over those "
+        "where the peer's is. The time is the median of a fit. n/a stands for an infinite loss or "
+        f"a refusal. {RIVAL} is structured matrix scaling, or for two classes quadratic scaling; "
+        "probmetrics-svs is structured vector scaling, or affine scaling.",
         *(f"{name} refused {x['file']}: {x['refused']}." for name, x in refusals.items()),
     ]
     return Outputs(report, {"nll": lambda: _plot(cells)})
@@ -56,7 +56,7 @@ def comparison_outputs(results: Mapping[str, Any]) -> Outputs:
 def summary_table(cells: Cells) -> Table:
     def line(method: str) -> list[str]:
         changes = [cells.change(method, key=key) for key in ("nll", "brier", "ece")]
-        means = [_shown(x.mean() if x.size else np.inf, "+.4f") for x in changes]
+        means = list(map(_mean, changes))
         worst = _shown(changes[0].max() if changes[0].size else np.inf, "+.4f")
         seconds = _shown(np.median(cells.of(method, "seconds")), ".3f")
         return [method, means[0], worst, *means[1:], seconds]
@@ -66,20 +66,34 @@ def summary_table(cells: Cells) -> Table:
     return Table(title, header, list(map(line, cells.methods)))
 
 
-def detail_table(cells: Cells) -> Table:
+def peers_table(cells: Cells) -> Table:
+    body = []
+    for peer in filter(_is_peer, cells.methods if OURS in cells.methods else ()):
+        body.append([peer])
+        for key in ("nll", "brier"):
+            body[-1] += [str(cells.wins(OURS, peer, key)), _mean(-cells.change(OURS, peer, key))]
+    header = "", "NLL: cells won", "Mean lead", "Brier: cells won", "Mean lead"
+    return Table(f"{OURS} against the peers, over {len(cells.keys)} cells", header, body)
+
+
+def detail_table(cells: Cells, key: str = "nll") -> Table:
     shown = [x for x in cells.methods if x in _IN_DETAIL or len(cells.methods) <= len(_IN_DETAIL)]
-    columns = [cells.of(method) for method in shown]
+    columns = [cells.of(method, key) for method in shown]
     body = [
         [_name(file), f"{size:,}", *(_shown(column[index], ".4f") for column in columns)]
         for index, (file, size) in enumerate(cells.keys)
     ]
-    return Table("NLL on fresh rows", ["", "Fitted to", *shown], body)
+    title = "NLL" if key == "nll" else "Brier score"
+    return Table(f"{title} on fresh rows", ["", "Fitted to", *shown], body)
 
 
 def _win_table(cells: Cells) -> Table:
     methods = cells.methods
     body = [
-        [f"{number}. {method}", *(str(cells.wins(method, x)) * (x != method) for x in methods)]
+        [
+            f"{number}. {method}",
+            *("" if x == method else str(cells.wins(method, x)) for x in methods),
+        ]
         for number, method in enumerate(methods, 1)
     ]
     title = (
@@ -97,9 +111,10 @@ def _plot(cells: Cells) -> Figure:
     for height, method in enumerate(methods):
         change = cells.change(method)
         finite = change[np.isfinite(change)]
-        colour = RED if "-" in method else BLUE
+        colour = RED if _is_peer(method) else BLUE
         ax.plot(finite, np.full(len(finite), height), "o", color=colour, alpha=0.45, ms=5)
-        labels.append(method + f" ({len(change) - len(finite)} n/a)" * (len(finite) < len(change)))
+        lacking = len(change) - len(finite)
+        labels.append(f"{method} ({lacking} n/a)" if lacking else method)
     ax.set_xscale("symlog", linthresh=0.01)
     ax.xaxis.set_major_formatter("{x:g}")
     ax.set_yticks(range(len(methods)), labels)
@@ -107,8 +122,16 @@ def _plot(cells: Cells) -> Figure:
     return figure
 
 
+def _is_peer(method: str) -> bool:
+    return "-" in method
+
+
 def _name(file: str) -> str:
     return printable(file.removesuffix(PurePosixPath(file).suffix))
+
+
+def _mean(values: np.ndarray) -> str:
+    return _shown(values.mean() if values.size else np.inf, "+.4f")
 
 
 def _shown(value: float, style: str) -> str:

@@ -1,5 +1,6 @@
-"""Runs a grid of conditions, methods and seeds into a folder."""
+"""Runs a study's grid of conditions, methods and seeds into a folder."""
 
+import argparse
 import contextlib
 import dataclasses
 import io
@@ -12,15 +13,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from experiments._study import admission, folder, results, runs, scoring, tensorboard
-from experiments._study.conditions import Condition, conditions, protocols_of
-from experiments._study.execution import Execution
-from experiments._study.methods import ERM, Method
-from experiments._study.options import Training
-from experiments._study.own_code import Fingerprints
-from experiments._study.plan import Plan, Point
-from experiments._study.problem import Problem
-from experiments._study.protocols import calibrator_of
+from experiments._study import execution, folder, own_code, protocols, results, runs
+from experiments._study.problems import Problem
+from experiments._study.runs import Plan, Point
+from experiments._study.settings import ERM, Method, Training, require_sensible
+from experiments._study.summary import Condition, conditions, select
 from tsmix._src.console.command import note
 from tsmix._src.console.progress import Meter, duration, meter
 from tsmix.training import DivergenceError, Progress, Team
@@ -44,19 +41,17 @@ class Study:
     out: Path
     config: dict[str, Any]
     settings: Training
-    execution: Execution
+    flags: argparse.Namespace  # those of `execution`
     load: Callable[[Any, int], Problem]  # by a condition's value and a seed
 
     def run(self, title: str) -> None:
         """Runs what this shard has not finished, and reports on the whole folder."""
         team = Team(jax.devices())
         with contextlib.nullcontext() if team.leads else contextlib.redirect_stderr(io.StringIO()):
-            if self.execution.tensorboard:
-                tensorboard.require_writer()
-            admission.require_sensible(self.settings, self.config["train_size"])
+            require_sensible(self.settings, self.config["train_size"])
             problems = (self.load(x.value, 0) for x in conditions(self.config))
-            code = admission.fingerprints(self.settings, problems)
-            team.decide(lambda: admission.require_same_code(self.out, code))
+            code = own_code.fingerprints(self.config, problems)
+            team.decide(lambda: own_code.require_same_code(self.out, code))
             team.decide(lambda: folder.open_study(self.out, self.config))
             grid = self._grid()
             finished = team.decide(lambda: [self._is_finished(run) for run in grid])
@@ -70,7 +65,7 @@ class Study:
 
     def _grid(self) -> list[Run]:
         """This shard's runs. Those that take their length from ERM's are in its shard."""
-        methods, (index, parts) = self.settings.methods, self.execution.shard
+        methods, (index, parts) = self.settings.methods, self.flags.shard
         axes = range(self.settings.seeds), conditions(self.config), methods
         together = len(methods) if self.settings.until_fit else 1
         grid = itertools.starmap(Run, itertools.product(*axes))
@@ -85,19 +80,21 @@ class Study:
 
     def _is_finished(self, run: Run) -> bool:
         """If it is, whatever a kill left of its optimiser state goes."""
-        if finished := folder.read_run(self._path(run)) is not None:
+        finished = bool(folder.read_run(self._path(run)))
+        if finished:
             shutil.rmtree(self._path(run) / "checkpoints", ignore_errors=True)
         return finished
 
     def _announce(self, title: str, count: int, pending: list[Run]) -> None:
-        settings, devices, parts = self.settings, jax.devices(), self.execution.shard[1]
+        settings, devices = self.settings, jax.devices()
+        whose = "Runs of this shard" if self.flags.shard[1] > 1 else "Runs"
+        epochs = f"at most {settings.epochs}" if settings.until_fit else settings.epochs
         steps = settings.epochs * self._steps_per_epoch
         note(
             f"{title}\nMethods: {', '.join(method.label for method in settings.methods)}. "
             f"Model: {settings.model}. Seeds: {settings.seeds}.\n"
-            f"Runs{' of this shard' * (parts > 1)}: {count}, of which {count - len(pending)} are "
-            f"finished. Each is {'at most ' * settings.until_fit}{settings.epochs} epochs at "
-            f"batch {settings.batch_size} "
+            f"{whose}: {count}, of which {count - len(pending)} are finished. "
+            f"Each is {epochs} epochs at batch {settings.batch_size} "
             f"({steps:,} steps), on {len(devices)} x {devices[0].device_kind}.\nOutput: {self.out}"
         )
         if pending and settings.preset == "paper":
@@ -112,39 +109,40 @@ class Study:
     def _catch_up(self, finished: list[Run]) -> None:
         """Gives finished runs the calibrators and the logs that were asked for since."""
         for run in finished:
-            record = folder.read_run(self._path(run)) or {}
+            record = folder.read_run(self._path(run))
             with self._curve_log(run, record.get("curve", [])):
                 pass
-            if set(self.settings.calibrators) - set(map(calibrator_of, record["rows"])):
+            if set(self.settings.calibrators) - {row["calibrator"] for row in record["rows"]}:
                 with folder.writable(self._path(run), wait=True):
-                    record = folder.read_run(self._path(run)) or {}
+                    record = folder.read_run(self._path(run))
                     self._calibrate(run, record, self.load(run.condition.value, run.seed))
                 note(f"{run}: scored under {', '.join(self.settings.calibrators)}")
 
     def _calibrate(self, run: Run, record: dict[str, Any], problem: Problem) -> None:
-        """Adds the rows that the record lacks, and writes it."""
+        """Adds the rows that the record lacks, from the saved predictions, and writes it."""
         rows, path = record["rows"], self._path(run)
         fit = {key: x for key, x in rows[0].items() if key == "epochs" or key.startswith("train_")}
         for name in self.settings.calibrators:
-            if name not in map(calibrator_of, rows):
-                rows.append(run.keys | scoring.score_calibrator(path, name, problem) | fit)
+            if not select(rows, calibrator=name):
+                held, test = folder.read_predictions(path, "standard")
+                rows.append(run.keys | protocols.calibrator_row(name, held, test, problem) | fit)
         folder.write_run(path, record)
 
     def _curve_log(self, run: Run, so_far: list[Point], wanted: bool = True) -> Any:
-        if not (wanted and self.execution.tensorboard):
+        if not (wanted and self.flags.tensorboard):
             return contextlib.nullcontext(lambda _: None)
-        return tensorboard.curve_log(self.out / "tensorboard" / self._path(run).name, so_far)
+        return execution.curve_log(self.out / "tensorboard" / self._path(run).name, so_far)
 
     def _epochs(self, run: Run) -> int:
         if not self.settings.until_fit or run.method == ERM:
             return self.settings.epochs
-        return (folder.read_run(self._path(run._replace(method=ERM))) or {})["rows"][0]["epochs"]
+        return folder.read_run(self._path(run._replace(method=ERM)))["rows"][0]["epochs"]
 
-    def _run_one(self, run: Run, code: Fingerprints, team: Team, progress: Meter) -> None:
+    def _run_one(self, run: Run, code: own_code.Fingerprints, team: Team, progress: Meter) -> None:
         path, started = self._path(run), time.monotonic()
         code = {name: code[name] for name in (self.settings.model, run.method.name) if name in code}
         with contextlib.ExitStack() as stack:
-            plan = Plan()
+            plan = Plan(path / "checkpoints")
 
             def claim() -> bool:
                 nonlocal plan
@@ -153,7 +151,7 @@ class Study:
                     leftover.unlink()
                 if self._is_finished(run):  # another process may have, meanwhile
                     return False
-                plan = Plan.open(path / "checkpoints", self._epochs(run), code)
+                plan = Plan.open(plan.checkpoints, self._epochs(run), code)
                 return True
 
             if not team.decide(claim):
@@ -162,9 +160,8 @@ class Study:
             reporter = _Reporter(run, progress, self.settings.epochs, self._steps_per_epoch)
             try:
                 trained = runs.train(
-                    path / "checkpoints",
-                    self.execution.checkpoint_seconds,
                     plan,
+                    self.flags.checkpoint_seconds,
                     self.settings,
                     run.method,
                     run.seed,
@@ -180,13 +177,19 @@ class Study:
     def _finish(
         self, run: Run, trained: runs.Trained, plan: Plan, problem: Problem, started: float
     ) -> None:
-        path, protocols = self._path(run), protocols_of(self.config)
-        rows = [run.keys | x for x in scoring.save_and_score(path, trained, problem, protocols)]
-        references = [run.keys | row for row in scoring.reference_rows(problem, protocols)]
+        # The published code's protocol serves to compare with the paper's tables alone.
+        used = ("standard",) if self.config["experiment"] == "overlap" else protocols.PROTOCOLS
+        runs.save(self._path(run), trained, problem, used)
+        rows, references = [], []
+        for protocol in used:
+            held, test = folder.read_predictions(self._path(run), protocol)
+            own = protocols.model_rows(protocol, held, test, problem)
+            rows += [run.keys | row | trained.fit for row in own]
+            references += [run.keys | row for row in protocols.reference_rows(protocol, problem)]
         seconds = round(time.monotonic() - started, 1)
         record = {"seconds": seconds, "rows": rows, "references": references}
         self._calibrate(run, record | {"curve": plan.curve, "code": plan.code}, problem)
-        shutil.rmtree(path / "checkpoints")
+        shutil.rmtree(plan.checkpoints)
         results.collect(self.out)
         note(
             f"{run}: done in {duration(time.monotonic() - started)}, "

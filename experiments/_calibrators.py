@@ -1,0 +1,236 @@
+"""Fits our calibrators and the peers' to the same rows, and scores them on rows that no fit saw."""
+
+import functools
+import importlib.metadata
+import importlib.util
+import os
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from scipy import special
+
+import tsmix
+from experiments._calibrators_report import BASELINE, RIVAL, comparison_outputs
+from experiments._study import folder
+from experiments._study.protocols import Row
+from experiments._study.recipes import adam
+from tsmix import models, theory, training
+from tsmix._src.console.progress import meter
+
+Labelled = dict[str, Any]  # logits, labels and perhaps weights
+Apply = Callable[[np.ndarray], np.ndarray]  # from logits to logits
+Fitter = Callable[..., Apply]  # of those three
+
+FLOOR = 1e-6  # that of tsmix's --clip
+# probmetrics' methods for two classes and for more. Its authors advise the second pair, which is
+# what their `LogisticCalibrator` runs.
+_PROBMETRICS = {"probmetrics-svs": ("affine-scaling", "svs"), RIVAL: ("quadratic-scaling", "sms")}
+_PEER_PACKAGES = {"probmetrics": "probmetrics", "sklearn": "scikit-learn"}
+_ROWS, _TRAINING_ROWS = 10_000, 7_500
+
+
+def run_comparison(
+    out: Path,
+    files: Sequence[str],
+    sizes: Mapping[str, list[int]],
+    names: Sequence[str] | None,
+    seed: int,
+) -> None:
+    fitters = contestants()
+    for name in names or ():
+        if name not in fitters:
+            raise ValueError(f"--methods takes {', '.join(fitters)}; not {name}")
+    fitters = {x: fit for x, fit in fitters.items() if x in (BASELINE, *(names or fitters))}
+    sources = _sources(files, seed)
+    peers = {
+        package: importlib.metadata.version(package)
+        for prefix, package in _PEER_PACKAGES.items()
+        if any(name.startswith(prefix) for name in fitters)
+    }
+    config: folder.Config = {"experiment": "calibrators", "files": list(sources), **sizes}
+    config |= {"methods": list(fitters), "seed": seed, "peers": peers, "floor": FLOOR}
+    for path in files:  # a bad file stops the run before any work
+        _read(path)
+    rows: list[Row] = []
+    with folder.opened(out, config), meter(len(sources) * len(fitters)) as progress:
+        for file, load in sources.items():
+            fitted, fresh = _split(load(), sizes, seed)
+            for name, fit in fitters.items():
+                for part in fitted:
+                    keys = {"file": file, "fit_rows": len(part["labels"]), "method": name}
+                    rows.append(keys | _score(fit, part, fresh))
+                progress.advance(f"{file}: {name}")
+        outputs = comparison_outputs(folder.write_results(out, folder.new_results(config, rows)))
+        outputs.write(out)
+    outputs.show(out)
+
+
+def _sources(files: Sequence[str], seed: int) -> Mapping[str, Callable[[], Labelled]]:
+    if not files:
+        return {name: functools.partial(make, seed) for name, make in OWN_MODELS.items()}
+    paths = [Path(file).absolute() for file in files]
+    root = os.path.commonpath([path.parent for path in paths])
+    return {
+        path.relative_to(root).as_posix(): functools.partial(_read, file)
+        for path, file in zip(paths, files, strict=True)
+    }
+
+
+def _read(path: str) -> Labelled:
+    data = tsmix.load_predictions(path)
+    if len(data.get("labels", ())) < 2:
+        raise ValueError(f"{path}: it needs a labelled row to fit to, and another to score on")
+    if np.all(data.get("weights", 1) == 1):
+        data.pop("weights", None)
+    return {key: data[key] for key in ("logits", "labels", "weights") if key in data}
+
+
+def _split(
+    data: Labelled, sizes: Mapping[str, list[int]], seed: int
+) -> tuple[list[Labelled], Labelled]:
+    """The first rows of a shuffle at each size, and the rows that none of those hold."""
+    order = np.random.default_rng(seed).permutation(len(data["labels"]))
+    wanted = sizes["binary_fit_rows" if data["logits"].shape[1] == 2 else "fit_rows"]
+    counts = sorted({min(size, len(order) // 2) for size in wanted})
+    *fitted, fresh = (
+        {name: array[rows] for name, array in data.items()}
+        for rows in (*(order[:count] for count in counts), order[counts[-1] :])
+    )
+    return fitted, fresh
+
+
+def _score(fit: Fitter, part: Labelled, fresh: Labelled) -> Row:
+    try:
+        start = time.perf_counter()
+        apply = fit(**part)
+        seconds = time.perf_counter() - start
+        calibrated: Labelled = fresh | {"logits": apply(fresh["logits"])}
+        return {"seconds": seconds} | tsmix.evaluate(**calibrated)
+    except ValueError as error:
+        return dict.fromkeys(("seconds", *tsmix.evaluate(**fresh))) | {"refused": str(error)}
+
+
+def contestants() -> dict[str, Fitter]:
+    found: dict[str, Fitter] = {x: functools.partial(_ours, x) for x in tsmix.CALIBRATORS}
+    if importlib.util.find_spec("probmetrics"):
+        found |= {x: functools.partial(_probmetrics, x) for x in _PROBMETRICS}
+    if importlib.util.find_spec("sklearn"):
+        found |= {f"sklearn-{x}": functools.partial(_sklearn, x) for x in ("sigmoid", "isotonic")}
+    return found
+
+
+def _ours(method: str, **rows: Any) -> Apply:
+    calibrator = tsmix.fit_calibrator(**rows, method=method)
+    return lambda new: np.asarray(tsmix.apply_calibrator(calibrator, new))
+
+
+def _probmetrics(name: str, logits: np.ndarray, labels: np.ndarray, weights: Any = None) -> Apply:
+    """Logistic calibration, with structured scaling (Berta, Holzmüller, Jordan and Bach)."""
+    from probmetrics.calibrators import get_calibrator
+
+    if labels.ndim > 1 or weights is not None:
+        raise ValueError("it takes neither soft labels nor weights")
+    for_two, for_more = _PROBMETRICS[name]
+    peer = get_calibrator(for_two if logits.shape[1] == 2 else for_more)
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # scikit-learn's, to it
+        peer.fit(_probs(logits), labels)
+    return lambda new: _logits(peer.predict_proba(_probs(new)))
+
+
+def _sklearn(method: str, logits: np.ndarray, labels: np.ndarray, weights: Any = None) -> Apply:
+    from sklearn.base import BaseEstimator, ClassifierMixin
+    from sklearn.calibration import CalibratedClassifierCV
+    from sklearn.frozen import FrozenEstimator
+
+    class Saved(ClassifierMixin, BaseEstimator):
+        """A model whose inputs are its own predictions."""
+
+        def fit(self, logits: np.ndarray, *_: object) -> "Saved":
+            self.classes_ = np.arange(logits.shape[1])
+            return self
+
+        def predict(self, logits: np.ndarray) -> np.ndarray:
+            return logits.argmax(1)
+
+        def decision_function(self, logits: np.ndarray) -> np.ndarray:
+            scores = np.log(_probs(logits))
+            return scores if scores.shape[1] > 2 else scores[:, 1] - scores[:, 0]
+
+    if labels.ndim > 1 or len(np.unique(labels)) < logits.shape[1]:
+        raise ValueError("it takes hard labels, with every class among them")
+    every = np.arange(len(labels))
+    peer = CalibratedClassifierCV(
+        FrozenEstimator(Saved().fit(logits)), method=method, cv=[(every, every)], ensemble=True
+    )
+    with warnings.catch_warnings(action="ignore"):  # that the frozen model takes no weights
+        peer.fit(logits, labels, sample_weight=weights)
+    return lambda new: _logits(peer.predict_proba(new))
+
+
+def floored(probs: np.ndarray) -> np.ndarray:
+    """Our methods smooth a row with an exact zero, so a peer's is mended too, going in and out.
+
+    Other rows stay as they are: a floor on all of them would hide their tails from the peer alone.
+    """
+    probs = np.where((probs == 0).any(axis=1, keepdims=True), np.maximum(probs, FLOOR), probs)
+    return probs / probs.sum(axis=1, keepdims=True)
+
+
+def _probs(logits: np.ndarray) -> np.ndarray:
+    return floored(special.softmax(logits.astype(np.float64), axis=1))
+
+
+def _logits(probs: np.ndarray) -> np.ndarray:
+    return np.log(floored(probs)).astype(np.float32)
+
+
+def intervals(classes: int, seed: int) -> Labelled:
+    """The paper's intervals at α = 0.25, under an interpolator of 100 points a class."""
+    sample = functools.partial(theory.sample_overlapping, num_classes=classes, alpha=0.25)
+    train_key, key = jax.random.split(jax.random.key(seed))
+    train, (points, labels) = sample(train_key, 100 * classes), sample(key, _ROWS)
+    logits = theory.nearest_neighbor_interpolator(*train, num_classes=classes)(points)
+    return {"logits": np.asarray(logits, np.float32), "labels": labels}
+
+
+def blobs(classes: int, swapped: float, d: int, seed: int) -> Labelled:
+    """An MLP on unit Gaussians in 128 dimensions, where a share of labels goes to a partner."""
+    random, count = np.random.default_rng(seed), _TRAINING_ROWS + _ROWS
+    centres, blob = 0.6 * random.normal(size=(classes, 128)), random.integers(classes, size=count)
+    inputs = (centres[blob] + random.normal(size=(count, 128))).astype(np.float32)
+    labels = np.where(random.random(count) < swapped, blob ^ 1, blob)
+
+    model, optimizer, key = models.MLP(classes, (512,)), adam(1e-3), jax.random.key(seed)
+    state = training.train(
+        key,
+        training.make_train_step(model, optimizer, num_classes=classes, d=d),
+        training.init_state(key, model, optimizer, inputs),
+        inputs[:_TRAINING_ROWS],
+        labels[:_TRAINING_ROWS],
+        epochs=40,
+        batch_size=125,
+    )
+    logits = training.predict(model, state.variables, inputs[_TRAINING_ROWS:])
+    return {"logits": logits, "labels": labels[_TRAINING_ROWS:]}
+
+
+def exact(classes: int, seed: int) -> Labelled:
+    """A model that a temperature of 2 calibrates exactly, so that nothing can beat one."""
+    random = np.random.default_rng(seed)
+    logits = 3 * random.normal(size=(_ROWS, classes)).astype(np.float32)
+    labels = np.argmax(logits + random.gumbel(size=logits.shape), axis=1)
+    return {"logits": 2 * logits, "labels": labels}
+
+
+# For a comparison that is given no files.
+OWN_MODELS: dict[str, Callable[[int], Labelled]] = {
+    "intervals, 100 classes": functools.partial(intervals, 100),
+    "ERM MLP, 100 paired classes": functools.partial(blobs, 100, 0.25, 0),
+    "Mixup MLP, 100 paired classes": functools.partial(blobs, 100, 0.25, 1),
+    "exact temperature, 100 classes": functools.partial(exact, 100),
+}

@@ -1,1 +1,0 @@
-"""The logit gap around training points: the paper's Figure 3."""

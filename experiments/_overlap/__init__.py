@@ -1,1 +1,0 @@
-"""Behind `python -m experiments.overlap`."""

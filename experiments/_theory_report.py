@@ -1,0 +1,221 @@
+"""The tables and plots of the theory experiment, and the paper's Figure 1."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from scipy import special
+
+from experiments._study.outputs import BLUE, GREY, RED, Outputs
+from experiments._study.protocols import Row
+from experiments._study.summary import select, spread
+from tsmix import theory
+from tsmix._src.console.tables import Report, Table
+
+FITTED_PER_CLASS, MIN_FITTED = 20, 200  # the labels that the overlap map gets
+# Each method's name, colour and line.
+_METHODS = {
+    "uniform": ("Uniform", GREY, ":"),
+    "erm_oracle": ("ERM interpolator, oracle T", RED, "o-"),
+    "erm_overlap": ("Its overlap map", "#1b7837", "o-"),
+    "mixup_optimum": ("Mixup optimum", BLUE, "o-"),
+    "erm_trained": ("Trained ERM, oracle T", "#ef8a62", "s--"),
+    "mixup_trained": ("Trained Mixup, oracle T", "#67a9cf", "s--"),
+}
+NAMES = {method: style[0] for method, style in _METHODS.items()}
+UNTRAINED = ("uniform", "erm_oracle", "erm_overlap", "mixup_optimum")
+TRAINED = ("erm_trained", "mixup_trained")
+
+
+@dataclasses.dataclass(frozen=True)
+class Curve:
+    x: np.ndarray
+    mean: np.ndarray
+    std: np.ndarray
+
+    def cell(self, index: int) -> str:
+        return spread(self.mean[index], self.std[index] if self.std.any() else None)
+
+    @property
+    def slope(self) -> float | None:
+        """By least squares against ln x."""
+        return float(np.polyfit(np.log(self.x), self.mean, 1)[0]) if len(self.x) > 1 else None
+
+
+def curve(rows: Sequence[Row], value: str = "kl", against: str = "k", **keys: object) -> Curve:
+    """Gathered over seeds."""
+    chosen = select(rows, **keys)
+    x = sorted({row[against] for row in chosen})
+    groups = [np.array([row[value] for row in chosen if row[against] == at], float) for at in x]
+    return Curve(*map(np.array, (x, [g.mean() for g in groups], [g.std() for g in groups])))
+
+
+def known_answer(k: np.ndarray, alpha: float) -> np.ndarray:
+    """The oracle-scaled nearest neighbour's KL, for even k and infinitely many samples."""
+    right = (1 + alpha) / 2
+    entropy = special.entr(right) + special.entr(1 - right)
+    return entropy + (1 - right) * np.log(k - 1) - (1 - alpha) * np.log(2)
+
+
+def theory_outputs(results: Mapping[str, Any]) -> Outputs:
+    config, rows = results["config"], results["rows"]
+    figures = {
+        "intervals": lambda: _intervals(config["alpha"][0]),
+        "kl-against-k": lambda: _against_k(config, rows, config["alpha"], UNTRAINED),
+        "mended": lambda: _mended(config, rows),
+        "kl-against-alpha": lambda: _against_alpha(config, rows),
+    }
+    if config["trained_k"]:
+        near = [row for row in rows if row["k"] in config["trained_k"]]
+        alphas = config["alpha"][:1]
+        methods = [method for method in UNTRAINED + TRAINED if method != "erm_overlap"]
+        figures["trained"] = lambda: _against_k(config, near, alphas, methods)
+    return Outputs(_report(config, rows), figures)
+
+
+def _report(config: Mapping[str, Any], rows: Sequence[Row]) -> Report:
+    report: list[Table | str] = [_untrained_table(config, rows), _premises_table(config, rows)]
+    if config["trained_k"]:
+        report.append(_trained_table(config, rows))
+    return [
+        *report,
+        f"The overlap map is fitted to {FITTED_PER_CLASS} fresh labels a class, and to at least "
+        f"{MIN_FITTED}. {caption(config)} The slope is in ln k. "
+        "The formula is the interpolator's KL at even k "
+        "with infinitely many points. Regular is the share of its training points that meet "
+        "Definition 3.2; reached, the share of test points that a mixture gives. Interpolated is "
+        "the share of points that meet Definition 3.1 (ERM) or 3.4 (Mixup).",
+    ]
+
+
+def caption(config: Mapping[str, Any]) -> str:
+    seeds = "1 seed" if config["seeds"] == 1 else f"{config['seeds']} seeds"
+    points = f"{config['per_class']} training points per class"
+    return f"{points}; mean and standard deviation over {seeds}."
+
+
+def _untrained_table(config: Mapping[str, Any], rows: Sequence[Row]) -> Table:
+    ks = np.array(config["k"])
+    shown = np.unique(np.geomspace(1, len(ks), 4).round().astype(int) - 1)
+    body = []
+    for dim, alpha in itertools.product(config["dims"], config["alpha"]):
+        # The uniform prediction is alike in all dimensions.
+        for method in UNTRAINED if dim == config["dims"][0] else UNTRAINED[1:]:
+            found = curve(rows, dim=dim, alpha=alpha, method=method)
+            cells = [found.cell(i) for i in shown]
+            slope = "" if found.slope is None else f"{found.slope:.3f}"
+            body.append([f"{dim}-d, α = {alpha}: {NAMES[method].partition(',')[0]}", *cells, slope])
+            if (dim, method) == (1, "erm_oracle"):
+                known = ["" if k % 2 else f"{known_answer(k, alpha):.3f}" for k in ks[shown]]
+                body.append([f"{dim}-d, α = {alpha}: its formula", *known, ""])
+    header = ["", *(f"k = {k}" for k in ks[shown]), "Slope"]
+    return Table("Expected KL to the true posterior; ERM has the oracle temperature", header, body)
+
+
+def _premises_table(config: Mapping[str, Any], rows: Sequence[Row]) -> Table:
+    owners = {
+        "regular": "erm_oracle",
+        "reached": "mixup_optimum",
+        "sampling_error": "mixup_optimum",
+    }
+    body = []
+    for dim in config["dims"]:
+        curves = (curve(rows, key, dim=dim, method=method) for key, method in owners.items())
+        body.append([f"{dim}-d", *(f"{x.mean.mean():.3f}" for x in curves)])
+    header = ("", "Regular", "Reached", "Optimum's standard error")
+    return Table("Premises, averaged over k and α", header, body)
+
+
+def _trained_table(config: Mapping[str, Any], rows: Sequence[Row]) -> Table:
+    body = []
+    for dim, (index, k) in itertools.product(config["dims"], enumerate(config["trained_k"])):
+        cells = [f"{dim}-d, k = {k}"]
+        for method in TRAINED:
+            scaled, unscaled, share = (
+                curve(rows, key, dim=dim, method=method)
+                for key in ("kl", "unscaled_kl", "interpolated")
+            )
+            cells.append(scaled.cell(index))
+            cells += [f"{unscaled.mean[index]:.3f}", f"{share.mean[index]:.2f}"]
+        body.append(cells)
+    header = ["", *(x for name in ("ERM", "Mixup") for x in (name, "T = 1", "Interpolated"))]
+    title = f"Trained MLPs at α = {config['alpha'][0]}: KL at the oracle temperature"
+    return Table(title, header, body)
+
+
+def _against_k(
+    config: Mapping[str, Any], rows: Sequence[Row], alphas: Sequence[float], methods: Sequence[str]
+) -> Figure:
+    figure, grid = _panels(config, len(alphas))
+    for (down, across), ax in np.ndenumerate(grid):
+        dim, alpha = config["dims"][across], alphas[down]
+        for method in methods:
+            found = curve(rows, dim=dim, alpha=alpha, method=method)
+            slope = "" if found.slope is None else f": slope {round(found.slope, 2) + 0:.2f}"
+            _draw(ax, found, method, NAMES[method] + slope)
+        _finish(ax, f"{dim}-d, α = {alpha}", "Classes k (slopes are in ln k)", log=True)
+    return figure
+
+
+def _mended(config: Mapping[str, Any], rows: Sequence[Row]) -> Figure:
+    figure = Figure(figsize=(7, 3.1), layout="constrained")
+    ax, dim, alpha = figure.subplots(), config["dims"][0], config["alpha"][0]
+    for method, label in (
+        ("erm_oracle", "An interpolating model with the best temperature"),
+        ("erm_overlap", f"The same model with an overlap map ({FITTED_PER_CLASS} labels a class)"),
+        ("mixup_optimum", "Retrained with Mixup, at its optimum"),
+    ):
+        _draw(ax, curve(rows, dim=dim, alpha=alpha, method=method), method, label)
+    _finish(ax, f"Classes that overlap in pairs ({dim}-d, α = {alpha})", "Classes k", log=True)
+    ax.set_ylabel("KL to the true posterior, nats")
+    return figure
+
+
+def _against_alpha(config: Mapping[str, Any], rows: Sequence[Row]) -> Figure:
+    figure, grid = _panels(config, 1)
+    k = config["k"][-1]
+    for dim, ax in zip(config["dims"], grid[0], strict=True):
+        for method in UNTRAINED:
+            found = curve(rows, against="alpha", dim=dim, k=k, method=method)
+            _draw(ax, found, method, NAMES[method])
+        _finish(ax, f"{dim}-d, k = {k}", "Separation α")
+    return figure
+
+
+def _panels(config: Mapping[str, Any], down: int) -> tuple[Figure, np.ndarray]:
+    across = len(config["dims"])
+    figure = Figure(figsize=(max(5.5, 3.7 * across), 1 + 2.6 * down), layout="constrained")
+    figure.supxlabel(caption(config), size="small")
+    return figure, figure.subplots(down, across, sharex=True, sharey=True, squeeze=False)
+
+
+def _draw(ax: Axes, found: Curve, method: str, label: str) -> None:
+    _, colour, style = _METHODS[method]
+    ax.plot(found.x, found.mean, style, color=colour, ms=3.5, label=label)
+    ax.vlines(found.x, found.mean - found.std, found.mean + found.std, color=colour)
+    ax.update_datalim([(found.x[0], 0), (found.x[0], 1.4 * found.mean.max())])  # for the legend
+
+
+def _finish(ax: Axes, title: str, xlabel: str, *, log: bool = False) -> None:
+    if log:
+        ax.set_xscale("log", base=2)
+        ax.xaxis.set_major_formatter("{x:g}")
+    ax.set(title=title, xlabel=xlabel, ylabel="Expected KL, nats")
+    ax.legend(loc="upper left", fontsize=8, frameon=False)
+    ax.label_outer()
+
+
+def _intervals(alpha: float) -> Figure:
+    figure = Figure(figsize=(7, 2.1), layout="constrained")
+    ax = figure.subplots()
+    for label, (start,) in enumerate(theory.overlapping_supports(num_classes=4, alpha=alpha)):
+        colour = (RED, BLUE, "#1b7837", "#e08214")[label]
+        ax.bar(start, 1, 1, align="edge", color=colour, alpha=0.45, label=f"Class {label + 1}")
+    ax.set(xlabel="x", ylabel="Density", yticks=[0, 1], ylim=(0, 1.2))
+    ax.set_title(f"Definition 4.1 with k = 4 and α = {alpha}")
+    ax.legend(loc="center", ncols=2, frameon=False)
+    return figure

@@ -1,0 +1,31 @@
+"""The benchmark's own plumbing. Tests time nothing."""
+
+import sys
+
+import numpy as np
+import pytest
+
+from experiments._speed.first_calls import Bench, Job
+from experiments._speed.timing import run_python
+from tests.support import reference
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs the module resource")
+
+
+def test_real_logits_serve_their_number_of_classes_and_ratios_are_ours_over_the_peers(tmp_path):
+    logits, labels = reference.predictions(0, rows=30, classes=3)
+    np.savez(tmp_path / "real.npz", logits=logits, labels=labels)
+    bench = Bench([tmp_path / "real.npz"], repeats=1)
+    with np.load(bench.write(40, 3)) as written:
+        np.testing.assert_allclose(written["logits"], np.vstack([logits, logits[:10]]))
+    peer, ours = (Job(f"job {x}", ["-c", f"print({x})"], times_itself=True) for x in (4, 1))
+    (line,) = bench.versus(40, 5, peer, ours)
+    assert line[:5] == ["job 1, 40 x 5 (simulated)", "job 4", "1.00", "4.00", "0.25"]
+
+
+def test_a_process_has_its_own_peak_and_its_own_checkout(tmp_path):
+    (tmp_path / "tsmix.py").write_text("print('another')")
+    run = run_python(["-m", "tsmix"], checkout=tmp_path)
+    assert run.last_line == "another" and run.gigabytes < 0.1
+    with pytest.raises(OSError, match="ZeroDivisionError"):
+        run_python(["-c", "1 / 0"])
