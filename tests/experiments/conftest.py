@@ -2,17 +2,28 @@ import contextlib
 import io
 import socket
 import subprocess
+from unittest import mock
 
+import jax
 import pytest
+from matplotlib.figure import Figure
 
 
 @pytest.fixture(scope="session")
 def call():
-    """As the fixture `python`, but in this process, where imports and programs are shared."""
+    """As the fixture `python`, but in this process, where imports and programs are shared.
 
-    def run(command, *flags):
+    Several devices and rendered figures would be most of the time, so a test has to ask for them.
+    """
+
+    def run(command, *flags, devices=1, renders=False):
         out, err = io.StringIO(), io.StringIO()
-        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        with (
+            contextlib.redirect_stdout(out),
+            contextlib.redirect_stderr(err),
+            mock.patch.object(jax, "devices", return_value=jax.devices()[:devices]),
+            contextlib.nullcontext() if renders else mock.patch.object(Figure, "savefig"),
+        ):
             code = command.main(list(map(str, flags)))
         return subprocess.CompletedProcess(flags, code, out.getvalue(), err.getvalue())
 

@@ -1,4 +1,7 @@
-"""Several processes, shards and crashes, all with real processes."""
+"""Several processes, shards and crashes, all with real processes.
+
+The undisturbed run has one too: this process has more devices, and rounds in another way.
+"""
 
 import contextlib
 import json
@@ -184,13 +187,14 @@ def test_two_slurm_tasks_give_one_set_of_outputs(start, undisturbed, port, tmp_p
 
 
 def test_shards_share_a_folder_and_the_report_names_what_is_missing(
-    start, undisturbed, tmp_path, capsys
+    start, call, undisturbed, tmp_path
 ):
     parts = [start(tmp_path, "--seeds", 3, "--shard", part) for part in ("1/3", "3/3")]
     assert all("Runs of this shard: 1," in finish(part) for part in parts)
     (tmp_path / "table.md").unlink()
-    assert report.main([str(tmp_path)]) == 0
-    for text in (capsys.readouterr().out, (tmp_path / "table.md").read_text(encoding="utf-8")):
+    run = call(report, tmp_path)
+    assert run.returncode == 0
+    for text in (run.stdout, (tmp_path / "table.md").read_text(encoding="utf-8")):
         assert "not finished (1): mu0.05-2-mixup-seed2." in text and "paper protocol" in text
     assert [row for row in rows(tmp_path) if row["seed"] == 0] == rows(undisturbed)
     assert {row["seed"] for row in rows(tmp_path)} == {0, 1}

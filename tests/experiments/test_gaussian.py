@@ -32,7 +32,7 @@ def snapshot(folder):
 @pytest.fixture(scope="module")
 def finished(call, tmp_path_factory):
     folder = tmp_path_factory.mktemp("gaussian") / "out"
-    run = call(*COMMAND, "--out", folder)
+    run = call(*COMMAND, "--out", folder, renders=True)
     assert run.returncode == 0, run.stderr
     return folder, run
 

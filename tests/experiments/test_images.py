@@ -36,9 +36,9 @@ def command(source):
 
 
 @pytest.fixture(scope="module")
-def finished(python, command, source):
+def finished(call, command, source):
     flags = [*command, "--noise", "0", "0.5", "--out", source / "out"]
-    run = python("-m", "experiments.benchmarks", *flags)
+    run = call(benchmarks, *flags, renders=True)
     assert run.returncode == 0, run.stderr
     return source / "out", run
 
@@ -74,9 +74,9 @@ def test_noise_reaches_calibration_labels_unless_they_are_kept_clean(source):
     assert len(np.unique(used, axis=0)) == 200
 
 
-def test_clean_calibration_changes_only_the_temperature(finished, command, python, tmp_path):
+def test_clean_calibration_changes_only_the_temperature(finished, command, call, tmp_path):
     flags = ["--noise", "0.5", "--methods", "erm", "--clean-calibration", "--out", tmp_path]
-    assert python("-m", "experiments.benchmarks", *command, *flags).returncode == 0
+    assert call(benchmarks, *command, *flags).returncode == 0
     plain, scaled = results(tmp_path)["rows"][:2]
     before = [row for row in results(finished[0])["rows"] if row["noise"] == 0.5]
     assert plain == before[0] and scaled["temperature"] != before[1]["temperature"]
@@ -103,9 +103,9 @@ def test_noisy_test_labels_have_the_training_labels_partners_and_their_own_flips
     assert (flipped != (same_flips != dataset.test_labels)).any()
 
 
-def test_either_kind_of_test_labels_shows_the_other_too(finished, command, python, tmp_path):
+def test_either_kind_of_test_labels_shows_the_other_too(finished, command, call, tmp_path):
     flags = ["--noise", "0.5", "--methods", "erm", "--test-labels", "noisy", "--out", tmp_path]
-    run = python("-m", "experiments.benchmarks", *command, *flags)
+    run = call(benchmarks, *command, *flags)
     assert "test images (noisy labels)" in " ".join(run.stdout.split())
     assert "On clean and on noisy test labels" in run.stdout
     noisy = results(tmp_path)["rows"][1]
@@ -115,19 +115,23 @@ def test_either_kind_of_test_labels_shows_the_other_too(finished, command, pytho
         assert row["nll"] == row["by_test_labels"][name]["nll"]
 
 
-def test_erm_goes_on_only_while_it_does_not_fit(command, tmp_path, capsys):
+def test_erm_goes_on_only_while_it_does_not_fit(command, call, tmp_path):
     flags = ["--noise", "0.5", "--learning-rate", "1e-6", "--out", str(tmp_path)]
-    assert benchmarks.main([*command, *flags]) == 0
+    run = call(benchmarks, *command, *flags)
+    assert run.returncode == 0
     epochs = {row["method"]: row.get("epochs") for row in results(tmp_path)["rows"]}
     assert epochs == {"erm": 48, "mixup": 16, "uniform": None}
-    assert "ERM fits under 99% of its training labels" in capsys.readouterr().out
+    assert "ERM fits under 99% of its training labels" in run.stdout
 
 
-def test_the_paper_preset_prints_its_cost_first(command, tmp_path, capsys):
+def test_the_paper_preset_prints_its_cost_first_and_a_process_logs_no_noise(
+    command, python, tmp_path
+):
     flags = ["--preset", "paper", "--epochs", "1", "--seeds", "1", "--noise", "0"]
-    assert benchmarks.main([*command, *flags, "--out", str(tmp_path)]) == 0
-    progress = capsys.readouterr().err
-    assert 0 < progress.index("Estimated cost here") < progress.index("epoch 1/1")
+    flags += ["--methods", "erm", "--data-dir", tmp_path / "tfds", "--out", tmp_path / "out"]
+    run = python("-m", "experiments.benchmarks", *command, *flags)
+    assert run.returncode == 0 and "WARNING" not in run.stdout + run.stderr
+    assert 0 < run.stderr.index("Estimated cost here") < run.stderr.index("epoch 1/1")
 
 
 def test_gaps_are_taken_on_spheres():
@@ -139,9 +143,9 @@ def test_gaps_are_taken_on_spheres():
     assert_allclose(gaps, [9, 7, -5], atol=1e-5)
 
 
-def test_the_gap_comes_from_the_saved_weights(finished, source, python, tmp_path):
+def test_the_gap_comes_from_the_saved_weights(finished, source, call, tmp_path):
     flags = ["--points", 180, "--samples", 4, "--radii", 100, "--data-dir", source / "tfds"]
-    run = python("-m", "experiments.logit_gap", finished[0], *flags, "--out", tmp_path)
+    run = call(logit_gap, finished[0], *flags, "--out", tmp_path, renders=True)
     assert run.returncode == 0, run.stderr
     centre, far = results(tmp_path)["rows"]
     erm = results(finished[0])["rows"][0]

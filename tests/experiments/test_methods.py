@@ -43,7 +43,8 @@ def settings(*flags):
 
 @pytest.fixture(scope="module")
 def finished(call, tmp_path_factory):
-    run = call(*STUDY, "--out", folder := tmp_path_factory.mktemp("methods"))
+    folder = tmp_path_factory.mktemp("methods")
+    run = call(*STUDY, "--out", folder, renders=True)
     assert run.returncode == 0, run.stderr
     return folder
 
@@ -202,7 +203,7 @@ def test_new_settings_train_and_are_named_in_the_folder_and_the_caption(
 ):
     monkeypatch.chdir(tmp_path)
     flags = ["--optimizer", "sgd", "--schedule", "cosine", "--weight-decay", 0.01, "--augment"]
-    run = call(*COMMAND, "--epochs", 2, "--methods", "nn-mixup", *flags)
+    run = call(*COMMAND, "--epochs", 2, "--methods", "nn-mixup", *flags, devices=2)
     (folder,) = tmp_path.glob("runs/*")
     assert folder.name.endswith("2epochs-learningrate0.1-sgd-cosine-weightdecay0.01-crop-flip")
     assert "augment crop and flip (paper: none)" in " ".join(run.stdout.split())

@@ -34,7 +34,7 @@ def test_crowded_classes_of_an_odd_number_have_their_true_posterior_too():
 
 def test_the_command_crosses_methods_with_calibrators(call, tmp_path):
     flags = "--classes 4 --overlap 0.62 --train-size 600 --seeds 2 --methods erm 4-nn-mixup"
-    run = call(overlap, *flags.split(), "--calibrators", "overlap", "--out", tmp_path)
+    run = call(overlap, *flags.split(), "--calibrators", "overlap", "--out", tmp_path, renders=True)
     assert run.returncode == 0, run.stderr
     rows = json.loads((tmp_path / "results.json").read_text())["rows"]
     nll = {(x["method"], x["calibrator"], x["seed"]): x["nll"] for x in rows}

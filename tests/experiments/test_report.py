@@ -40,7 +40,7 @@ def variant(folder, shift=0.0, **config):
 
 def test_one_study_as_csv_latex_and_pdf(call, with_calibrators, tmp_path):
     folder = shutil.copytree(FORMAT_1, tmp_path / "out")
-    assert call(report, folder).returncode == 0
+    assert call(report, folder, renders=True).returncode == 0
     rows = read(FORMAT_1)["rows"]
     assert read(folder)["rows"] == with_calibrators(rows)
     assert [float(x["nll"]) for x in read_csv(folder)] == [x["nll"] for x in rows]
@@ -55,7 +55,7 @@ def test_one_study_as_csv_latex_and_pdf(call, with_calibrators, tmp_path):
 def test_a_sweep_is_one_table_with_the_settings_that_differ(call, tmp_path):
     folders = variant(tmp_path / "a"), variant(tmp_path / "b", 1, weight_decay=0.1, epochs=7)
     before = snapshot(tmp_path)
-    run = call(report, *folders, folders[0], "--out", tmp_path / "sweep")
+    run = call(report, *folders, folders[0], "--out", tmp_path / "sweep", renders=True)
     assert run.returncode == 0 and before.items() <= snapshot(tmp_path).items()
     keys = {"method": "erm", "scaled": True, "protocol": "standard"}
     nll = [x["nll"] for x in read(folders[0])["rows"] if keys.items() <= x.items()]
@@ -81,7 +81,7 @@ def test_regmixup_that_names_no_alpha_of_its_own_had_the_studys(call, tmp_path):
 
 def test_folders_with_the_same_settings_are_told_apart_and_any_studies_combine(call, tmp_path):
     folders = variant(tmp_path / "a"), variant(tmp_path / "$b$", 1), PUBLISHED / "svhn"
-    assert call(report, *folders, "--out", tmp_path / "sweep").returncode == 0
+    assert call(report, *folders, "--out", tmp_path / "sweep", renders=True).returncode == 0
     assert "| Data | Folder |" in (tmp_path / "sweep" / "table.md").read_text("utf-8")
     assert len(read_csv(tmp_path / "sweep")) == sum(len(read(x)["rows"]) for x in folders)
 

@@ -12,9 +12,9 @@ FLAGS = ["--dims", "1", "--k", "4", "32", "--alpha", "0.25", "--trained-k", "4",
 
 
 @pytest.fixture(scope="module")
-def finished(python, tmp_path_factory):
+def finished(call, tmp_path_factory):
     folder = tmp_path_factory.mktemp("theory")
-    run = python("-m", "experiments.theory", *FLAGS, "--out", folder)
+    run = call(theory, *FLAGS, "--out", folder, renders=True)
     assert run.returncode == 0, run.stderr
     return folder, run
 
@@ -48,19 +48,18 @@ def test_only_erm_grows_with_k(dim):
     assert many[0] - few[0] > 1 and abs(many[1] - few[1]) < 0.06
 
 
-def test_a_folder_without_the_overlap_map_gains_only_that(finished, python, tmp_path):
+def test_a_folder_without_the_overlap_map_gains_only_that(finished, call, tmp_path):
     out = shutil.copytree(finished[0], tmp_path / "out")
     results = json.loads((out / "results.json").read_text())
     results["rows"] = [row for row in results["rows"] if row["method"] != "erm_overlap"]
     (out / "results.json").write_text(json.dumps(results))
-    assert "trained on 0" in python("-m", "experiments.theory", *FLAGS, "--out", out).stderr
+    assert "trained on 0" in call(theory, *FLAGS, "--out", out).stderr
     assert sorted(rows_of(out), key=str) == sorted(rows_of(finished[0]), key=str)
 
 
-def test_a_rerun_skips_and_another_grid_is_refused(finished, tmp_path, capsys):
-    out = ["--out", str(shutil.copytree(finished[0], tmp_path / "out"))]
-    assert theory.main([*FLAGS, *out]) == 0
-    assert "0 data sets to go" in capsys.readouterr().err
-    assert theory.main([*FLAGS, "--alpha", "0.5", *out]) == 2
-    assert "alpha is [0.25] there" in capsys.readouterr().err
+def test_a_rerun_skips_and_another_grid_is_refused(finished, call, tmp_path):
+    out = ["--out", shutil.copytree(finished[0], tmp_path / "out")]
+    again, other = call(theory, *FLAGS, *out), call(theory, *FLAGS, "--alpha", 0.5, *out)
+    assert again.returncode == 0 and "0 data sets to go" in again.stderr
+    assert other.returncode == 2 and "alpha is [0.25] there" in other.stderr
     assert rows_of(tmp_path / "out") == rows_of(finished[0])
