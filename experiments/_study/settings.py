@@ -155,7 +155,7 @@ def add_preset_flags(parser: argparse.ArgumentParser, quick: str) -> None:
         "--augment",
         nargs="*",
         choices=_AUGMENTATIONS,
-        help="random crops and left-right flips, or crops alone for svhn and mnist; or name them",
+        help="random crops and left-right flips, or crops alone for digits; or name them",
     )
 
 

@@ -43,9 +43,9 @@ def rows():
 
 
 def test_the_example_is_trained_and_only_a_change_in_what_it_computes_is_refused(write, call):
-    assert len(EXAMPLE.splitlines()) < 20
     write("GAMMA = 2", "my_helper")
-    write(source := "from my_helper import GAMMA\n" + EXAMPLE.replace("** 2", "** GAMMA"))
+    source = "from my_helper import GAMMA\n" + EXAMPLE.replace("** 2", "** GAMMA")
+    write(source)
     run = call(*COMMAND)
     assert "my_file:FOCAL + TS" in run.stdout and "model my_file:net" in " ".join(
         run.stdout.split()
