@@ -21,8 +21,8 @@ from experiments._study.folder import read_results
 from experiments._study.outputs import DPI
 from experiments._study.results import study_outputs
 from experiments._theory_report import theory_outputs
-from tsmix._src.atomic import replacing, write_text
 from tsmix._src.console.tables import Report, markdown
+from tsmix._src.core.storage import replacing, write_text
 
 # What makes the tables and figures of docs/results/NAME, by the "experiment" in its config.
 _OUTPUTS = {
