@@ -7,9 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from experiments import benchmarks, logit_gap
-from experiments._gap.study import mean_gaps
-from experiments._study.image_study import image_problem
-from experiments._study.problem import seed_key
+from experiments._gap import mean_gaps
+from experiments._study.problems import image_problem, seed_key
 from tests.support import archives, reference
 from tsmix import data
 
@@ -17,6 +16,7 @@ pytest.importorskip("array_record")
 
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "benchmarks-format-1"
 TRIAL = ["--dataset", "$toy$", "--model", "mlp", "--batch-size", "60"]
+SIZES = {"train_size": 150, "calibration_size": 50}
 
 
 def results(folder):
@@ -36,9 +36,9 @@ def command(source):
 
 
 @pytest.fixture(scope="module")
-def finished(python, command, source):
+def finished(call, command, source):
     flags = [*command, "--noise", "0", "0.5", "--out", source / "out"]
-    run = python("-m", "experiments.benchmarks", *flags)
+    run = call(benchmarks, *flags, renders=True)
     assert run.returncode == 0, run.stderr
     return source / "out", run
 
@@ -62,7 +62,7 @@ def test_every_output_says_that_the_data_is_not_official(finished):
 def test_noise_reaches_calibration_labels_unless_they_are_kept_clean(source):
     dataset = data.load_images("$toy$", source=source, data_dir=source / "tfds")
     plain, noisy, clean = (
-        image_problem(dataset, 150, 50, keep, noise, 0)
+        image_problem(dataset, SIZES | {"clean_calibration": keep}, noise, 0)
         for keep, noise in ((False, 0), (False, 0.5), (True, 0.5))
     )
     for split in ("train", "calibration"):
@@ -74,9 +74,9 @@ def test_noise_reaches_calibration_labels_unless_they_are_kept_clean(source):
     assert len(np.unique(used, axis=0)) == 200
 
 
-def test_clean_calibration_changes_only_the_temperature(finished, command, python, tmp_path):
+def test_clean_calibration_changes_only_the_temperature(finished, command, call, tmp_path):
     flags = ["--noise", "0.5", "--methods", "erm", "--clean-calibration", "--out", tmp_path]
-    assert python("-m", "experiments.benchmarks", *command, *flags).returncode == 0
+    assert call(benchmarks, *command, *flags).returncode == 0
     plain, scaled = results(tmp_path)["rows"][:2]
     before = [row for row in results(finished[0])["rows"] if row["noise"] == 0.5]
     assert plain == before[0] and scaled["temperature"] != before[1]["temperature"]
@@ -88,7 +88,8 @@ def test_clean_calibration_changes_only_the_temperature(finished, command, pytho
 
 def test_noisy_test_labels_have_the_training_labels_partners_and_their_own_flips(source):
     dataset = data.load_images("$toy$", source=source, data_dir=source / "tfds")
-    clean, noisy = (image_problem(dataset, 150, 50, False, x, 0, "noisy") for x in (0, 0.5))
+    config = SIZES | {"clean_calibration": False, "test_labels": "noisy"}
+    clean, noisy = (image_problem(dataset, config, x, 0) for x in (0, 0.5))
 
     def moves(split):
         before, after = (getattr(problem, split)[1] for problem in (clean, noisy))
@@ -102,9 +103,9 @@ def test_noisy_test_labels_have_the_training_labels_partners_and_their_own_flips
     assert (flipped != (same_flips != dataset.test_labels)).any()
 
 
-def test_either_kind_of_test_labels_shows_the_other_too(finished, command, python, tmp_path):
+def test_either_kind_of_test_labels_shows_the_other_too(finished, command, call, tmp_path):
     flags = ["--noise", "0.5", "--methods", "erm", "--test-labels", "noisy", "--out", tmp_path]
-    run = python("-m", "experiments.benchmarks", *command, *flags)
+    run = call(benchmarks, *command, *flags)
     assert "test images (noisy labels)" in " ".join(run.stdout.split())
     assert "On clean and on noisy test labels" in run.stdout
     noisy = results(tmp_path)["rows"][1]
@@ -114,19 +115,23 @@ def test_either_kind_of_test_labels_shows_the_other_too(finished, command, pytho
         assert row["nll"] == row["by_test_labels"][name]["nll"]
 
 
-def test_erm_goes_on_only_while_it_does_not_fit(command, tmp_path, capsys):
+def test_erm_goes_on_only_while_it_does_not_fit(command, call, tmp_path):
     flags = ["--noise", "0.5", "--learning-rate", "1e-6", "--out", str(tmp_path)]
-    assert benchmarks.main([*command, *flags]) == 0
+    run = call(benchmarks, *command, *flags)
+    assert run.returncode == 0
     epochs = {row["method"]: row.get("epochs") for row in results(tmp_path)["rows"]}
     assert epochs == {"erm": 48, "mixup": 16, "uniform": None}
-    assert "ERM fits under 99% of its training labels" in capsys.readouterr().out
+    assert "ERM fits under 99% of its training labels" in run.stdout
 
 
-def test_the_paper_preset_prints_its_cost_first(command, tmp_path, capsys):
+def test_the_paper_preset_prints_its_cost_first_and_a_process_logs_no_noise(
+    command, python, tmp_path
+):
     flags = ["--preset", "paper", "--epochs", "1", "--seeds", "1", "--noise", "0"]
-    assert benchmarks.main([*command, *flags, "--out", str(tmp_path)]) == 0
-    progress = capsys.readouterr().err
-    assert 0 < progress.index("Estimated cost here") < progress.index("epoch 1/1")
+    flags += ["--methods", "erm", "--data-dir", tmp_path / "tfds", "--out", tmp_path / "out"]
+    run = python("-m", "experiments.benchmarks", *command, *flags)
+    assert run.returncode == 0 and "WARNING" not in run.stdout + run.stderr
+    assert 0 < run.stderr.index("Estimated cost here") < run.stderr.index("epoch 1/1")
 
 
 def test_gaps_are_taken_on_spheres():
@@ -138,9 +143,9 @@ def test_gaps_are_taken_on_spheres():
     assert_allclose(gaps, [9, 7, -5], atol=1e-5)
 
 
-def test_the_gap_comes_from_the_saved_weights(finished, source, python, tmp_path):
+def test_the_gap_comes_from_the_saved_weights(finished, source, call, tmp_path):
     flags = ["--points", 180, "--samples", 4, "--radii", 100, "--data-dir", source / "tfds"]
-    run = python("-m", "experiments.logit_gap", finished[0], *flags, "--out", tmp_path)
+    run = call(logit_gap, finished[0], *flags, "--out", tmp_path, renders=True)
     assert run.returncode == 0, run.stderr
     centre, far = results(tmp_path)["rows"]
     erm = results(finished[0])["rows"][0]
@@ -150,14 +155,15 @@ def test_the_gap_comes_from_the_saved_weights(finished, source, python, tmp_path
     assert (tmp_path / "figures" / "logit-gap.png").exists()
 
 
-def test_a_format_1_study_goes_on(call, tmp_path):
+def test_a_format_1_study_goes_on(call, with_calibrators, tmp_path):
     """It holds a finished run, and the plan of one that was stopped while ERM trained on."""
     folder = shutil.copytree(FIXTURE / "out", tmp_path / "out")
     flags = ["--source", FIXTURE, "--data-dir", tmp_path, "--noise", 0, "--methods", "erm"]
     run = call(benchmarks, *TRIAL, *flags, "--dataset", "tiny", "--seeds", 2, "--out", folder)
     assert "of which 1 are finished" in run.stderr and run.returncode == 0
     rows = results(folder)["rows"]
-    assert rows[:6] == results(FIXTURE / "out")["rows"] and rows[6]["epochs"] == 28
+    assert rows[:6] == with_calibrators(results(FIXTURE / "out")["rows"])
+    assert rows[6]["epochs"] == 28
 
 
 def test_bad_input_is_one_line(finished, command, tmp_path, capsys):
