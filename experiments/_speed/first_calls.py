@@ -103,10 +103,10 @@ class Bench:
         self._real = {x["logits"].shape[1]: (name, x["logits"], x["labels"]) for name, x in loaded}
 
     def write(self, rows: int, classes: int, suffix: str = "npz", **columns: np.ndarray) -> Path:
-        """A real file that is too short is repeated."""
+        """A real file is shuffled, since it may be sorted by class, and repeated if it is short."""
         if classes in self._real:
             _, logits, labels = self._real[classes]
-            chosen = np.arange(rows) % len(labels)
+            chosen = np.resize(np.random.default_rng(0).permutation(len(labels)), rows)
             logits, labels = logits[chosen], labels[chosen].astype(np.int32)
         else:
             logits, labels = overconfident_model(rows, classes)

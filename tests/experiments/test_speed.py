@@ -16,9 +16,9 @@ def test_real_logits_serve_their_number_of_classes_and_ratios_are_ours_over_the_
     logits, labels = reference.predictions(0, rows=30, classes=3)
     np.savez(tmp_path / "real.npz", logits=logits, labels=labels)
     bench = Bench([tmp_path / "real.npz"], repeats=1)
-    with np.load(bench.write(40, 3)) as written:
-        expected = reference.softmax(np.vstack([logits, logits[:10]]))
-        np.testing.assert_allclose(reference.softmax(written["logits"]), expected, rtol=1e-5)
+    with np.load(bench.write(60, 3)) as written:
+        assert reference.nll(**written) == pytest.approx(reference.nll(logits, labels), rel=1e-5)
+        assert len(written["labels"]) == 60 and (written["labels"][:30] != labels).any()
     peer, ours = (Job(f"job {x}", ["-c", f"print({x})"], times_itself=True) for x in (4, 1))
     (line,) = bench.versus(40, 5, peer, ours)
     assert line[:5] == ["job 1, 40 x 5 (simulated)", "job 4", "1.00", "4.00", "0.25"]
