@@ -69,7 +69,7 @@ _TEMPERATURE = _call(
     "from sklearn.calibration import _TemperatureScaling",
     "_TemperatureScaling().fit(logits, labels)",
 )
-_SCRIPT = Job("a script that fits scikit-learn's temperature", _TEMPERATURE.arguments)
+_SCRIPT = Job("the script", _TEMPERATURE.arguments)
 _OUR_SCRIPT = Job(
     "A script with fit_temperature",
     ["-c", f"{_LOAD}import tsmix\ntsmix.fit_temperature(logits, labels)"],
@@ -99,13 +99,17 @@ class Bench:
     def __init__(self, files: Sequence[Path], repeats: int) -> None:
         self._temporary = tempfile.TemporaryDirectory()
         self.folder, self._repeats = Path(self._temporary.name), repeats
-        loaded = [(file.name, tsmix.load_predictions(file)) for file in files]
-        self._real = {x["logits"].shape[1]: (name, x["logits"], x["labels"]) for name, x in loaded}
+        self._real = {}
+        for file in files:
+            data = tsmix.load_predictions(file)
+            if "labels" not in data or data["labels"].ndim > 1:
+                raise ValueError(f"{file}: the peers need one label a row")
+            self._real[data["logits"].shape[1]] = data["logits"], data["labels"]
 
     def write(self, rows: int, classes: int, suffix: str = "npz", **columns: np.ndarray) -> Path:
         """A real file is shuffled, since it may be sorted by class, and repeated if it is short."""
         if classes in self._real:
-            _, logits, labels = self._real[classes]
+            logits, labels = self._real[classes]
             chosen = np.resize(np.random.default_rng(0).permutation(len(labels)), rows)
             logits, labels = logits[chosen], labels[chosen].astype(np.int32)
         else:
@@ -131,7 +135,7 @@ class Bench:
 
     def versus(self, rows: int, classes: int, peer: Job, *ours: Job) -> list[list[str]]:
         theirs, *own = self.measure(self.write(rows, classes), peer, *ours)
-        source = self._real[classes][0] if classes in self._real else "simulated"
+        source = "real" if classes in self._real else "simulated"
         lines = []
         for job, (seconds, peak) in zip(ours, own, strict=True):
             figures = seconds, theirs[0], seconds / theirs[0], peak, theirs[1]
@@ -140,7 +144,7 @@ class Bench:
         return lines
 
 
-_HEADER = "", "Against", "Ours, s", "Its, s", "Ours / its", "Our peak, GB", "Its peak, GB"
+_HEADER = "", "Against", "Ours, s", "Its, s", "Ours / its", "Our GB", "Its GB"
 
 
 def time_calibrators(bench: Bench) -> list[Table]:
@@ -166,9 +170,9 @@ def time_processes(bench: Bench, baseline: Path | None) -> Table:
         rows += bench.versus(10_000, 100, _SCRIPT, fit, _command("diagnose"))
         rows += bench.versus(10_000, 10, _SCRIPT, evaluate, _OUR_SCRIPT)
     if baseline is not None:
-        other = Job("the baseline's", evaluate.arguments, checkout=baseline)
+        other = Job("the baseline", evaluate.arguments, checkout=baseline)
         rows += bench.versus(10_000_000, 10, other, evaluate)
-    return Table("Whole processes", _HEADER, rows)
+    return Table("Whole processes; the script fits scikit-learn's temperature", _HEADER, rows)
 
 
 def time_commands(bench: Bench) -> Table:
