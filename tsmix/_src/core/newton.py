@@ -54,7 +54,7 @@ def minimise(expand: Expand, start: Array, tolerance: float | None = None) -> tu
             return state._replace(length=state.length / 2, passes=passes)
 
         enough = loss <= state.loss * (1 + 8 * eps) - 1e-4 * state.length * state.gain
-        return xp.cond(enough | (state.passes == 0), accept, halve)
+        return xp.usually(enough | (state.passes == 0), accept, halve)
 
     one = xp.ones((), start.dtype)
     first = _Descent(start, one, xp.zeros_like(start), one, one, np.int32(0))
@@ -65,7 +65,7 @@ def minimise(expand: Expand, start: Array, tolerance: float | None = None) -> tu
 def dense_step(gradient: Array, hessian: Array) -> tuple[Array, Array]:
     """What an `Expand` proposes, for few parameters. The Hessian has no negative eigenvalue."""
     xp, eps = arrays_of(gradient), float(np.finfo(gradient.dtype).eps)
-    step = -xp.solve(hessian + xp.diag(eps * (1 + 16 * hessian.diagonal())), gradient)
+    step = -xp.solve(hessian + xp.diag(eps * (4 + 16 * hessian.diagonal())), gradient)
     return gradient, step / xp.maximum(1, abs(step).max() / _MAX_DENSE_STEP)
 
 

@@ -32,11 +32,11 @@ def accuracy(
 ) -> Array:
     """The share of examples whose largest logit is the label's; the first class wins a tie.
 
-    With soft labels, it is the mean label mass on the predicted class. With `Confidences`, it is the
-    mean outcome.
+    With soft labels, it is the mean label mass on the predicted class. With `Confidences`, it is
+    the mean outcome.
 
     Args:
-      logits: `[..., K]`, where `-inf` means probability zero; or `Probabilities` or `Predictions`.
+      logits: `[..., K]`, `Probabilities` or `Predictions`; `-inf` means probability zero.
       labels: Integers `[...]` or soft labels `[..., K]`.
       mask: Booleans `[...]`; false leaves a row out.
       weights: Non-negative `[...]`; a weight of 2 counts as a repeated row.

@@ -57,7 +57,7 @@ def fit_temperature(
     be within 1e-6 of its limit. At zero (every row correct) and on a flat objective, T is 1.
 
     Args:
-      logits: `[..., K]`, where `-inf` means probability zero; or `Probabilities` or `Predictions`.
+      logits: `[..., K]`, `Probabilities` or `Predictions`; `-inf` means probability zero.
       labels: Integers `[...]` or soft labels `[..., K]`.
       mask: Booleans `[...]`; false leaves a row out.
       weights: Non-negative `[...]`; a weight of 2 counts as a repeated row.
@@ -67,7 +67,7 @@ def fit_temperature(
 
     Raises:
       ValueError: For a bad value, a true class of probability zero (`-inf`, or a mask such as
-        -1e4), or no example. Under a trace the temperature is NaN instead, and the status `INVALID`.
+        -1e4), or no example. Under a trace the temperature is NaN, and the status `INVALID`.
 
     Example:
       >>> import tsmix
