@@ -5,6 +5,7 @@ the kernel. `admit` is for work on the host, and checks everything.
 """
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -158,11 +159,8 @@ def matching_order(wanted: Sequence[str], names: Sequence[str]) -> np.ndarray | 
     """Where columns of these names have each wanted class; None if they are in its order."""
     places = {name: place for place, name in enumerate(names)}
     if not places.keys() >= set(wanted):
-        places = {name.strip().casefold(): place for place, name in enumerate(names)}
-        wanted = [
-            name if name.strip().casefold() not in places else name.strip().casefold()
-            for name in wanted
-        ]
+        places = {_loosely(name): place for place, name in enumerate(names)}
+        wanted = [_loosely(name) if _loosely(name) in places else name for name in wanted]
     order = np.array([places.get(name, -1) for name in wanted])
     if order.min() < 0 or len(set(order)) < len(names):
         raise ValueError(
@@ -170,6 +168,11 @@ def matching_order(wanted: Sequence[str], names: Sequence[str]) -> np.ndarray | 
             "give the expected names, in the columns' order, as `classes`"
         )
     return None if (order == np.arange(len(order))).all() else order
+
+
+def _loosely(name: str) -> str:
+    """A header may spell the class "Red fox" as red_fox."""
+    return re.sub(r"(?<=\w)[\s_.-]+(?=\w)", "_", name.strip().casefold())
 
 
 def in_order_of(like: Predictions, rows: Predictions) -> Predictions:
