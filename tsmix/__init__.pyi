@@ -25,7 +25,12 @@ from ._src.core.predictions import (
     Probabilities as Probabilities,
 )
 from ._src.core.status import FitStatus as FitStatus
-from ._src.io.predictions.public import load_predictions as load_predictions
+from ._src.files.pairing import pair_predictions as pair_predictions
+from ._src.files.reading import (
+    load_predictions as load_predictions,
+    read_predictions as read_predictions,
+)
+from ._src.files.rewriting import rewrite_predictions as rewrite_predictions
 from ._src.metrics.errors import (
     ReliabilityBins as ReliabilityBins,
     adaptive_calibration_error as adaptive_calibration_error,

@@ -1,7 +1,9 @@
 import csv
+import dataclasses
 import gzip
 import json
 import re
+import shutil
 from decimal import Decimal
 from pathlib import Path
 
@@ -11,10 +13,11 @@ import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+import tsmix
 from tests.support import reference
 from tests.support.files import per_class, read, write
-from tests.support.named import IDS, LABELS, LOGITS
-from tsmix._src.io.predictions.delimited import DelimitedSheet
+from tests.support.named import IDS, LABELS, LOGITS, NAMED
+from tsmix._src.files.text_formats import DelimitedTable
 
 
 def halving(num_classes=2, **more):
@@ -39,7 +42,7 @@ def applied(run):
 @pytest.mark.parametrize("suffix", ["npz", "csv", "tsv", "jsonl", "parquet", "csv.gz", "npz.gz"])
 @pytest.mark.parametrize("layout", ["wide logits", "listed probs"])
 def test_apply_keeps_the_format_and_the_other_columns(run, suffix, layout):
-    fit = run("fit", "named.csv", "--out", "c.json", "--json")
+    fit = run("fit", "named.csv", "--method", "temperature", "--out", "c.json", "--json")
     assert fit["status"] == "converged"
     assert fit["temperature"] == pytest.approx(reference.temperature(LOGITS, LABELS), rel=1e-5)
     scores = (
@@ -86,7 +89,7 @@ def test_no_output_replaces_an_input_and_a_failed_write_keeps_the_old_file(run, 
         file.write(b"half")
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(DelimitedSheet, "rewrite", fail)
+    monkeypatch.setattr(DelimitedTable, "rewrite", fail)
     apply = "apply", "c.json", "named.csv", "--out"
     for arguments, message in [
         (("fit", "named.csv", "--out", "./named.csv"), "also an input"),
@@ -100,6 +103,46 @@ def test_no_output_replaces_an_input_and_a_failed_write_keeps_the_old_file(run, 
     ]:
         assert message in run(*arguments, code=2)
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_an_output_replaces_only_its_own_kind(run):
+    for name in ("b.csv", "b.json", "b.html", "b.onnx"):
+        Path(name).write_text('{"logit": 1.5, "label": 0, "method": "a"}\n')
+    Path("empty").touch()
+    for _ in range(2):
+        run("fit", "named.csv", "--out", "empty")
+        run("diagnose", "named.csv", "--html", "r.html")
+        run("apply", "empty", "named.csv", "--out", "out.csv")
+    shutil.copy("empty", "c.json")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    for arguments, message in [
+        (("fit", "named.csv", "--out", "b.csv"), "is not a calibrator"),
+        (("fit", "named.csv", "--out", "b.json"), "is not a calibrator"),
+        (("fit", "named.csv", "--out", "r.html"), "is an HTML page"),
+        (("diagnose", "named.csv", "--html", "b.html"), "is not an HTML page"),
+        (("diagnose", "named.csv", "--html", "c.json"), "is a calibrator"),
+        (("export", "c.json", "--out", "b.onnx"), "is not a calibrator in ONNX"),
+        (("apply", "c.json", "named.csv", "--out", "empty"), "is a calibrator"),
+    ]:
+        assert message in run(*arguments, code=2)
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_a_calibrator_from_python_is_matched_by_name_or_refused(run):
+    rows = tsmix.load_predictions("named.csv")
+    write(Path("reversed.csv"), dict(reversed(NAMED.items())))
+    apply = "apply", "c.json", "reversed.csv", "--out", "out.csv"
+    calibrator = tsmix.fit_calibrator(
+        rows["logits"], rows["labels"], method="vector", classes=rows["classes"]
+    )
+    tsmix.save_calibrator("c.json", calibrator)
+    run(*apply)
+    expected = tsmix.apply_calibrator(calibrator, LOGITS)
+    assert_allclose(read("out.csv").scores[:, ::-1], expected, atol=1e-4)
+    tsmix.save_calibrator("c.json", dataclasses.replace(calibrator, classes=None))
+    assert "would be a guess" in run(*apply, code=2)
+    run(*apply, "--classes", "3", "2", "1", "0")
+    assert_allclose(read("out.csv").scores[:, ::-1], expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +196,7 @@ def test_apply_leaves_each_score_beside_its_ranked_class(applied):
     assert json.loads(out) == ranked(pytest.approx(0.75), pytest.approx(0.25))
 
 
-def test_ranks_that_a_calibrator_overturns_are_counted_and_read_again(run):
+def test_ranks_that_a_calibrator_overturns_are_sorted_again(run):
     ranks, falling = np.argsort(-LOGITS), -np.sort(-LOGITS)
     columns = per_class("index_", ranks) | per_class("logit_", falling) | {"label": LABELS}
     write(Path("in.csv"), columns)
@@ -161,7 +204,9 @@ def test_ranks_that_a_calibrator_overturns_are_counted_and_read_again(run):
     printed = run("apply", "c.json", "in.csv", "--out", "out.csv")
     out = read("out.csv")
     assert reference.nll(out.scores, LABELS) == pytest.approx(fit["nll"], rel=1e-5)
-    assert f"out of date in {(out.scores.argmax(1) != ranks[:, 0]).sum()} of the rows" in printed
+    tops = np.loadtxt("out.csv", int, delimiter=",", skiprows=1, usecols=0)
+    assert (tops == out.scores.argmax(1)).all() and (tops != ranks[:, 0]).any()
+    assert "new values in 'index_0' to 'logit_3'" in printed
 
 
 def test_apply_keeps_parquet_types_and_array_shapes(run):

@@ -40,7 +40,9 @@ def test_several_labels_go_through_every_command(run):
     verdict = run("diagnose", "x.csv", "--multilabel", "--html", "r.html", "--json")["verdict"]
     assert verdict == "temperature_suffices"
 
-    fitted = run("fit", "x.csv", "--multilabel", "--out", "c.json", "--json")
+    fitted = run(
+        "fit", "x.csv", "--multilabel", "--method", "temperature", "--out", "c.json", "--json"
+    )
     assert fitted["temperature"] == approx(2.5, rel=0.1)
     write(Path("new.csv"), per_class("prob_", probs[:, ::-1], names[::-1]))
     run("apply", "c.json", "new.csv", "--out", "out.csv")
@@ -71,3 +73,34 @@ def test_a_bad_limit_or_column_is_exit_2(run):
     assert "'place'" in run("evaluate", "named.csv", "--by", "place", code=2)
     with pytest.raises(SystemExit, match="2"):
         main(["evaluate", "named.csv", "--fail-above", "ece"])
+
+
+def test_no_limit_is_met_by_the_few_rows_that_are_left(run):
+    def gate(left, gap, *flags):
+        labels = [*LABELS[:left], *[gap] * (ROWS - left)]
+        write(Path("x.csv"), {"logits": LOGITS, "label": labels})
+        return "evaluate", "x.csv", "--fail-above", "nll=9", *flags
+
+    assert "the 5 rows that are left of 1,500" in run(*gate(5, "", "--drop-missing"), code=2)
+    assert "700 rows" in run(*gate(700, "", "--drop-missing"), code=2)
+    assert "5 rows" in run(*gate(5, -100, "--ignore-label=-100"), code=2)
+    assert "Every limit is met" in run(*gate(800, "", "--drop-missing"))
+    assert "Every limit is met" in run(*gate(200, -100, "--ignore-label=-100"))
+
+
+def test_copies_of_a_case_add_no_certainty_and_counts_do(run, capsys):
+    def width(columns, *flags):
+        write(Path("x.csv"), columns)
+        write(Path("y.csv"), columns | {"logits": columns["logits"] / 2})
+        assert main(["compare", "x.csv", "y.csv", "--json", *flags]) == 0
+        gap = json.loads(capsys.readouterr().out)["raw"]["nll"]
+        gain = run("diagnose", "x.csv", "--json", *flags)["candidates"]["raw"]["gain"]
+        low, high = run("evaluate", "x.csv", "--json", *flags)["intervals"]["nll"]
+        return np.array([high - low, gap["high"] - gap["low"], gain["high"] - gain["low"]])
+
+    once = {"logits": LOGITS[:400], "label": LABELS[:400], "patient_id": np.arange(400)}
+    copies, alone = {name: x.repeat(4, axis=0) for name, x in once.items()}, width(once)
+    assert width(copies) == approx(alone, rel=0.15)
+    assert width(copies, "--case-column", "none") == approx(alone / 2, rel=0.15)
+    assert width(once | {"weight": [4] * 400}) == approx(alone, rel=0.15)
+    assert width(once | {"weight": [4] * 400}, "--counts") == approx(alone / 2, rel=0.15)

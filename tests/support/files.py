@@ -8,12 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tsmix._src.io.predictions import load as reader
-from tsmix._src.io.predictions.contents import ReadOptions
+import tsmix
 
 
 def read(path, **options):
-    return reader.load(str(path), ReadOptions(**options))
+    return tsmix.read_predictions(path, require_labels=True, require_support=True, **options)
 
 
 def load(folder, content, **options):
@@ -49,3 +48,13 @@ def encode(suffix, columns, **dialect):
 def write(path, columns):
     path.write_bytes(encode(path.suffix[1:], columns))
     return path
+
+
+def halving(num_classes=2, biases=None, **fields):
+    """A temperature of 2, which takes the probabilities 0.9 and 0.1 to 0.75 and 0.25."""
+    method, params = "temperature", {"temperature": 2}
+    if biases is not None:
+        method = "temperature_bias"
+        params = {"bias": biases, "scale": 0.5, "unit": 1, "smoothing": 0}
+    params = {name: np.asarray(value, np.float64) for name, value in params.items()}
+    return tsmix.Calibrator(params, np.int32(0), method, num_classes, **fields)

@@ -1,83 +1,92 @@
-"""The files that a command's flags name."""
+"""What a command reads, writes and prints."""
 
 import argparse
 import contextlib
-import dataclasses
 import os
+import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import tsmix
 from tsmix._src.console.progress import stage
-from tsmix._src.io.predictions.contents import PredictionFile, ReadOptions
-from tsmix._src.io.predictions.load import load
-from tsmix._src.io.predictions.source import STANDARD_STREAM, display_name
+from tsmix._src.console.tables import Report, print_report
+from tsmix._src.core.storage import strict_json
 
+STANDARD_STREAM = "-"
+_JSON_FORMAT = 1
 _INPUT_FLAGS = ("calibrator", "file", "a", "b", "labels", "test", "test_labels")
+# How each kind of output begins.
+_OUTPUTS = {
+    "a calibrator": rb'(?s)\s*\{(?=.*"format"\s*:)(?=.*"method"\s*:)(?=.*"num_classes"\s*:)',
+    "an HTML page": rb"(?i)\s*<!doctype html",
+    "a calibrator in ONNX": rb"(?s)\x08.\x12\x05tsmix",
+}
 
 
-def read_options(flags: argparse.Namespace) -> ReadOptions:
+def read_options(flags: argparse.Namespace) -> dict[str, Any]:
     if _inputs(flags).count(STANDARD_STREAM) > 1:
         raise ValueError("only one file can be standard input")
-    if flags.no_weights and flags.weight_column:
-        raise ValueError("give --weight-column or --no-weights, not both")
-    return ReadOptions(**{x.name: getattr(flags, x.name) for x in dataclasses.fields(ReadOptions)})
+    return {name: getattr(flags, name) for name in flags.reading}
 
 
-def read_labelled(
-    path: str, options: ReadOptions, *, allow_impossible: bool = False
-) -> PredictionFile:
-    """`allow_impossible` lets a row give its true class probability 0."""
+def read(path: str, flags: argparse.Namespace, **options: Any) -> "tsmix.Predictions":
+    options = read_options(flags) | options
     with stage("Reading") as progress:
-        return load(path, options, progress, allow_impossible)
+        return tsmix.read_predictions(path, on_progress=progress, require_labels=True, **options)
 
 
-def require_all_classes(path: str, data: PredictionFile) -> None:
-    if data.kind == "top_label":
-        raise ValueError(
-            f"{display_name(path)}: top-label rows give the accuracy and the ECE (tsmix evaluate), "
-            "but a calibrator needs every class's logit or probability; save those from the model"
-        )
+@contextlib.contextmanager
+def naming(rows: "tsmix.Predictions") -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{rows.source.name}: {error}") from error
 
 
-def require_output(flags: argparse.Namespace, flag: str) -> None:
-    """Refuses, before any work, an output that cannot be written or that is an input."""
+def scoring(flags: argparse.Namespace) -> dict[str, Any]:
+    return {"mode": flags.mode, "num_bins": flags.bins}
+
+
+def mode(flags: argparse.Namespace, rows: "tsmix.Predictions") -> str:
+    return "positive_class" if rows.multilabel else flags.mode
+
+
+def require_output(flags: argparse.Namespace, flag: str, kind: str | None) -> None:
+    """Refuses, before any work, an output that would be lost or would replace something else.
+
+    `kind` is None for predictions, which come in too many forms to be told by how they begin.
+    """
     out = Path(getattr(flags, flag))
     if str(out) == STANDARD_STREAM or (out.exists() and not out.is_file()):
         raise ValueError(f"--{flag} must name an ordinary file, not {out}")
     if not out.resolve().parent.is_dir():
         raise ValueError(f"--{flag} {out}: the folder {out.parent} does not exist")
+    if not out.exists():
+        return
     for path in _inputs(flags):
-        same = False
+        is_same = False
         with contextlib.suppress(OSError, AttributeError):  # a missing input is reported later
             source = os.fstat(sys.stdin.fileno()) if path == STANDARD_STREAM else Path(path).stat()
-            same = os.path.samestat(source, out.stat())
-        if same:
+            is_same = os.path.samestat(source, out.stat())
+        if is_same:
             raise ValueError(f"--{flag} {out} is also an input; choose another name")
+    with out.open("rb") as file:
+        start = file.read(2**16)
+    found = next((name for name, pattern in _OUTPUTS.items() if re.match(pattern, start)), None)
+    if start and found != kind:
+        what = found or f"not {kind}"
+        raise ValueError(f"--{flag} {out} exists, and is {what}; choose another name, or remove it")
 
 
-def reading_facts(data: PredictionFile) -> dict[str, Any]:
-    return {
-        "kind": data.kind,
-        "reading": data.reading,
-        "num_classes": None if data.kind == "top_label" else data.scores.shape[1],
-        "classes": data.classes,
-        "dropped": int((~data.kept).sum()),
-        **data.counts,
-    }
-
-
-def reading_note(path: str, data: PredictionFile) -> str:
-    note = f"Read {len(data.scores):,} rows of {display_name(path)} as {data.reading}."
-    for key, words in (
-        ("dropped_missing", "Dropped for a missing cell"),
-        ("dropped_ignored", "Dropped for an ignored label or a weight of 0"),
-        ("clipped", "Clipped"),
-    ):
-        if count := data.counts[key]:
-            note += f" {words}: {count:,} row{'s' * (count > 1)}."
-    return note
+def show(flags: argparse.Namespace, facts: dict[str, Any], report: Report) -> None:
+    if flags.json:
+        print(strict_json({"format": _JSON_FORMAT, **facts, "num_bins": flags.bins}))
+    else:
+        print_report(report, stderr=getattr(flags, "out", None) == STANDARD_STREAM)
 
 
 def _inputs(flags: argparse.Namespace) -> list[str]:
-    return [path for flag in _INPUT_FLAGS if (path := getattr(flags, flag, None)) is not None]
+    paths = (getattr(flags, flag, None) for flag in _INPUT_FLAGS)
+    return [path for path in paths if path is not None]

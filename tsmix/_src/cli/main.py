@@ -1,14 +1,10 @@
-"""The flags of the `tsmix` command. Nothing slow is imported until they are known to be good."""
+"""The `tsmix` command. Nothing slow is imported until its flags are known to be good."""
 
 import importlib
-import sys
 from collections.abc import Sequence
 
-from tsmix import __version__
-from tsmix._src.calibrators.methods import METHODS
-from tsmix._src.cli import startup
-from tsmix._src.cli.input_flags import add_groups, add_input, add_min_gain, add_threshold, limit
-from tsmix._src.console import process
+import tsmix
+from tsmix._src.cli.flags import add_input, add_method, add_min_gain, add_threshold, limit
 from tsmix._src.console.command import Parser, run_command
 
 
@@ -16,18 +12,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = _parser().parse_args(argv)
 
     def run() -> int | None:
-        if "jax" not in sys.modules:  # or the process is somebody else's
-            startup.prepare(flags.command)
-        command = importlib.import_module(f"tsmix._src.cli.{flags.command}")
-        process.start_devices(also_on_cpu=True)
-        return command.run(flags)
+        module = "calibrating" if flags.command in ("fit", "apply", "export") else "measuring"
+        return getattr(importlib.import_module(f"tsmix._src.cli.{module}"), flags.command)(flags)
 
     return run_command(flags.parser, run, stopped="No file was left half written.")
 
 
 def _parser() -> Parser:
     parser = Parser("tsmix", "Is temperature scaling enough for my model? Ask its predictions.")
-    parser.add_argument("--version", action="version", version=f"tsmix {__version__}")
+    parser.add_argument("--version", action="version", version=f"tsmix {tsmix.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> Parser:
@@ -36,8 +29,7 @@ def _parser() -> Parser:
         return own
 
     evaluate = command("evaluate", "score predictions, with intervals")
-    add_input(evaluate)
-    add_groups(evaluate)
+    add_input(evaluate, groups=True)
     evaluate.add_argument(
         "--fail-above",
         nargs="+",
@@ -51,12 +43,7 @@ def _parser() -> Parser:
     add_input(fit)
     add_threshold(fit)
     fit.add_argument("--out", required=True, metavar="JSON", help="where to save the calibrator")
-    fit.add_argument(
-        "--method",
-        choices=METHODS,
-        default=METHODS[0],
-        help="default: temperature; if in doubt, auto",
-    )
+    add_method(fit)
 
     apply = command("apply", "calibrate predictions, and keep the rest of their file")
     apply.add_argument("calibrator", metavar="CALIBRATOR", help="a file from tsmix fit")
@@ -64,8 +51,7 @@ def _parser() -> Parser:
     apply.add_argument("--out", required=True, help="in FILE's format; - is standard output")
 
     diagnose = command("diagnose", "compare calibrators, and say which one the model needs")
-    add_input(diagnose)
-    add_groups(diagnose)
+    add_input(diagnose, groups=True)
     add_threshold(diagnose)
     add_min_gain(diagnose)
     add = diagnose.add_argument
@@ -76,7 +62,7 @@ def _parser() -> Parser:
     compare = command("compare", "say which of two models is better, raw and calibrated")
     add_input(compare, "a", "b")
     add_min_gain(compare)
-    compare.add_argument("--method", choices=METHODS, default="auto", help="default: auto")
+    add_method(compare)
 
     export = command("export", "write a calibrator as a model for ONNX runtimes")
     export.add_argument("calibrator", metavar="CALIBRATOR", help="a file from tsmix fit")

@@ -1,0 +1,222 @@
+"""Checks the scores' values, and refuses a reading that the rest of the file speaks against."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tsmix._src.core.formulas import without_masks
+from tsmix._src.core.numpy_arrays import row_blocks
+from tsmix._src.core.predictions import Predictions
+from tsmix._src.files import labels
+from tsmix._src.files.scores import SUM_TOLERANCE, Scores, sample
+from tsmix._src.files.table import ReadOptions
+
+Place = Callable[[Any], str]
+Checked = tuple[np.ndarray, int]  # the scores, and how many rows were clipped
+_ENOUGH_ROWS = 30
+
+
+class WrongOrderError(ValueError):
+    """Either the labels or the columns count the classes in another order."""
+
+
+def check_logits(logits: np.ndarray, clip: float | None, place: Place) -> Checked:
+    """One score z becomes (0, z)."""
+    if logits.shape[1] == 1:
+        certain = np.isposinf(logits)
+        logits = np.hstack([np.where(certain, -logits, 0), np.where(certain, 0, logits)])
+    if not np.isfinite([logits.min(), logits.max()]).all():
+        bad = ~np.isfinite(logits.max(axis=1))
+        if bad.any():
+            row = place(bad.argmax())
+            raise ValueError(f"{row} has a logit of +inf, or only -inf; use 0 and -inf")
+    clipped = 0
+    for rows in row_blocks(logits) if clip else ():
+        floor = np.logaddexp.reduce(logits[rows], axis=1, keepdims=True) + np.log(clip or 1)
+        clipped += int((logits[rows] < floor).any(axis=1).sum())
+        np.maximum(logits[rows], floor, out=logits[rows])
+    return logits, clipped
+
+
+def check_probs(probs: np.ndarray, clip: float | None, place: Place) -> Checked:
+    """They come to sum to 1. One value p becomes (1 - p, p)."""
+    _require_range(probs, clip, place)
+    floor = clip or 0
+    if probs.shape[1] == 1:
+        return _clipped(np.hstack([1 - probs, probs]), floor, 1 - floor, clip)
+    clipped = 0
+    for rows in row_blocks(probs):
+        block = probs[rows]
+        _require_unit_sums(block, rows.start, place)
+        clipped += int((block < floor).any(axis=1).sum())
+        sums = np.maximum(block, floor, out=block).sum(axis=1, keepdims=True, dtype=np.float64)
+        # A row that sums to 1 stays as typed, so that 0.7 is binned as 0.7.
+        off = np.abs(sums - 1) > 4 * np.finfo(block.dtype).eps
+        np.minimum(block / np.where(off, sums, 1), 1, out=block)
+    return probs, clipped
+
+
+def check_each(scores: np.ndarray, clip: float | None, place: Place, is_logits: bool) -> Checked:
+    """Log-odds or probabilities of several labels."""
+    scores = scores.astype(np.float64) if clip else scores
+    if is_logits:
+        high = np.log1p(-clip) - np.log(clip) if clip else np.inf
+        return _clipped(scores, -high, high, clip)
+    _require_range(scores, clip, place)
+    return _clipped(scores, clip or 0, 1 - (clip or 0), clip)
+
+
+def refuse_probabilities(scores: Scores, options: ReadOptions) -> None:
+    """For scores that only their names call logits."""
+    rows = sample(scores.matrix, scores.matrix)
+    rows = rows[~np.isnan(rows).any(axis=1)]
+    if options.kind == "logits" or not rows.size or rows.min() < 0 or np.isinf(rows.max()):
+        return
+    sums = rows.sum(axis=1)
+    for total, kind in ((1, "probs"), (100, "percent")):
+        is_whole = rows.shape[1] > 1 and np.allclose(sums, total, rtol=0.02) and (rows % 1).any()
+        is_bounded = rows.size >= 10 and rows.min() < rows.max() <= 1 + SUM_TOLERANCE
+        if is_whole or is_bounded:
+            sign = f"sum to {total} in every row" if is_whole else "all lie from 0 to 1"
+            raise ValueError(
+                f"the values of {scores.name} {sign}, as probabilities do; give `kind={kind}`, or "
+                "if they are logits, `kind=logits`"
+            )
+
+
+def require_support(data: Predictions, place: Place) -> None:
+    scores = (
+        without_masks(data.scores) if data.kind == "logits" and not data.multilabel else data.scores
+    )
+    zeros, true = scores == (0 if data.kind == "probs" else -np.inf), data.labels
+    if data.multilabel:
+        ones = data.scores == (1 if data.kind == "probs" else np.inf)
+        zeros, true = np.hstack([zeros, ones]), np.hstack([true, 1 - true])
+    if not zeros.any():
+        return
+    bad = zeros[np.arange(len(true)), true] if true.ndim == 1 else (zeros & (true > 0)).any(axis=1)
+    if bad.any():
+        raise ValueError(
+            f"{place(bad.argmax())} gives its true class probability 0, which makes the NLL "
+            "infinite; `clip` raises every probability to at least 1e-6"
+        )
+
+
+def require_likely(data: Predictions, scores: Scores, options: ReadOptions) -> None:
+    """For the scores of every class."""
+    rows = sample(data.scores, data.scores)
+    _require_agreement(data, scores, options)
+    is_lone = scores.matrix.shape[1] == 1 and len(rows) >= _ENOUGH_ROWS and not scores.is_named
+    is_unsettled = data.kind == "probs" and not (scores.predicted or options.predicted_column)
+    if is_lone and is_unsettled and 0.5 <= rows[:, 1].min() < rows[:, 1].max():
+        raise ValueError(
+            f"{scores.name} is never below a half, as if it were the predicted class's; name that "
+            "class's column with `predicted_column`, and the true one's with `label_columns`, or "
+            "if it is always the same class's, give `predicted_column=none`"
+        )
+    if options.trust_order:
+        return
+    if len(rows) >= _ENOUGH_ROWS and rows.shape[1] > 2 and (rows[:, 1:] <= rows[:, :-1]).all():
+        raise ValueError(
+            f"every row of {scores.name} falls, as if by rank; save each score's class too, or if "
+            "they are in the classes' order, give `trust_order`"
+        )
+    if data.labels is not None:
+        _require_best_order(data, is_lone=scores.matrix.shape[1] == 1)
+
+
+def _require_agreement(data: Predictions, scores: Scores, options: ReadOptions) -> None:
+    """A column of predicted classes has to follow from the scores."""
+    predicted = scores.predicted
+    if predicted is None:
+        return
+    rows = sample(data.scores, data.scores)
+    codes = sample(predicted.codes[data.source.kept, 0], data.scores)
+    classes = labels.spelled(predicted.texts, scores.classes, rows.shape[1], options)
+    guess = labels.indices(predicted.texts, classes, options)[codes]
+    rows, guess = rows[guess >= 0], guess[guess >= 0]
+    wrong = np.sum(rows[np.arange(len(rows)), guess] < rows.max(axis=1))
+    if rows.shape[1] == 2:  # at whatever threshold
+        odds = rows[:, 1] - rows[:, 0]
+        wrong = min(wrong, np.sum(np.sort(guess) != guess[np.lexsort((guess, odds))]))
+    if wrong > max(1, len(codes) / 10):
+        raise ValueError(
+            f"{predicted.name} disagrees with the scores' top class in {wrong / len(codes):.0%} of "
+            "the rows; check `score_columns` and `classes`, or if it does not come from these "
+            "scores, give `predicted_column=none`"
+        )
+
+
+def _require_best_order(data: Predictions, *, is_lone: bool) -> None:
+    """Refuses labels that fit other columns far better than their own, beyond any chance."""
+    rows, size = data.take(slice(None, None, max(1, data.scores.size // 2**22))), data.num_classes
+    true = rows.labels if rows.labels.ndim == 1 else rows.labels.argmax(axis=1)
+    # Against each column's mean, so that a model's bias to one class hides nothing.
+    logits = rows.logits()
+    probs = np.exp(logits - logits.max(axis=1, keepdims=True))
+    probs /= probs.sum(axis=1, keepdims=True)
+    top = (probs / (probs.mean(axis=0) + 0.01 / size)).argmax(axis=1)
+
+    # The commonest pairs of a label and a top column first, each class at most once on each side.
+    pairs, counts = np.unique(true.astype(np.int64) * size + top, return_counts=True)
+    best, taken = np.full(size, -1), np.zeros(size, bool)
+    for pair in pairs[np.argsort(-counts, kind="stable")]:
+        label, column = divmod(pair, size)
+        if best[label] < 0 and not taken[column]:
+            best[label], taken[column] = column, True
+    moved = (best >= 0) & (best != np.arange(size))
+    true, top, shares = true[moved[true]], top[moved[true]], np.bincount(top, None, size) / len(top)
+    # Two classes that are truly alike are taken for each other about as often as not.
+    gained, lost = np.sum(top == best[true]), np.sum(top == true)
+    if gained <= 1.5 * lost or gained - lost < 3.3 * np.sqrt(gained + lost):
+        return
+    # Hoeffding's bound on so many hits by chance, against the number of such orders.
+    hits, chance = gained / len(true), np.mean(shares[best[true]])
+    surprise = hits * np.log(hits / chance)
+    surprise += (1 - hits) * np.log((1 - hits) / (1 - chance)) if hits < 1 else 0
+    if hits <= chance or len(true) * surprise < moved.sum() * np.log(size) + 5:
+        return
+    label = int(np.bincount(true[top == best[true]]).argmax())
+    own, other = data.class_names[label], data.class_names[best[label]]
+    remedy = "list the columns' classes in the labels' order with `classes`"
+    if is_lone:
+        remedy = "name the score's class in its header, as in prob_0, or with `positive_class`"
+    elif not data.classes:
+        remedy = "list the columns in the labels' order with `score_columns`"
+    raise WrongOrderError(
+        f"the labels fit another order of the classes far better: the rows read as {own!r} score "
+        f"highest for {other!r}; {remedy}, or if the model is that wrong, give `trust_order`"
+    )
+
+
+def _clipped(scores: np.ndarray, low: float, high: float, clip: float | None) -> Checked:
+    count = ((scores < low) | (scores > high)).any(axis=1).sum() if clip else 0
+    return scores.clip(low, high), int(count)
+
+
+def _require_range(probs: np.ndarray, clip: float | None, place: Place) -> None:
+    low, high = (-0.05, 1.05) if clip else (0, 1 + SUM_TOLERANCE)
+    if probs.min() < low or probs.max() > high:
+        row, column = divmod(int(((probs < low) | (probs > high)).argmax()), probs.shape[1])
+        value = f"{probs[row, column]:.6g}"
+        raise ValueError(
+            f"{place(row)} has the probability {value}, outside [0, 1]; if it marks a gap, give "
+            f"`missing_value={value}` `drop_missing`; if it is rounding, `clip`; if these are "
+            "other values, `kind=logits`, `kind=log_probs` or `kind=percent`"
+        )
+
+
+def _require_unit_sums(block: np.ndarray, start: int, place: Place) -> None:
+    """Rounded to two to four places, each of a row's values may be off by half a unit."""
+    sums = block.sum(axis=1, dtype=np.float64)
+    bad = np.flatnonzero(np.abs(sums - 1) > SUM_TOLERANCE)
+    for scale in (100, 1000, 10_000):
+        units = block[bad].astype(np.float64) * scale
+        rounded = (np.abs(units - units.round()) < 2e-3).all(axis=1)
+        bad = bad[~rounded | (np.abs(sums[bad] - 1) > min(0.1, 0.501 * block.shape[1] / scale))]
+    if bad.size:
+        raise ValueError(
+            f"the probabilities in {place(start + bad[0])} sum to {sums[bad[0]]:.6g}, not 1; give "
+            "one column per class with `score_columns`, or if they are logits, `kind=logits`"
+        )

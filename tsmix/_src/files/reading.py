@@ -1,0 +1,365 @@
+"""From a file to checked predictions: its format, then what each of its columns means."""
+
+import contextlib
+import dataclasses
+import gzip
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+
+from tsmix._src.core.alignment import require_aligned
+from tsmix._src.core.predictions import Predictions
+from tsmix._src.files import cells, columns, guards, labels, observations, pairing
+from tsmix._src.files.binary_formats import ArrayTable, ParquetTable
+from tsmix._src.files.scores import Known, Scores, find_ranks, read_scores
+from tsmix._src.files.table import ReadOptions, Table, damaged, naming, require_limit, require_size
+from tsmix._src.files.text_formats import open_text
+
+STANDARD_STREAM = "-"
+KINDS = {
+    "logits": "logits",
+    "probs": "probabilities",
+    "log_probs": "log-probabilities",
+    "percent": "percentages",
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Source:
+    """How a file was read."""
+
+    name: str
+    reading: str
+    kept: np.ndarray  # for each of the file's rows
+    dropped_missing: int
+    dropped_ignored: int
+    clipped: int
+    ids: Sequence[Any] = ()  # Arrow columns, with all of the file's rows
+    rewritten: str = ""  # the columns that `rewrite_predictions` changed
+
+
+def read_predictions(
+    path: str | os.PathLike[str], *, on_progress: Callable[[float], Any] = float, **options: Any
+) -> Predictions:
+    r"""Reads a file of predictions as the `tsmix` command does.
+
+    Args:
+      path: An .npz, .npy, CSV, TSV, JSON or Parquet file, gzipped or not. `"-"` is standard input.
+      on_progress: Is called with the share of a text file that has been read.
+      **options: The command's reading flags, as in `kind="probs"`, `label_columns=["truth"]` or
+        `by="site"`. Three more refuse a file: `require_labels` if it has no labels,
+        `require_classes` if it has top-label rows, and `require_support` if a row gives its true
+        class probability 0.
+
+    Returns:
+      The rows that can be used, as NumPy arrays. `labels` is None if the file has none. Top-label
+      rows have the kind `"confidences"`. `source.reading` says how the file was read, and
+      `source.kept` which of its rows are there.
+
+    Raises:
+      ValueError: If the file is bad or ambiguous. The message names the row and the remedy.
+
+    Example:
+      >>> import pathlib, tempfile, tsmix
+      >>> path = pathlib.Path(tempfile.mkdtemp(), "predictions.csv")
+      >>> _ = path.write_text("prob_cat,prob_dog,label\n0.9,0.1,cat\n0.6,0.4,dog\n")
+      >>> rows = tsmix.read_predictions(path)
+      >>> rows.kind, rows.classes, float(tsmix.accuracy(rows))
+      ('probs', ('cat', 'dog'), 0.5)
+    """
+    checked = read_options(**options)
+    with open_table(path, checked, on_progress) as table:
+        table.is_disposable = True
+        predictions, _ = read(table, checked)
+    del table
+    pa.default_memory_pool().release_unused()  # NumPy cannot reuse what Arrow keeps
+    return predictions
+
+
+def load_predictions(path: str | os.PathLike[str], **options: Any) -> dict[str, np.ndarray]:
+    r"""Reads a file as `read_predictions` does, into a dict of NumPy arrays.
+
+    Args:
+      path: An .npz, .npy, CSV, TSV, JSON or Parquet file, gzipped or not.
+      **options: The command's reading flags, as in `kind="probs"`. With `multilabel=True`, each
+        column is its own yes-or-no forecast. `by` names a column of groups. `positive_class` names
+        the class of a lone score, where the file does not.
+
+    Returns:
+      `logits` (float32 `[N, K]`, with `-inf` for probability 0), `classes` (text `[K]`) and
+      `weights` (`[N]`; ones if the file has none). If the file has them, `labels` (`[N]`, or
+      `[N, K]` if soft), `cases` (integers `[N]`) and `ids`. With `by` there are `groups`; they and
+      `ids` are arrays of `str` objects `[N]`. With `multilabel`, `logits` are log-odds `[N, L]`,
+      `labels` are 0 or 1 `[N, L]`, and `label_names` is `[L]`.
+
+    Raises:
+      ValueError: If the file is bad, ambiguous, or has only each row's top label.
+
+    Example:
+      >>> import pathlib, tempfile, tsmix
+      >>> path = pathlib.Path(tempfile.mkdtemp(), "predictions.csv")
+      >>> _ = path.write_text("logit_cat,logit_dog,label,site\n2,0,cat,a\n0,1,dog,b\n")
+      >>> rows = tsmix.load_predictions(path, by="site")
+      >>> rows["classes"].tolist(), rows["labels"].tolist(), rows["groups"].tolist()
+      (['cat', 'dog'], [0, 1], ['a', 'b'])
+    """
+    data = read_predictions(path, require_classes=True, **options)
+    logits = data.logits()
+    found = {
+        "logits": logits if data.multilabel else logits - logits.max(axis=1, keepdims=True),
+        "labels": data.labels,
+        "weights": np.ones(len(logits)) if data.weights is None else data.weights,
+        "classes": np.array(data.class_names),
+        "label_names": np.array(data.class_names) if data.multilabel else None,
+        "cases": data.cases,
+    }
+    if data.groups is not None:
+        found["groups"] = np.array(data.group_names, object)[data.groups]
+    if data.source.ids:
+        texts, codes = observations.as_typed(pairing.as_one(data.source.ids))
+        found["ids"] = np.array(texts.to_pylist(), object)[codes[data.source.kept]]
+    return {key: array for key, array in found.items() if array is not None}
+
+
+def read_options(**given: Any) -> ReadOptions:
+    for name in ("score_columns", "label_columns", "classes", "ignore_label", "missing_value"):
+        value = given.get(name)
+        given[name] = [] if value is None else [value] if np.isscalar(value) else list(value)
+    options = ReadOptions(**given)
+    if options.kind not in (None, *KINDS):
+        raise ValueError(f"`kind` must be one of {', '.join(KINDS)}, not {options.kind!r}")
+    for first, second in (
+        ("multilabel", "votes"),
+        ("no_weights", "weight_column"),
+        ("no_weights", "counts"),
+    ):
+        if getattr(options, first) and getattr(options, second):
+            raise ValueError(f"give `{first}` or `{second}`, not both")
+    return options
+
+
+@contextlib.contextmanager
+def open_table(path: Any, options: ReadOptions, progress: Callable = float) -> Iterator[Table]:
+    name = "standard input" if path == STANDARD_STREAM else os.fspath(path)
+    with contextlib.ExitStack() as stack:
+        with naming(name):
+            table = _by_content(_seekable(path, stack), Path(path).name, options, progress)
+        table.name = name
+        yield table
+
+
+def read(
+    table: Table, options: ReadOptions, known: Known | None = None, *, only_scores: bool = False
+) -> tuple[Predictions, Scores]:
+    """A calibrator's `known` classes help to find the columns."""
+    with contextlib.ExitStack() as stack, naming(table.name):
+        tables = [table]
+        if options.labels and not only_scores:
+            tables.append(stack.enter_context(open_table(options.labels, options)))
+        if table.shape and not (options.multilabel or options.votes):
+            table.flatten(table.shape if tables[-1].has_masks(table.shape) else table.axes)
+        table.free = list(range(len(table.names)))
+        ranked = find_ranks(table, options)
+        written, joined = None, ""
+        try:
+            with naming(tables[-1].name):
+                written, joined = _find_labels(tables[-1], table, options)
+        except ValueError:
+            if not only_scores:  # labels that are not wanted only tell which columns are no scores
+                raise
+        seen = written.seen if written else []
+        are_placed = bool(written and not written.categories)
+        known = known or Known((), [], False)
+        known = Known(known.classes or seen, _event(options) or known.lone, are_placed)
+        scores = read_scores(table, options, ranked, known)
+        if scores.is_top_label and options.require_classes:
+            raise ValueError(
+                "its top-label rows give the accuracy and the ECE, but this needs every class's "
+                "logit or probability; save those from the model"
+            )
+        if are_placed and all(map(str.isdigit, scores.classes)):
+            scores = scores._replace(classes=seen or scores.classes)  # the labels' names
+        data = _rows(tables, scores, None if only_scores else written, joined, options)
+        if not only_scores:
+            data = _with_keys(data, tables, options)
+        return data, scores
+
+
+def _seekable(path: Any, stack: contextlib.ExitStack) -> IO[bytes]:
+    def copy(stream: Any, packed: IO[bytes] | None = None) -> IO[bytes]:
+        plain = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        while plain.write(stream.read(2**22)):
+            require_size((packed or plain).tell(), plain.tell())
+        plain.seek(0)
+        return plain
+
+    if path == STANDARD_STREAM and (sys.stdin is None or sys.stdin.isatty()):
+        raise ValueError("nothing is piped in")
+    file = copy(sys.stdin.buffer) if path == STANDARD_STREAM else Path(path).open("rb")  # noqa: SIM115
+    file = file if stack.enter_context(file).seekable() else copy(file)
+    if file.read(2) == b"\x1f\x8b":
+        file.seek(0)
+        with damaged("its gzip stream", ValueError):
+            file = copy(gzip.GzipFile(fileobj=file), file)
+    require_limit(file.seek(0, 2), "bytes")
+    file.seek(0)
+    return file
+
+
+def _by_content(file: IO[bytes], name: str, options: ReadOptions, progress: Callable) -> Table:
+    start = file.read(16)
+    file.seek(0)
+    if re.match(rb"\x80[\x02-\x05]|\((dp|lp)0\n|cnumpy\.", start):
+        raise ValueError("it is a pickle, which could run code; save the arrays with numpy.savez")
+    if re.match(rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|\x1f\x8b", start):
+        raise ValueError("only plain gzip is read; unpack it first")
+    if re.match(rb"PK\x03\x04|PK\x05\x06|\x93NUMPY", start):
+        return ArrayTable(file, name.split(".")[0] if start[0] == 0x93 else None, options)
+    return ParquetTable(file) if start.startswith(b"PAR1") else open_text(file, options, progress)
+
+
+def _find_labels(
+    table: Table, of_scores: Table, options: ReadOptions
+) -> tuple[labels.Written | None, str]:
+    """With a note of how they were joined to the scores."""
+    is_apart = table is not of_scores
+    if is_apart:
+        table.flatten(of_scores.axes)
+    may_pair = options.multilabel and not options.label_columns
+    found = columns.find_label_flags(table, of_scores) if may_pair else []
+    found = table.claim(found or columns.find_labels(table, options, alone=is_apart))
+    joined = pairing.join(table, of_scores, options) if is_apart else ""
+    return labels.as_written(table, found, options) if found else None, joined
+
+
+def _labels(written: labels.Written, scores: Scores, options: ReadOptions) -> labels.Read:
+    table, (num_rows, size) = written.table, scores.matrix.shape
+    count = len(table.column(written.columns[0]))
+    if count != num_rows:
+        raise ValueError(f"it has {count} labels for {num_rows} rows")
+    if scores.is_top_label:
+        true, status, form = labels.read_outcomes(written.categories, scores.predicted, options)
+    else:
+        true, status, form = labels.read_labels(written, scores.classes, max(2, size), options)
+    observations.refuse_missing(status == labels.MISSING, "no label", table, options)
+    if table.axes and true.ndim == 1:
+        require_aligned(scores.matrix.reshape(*table.axes, size), true.reshape(table.axes))
+    return true, status.copy(), f"; labels from {table.listing(written.columns)}, {form}"
+
+
+def _rows(
+    tables: list[Table],
+    scores: Scores,
+    written: labels.Written | None,
+    joined: str,
+    options: ReadOptions,
+) -> Predictions:
+    """Those that can be used, checked."""
+    table, (num_rows, size) = tables[0], scores.matrix.shape
+    true, status, note = None, np.zeros(num_rows, np.int32), ""
+    if written:
+        with naming(written.table.name):
+            true, status, note = _labels(written, scores, options)
+    may_count = true is not None and (true.ndim == 1 or options.multilabel)
+    weights = observations.read_weights(tables, status, options, may_count=may_count)
+    missing, ignored = np.isnan(scores.matrix).any(axis=1), status == labels.IGNORED
+    observations.refuse_missing(missing & ~ignored, "a missing or NaN prediction", table, options)
+    kept = (status >= 0) & ~missing
+    if not kept.any():
+        raise ValueError("no row is left once missing and ignored ones are dropped")
+    rows = slice(None) if kept.all() else kept
+
+    def place(row: Any) -> str:
+        return table.place(np.flatnonzero(kept)[row])
+
+    is_alone = size == 1 or options.multilabel
+    is_logits = scores.written == "logits" or (scores.written == "log_probs" and not is_alone)
+    if is_logits:
+        guards.refuse_probabilities(scores, options)
+    if options.multilabel:
+        matrix, clipped = guards.check_each(scores.matrix[rows], options.clip, place, is_logits)
+    else:
+        check = guards.check_logits if is_logits else guards.check_probs
+        matrix, clipped = check(scores.matrix[rows], options.clip, place)
+    if size == 1 and scores.order is not None:
+        matrix = matrix[:, ::-1]
+    reading = _described(scores, options) + note + joined + weights.note
+    dropped = int((~kept & ~ignored).sum()), int(ignored.sum())
+    data = Predictions(
+        matrix,
+        None if true is None else true[rows],
+        weights=None if weights.values is None else weights.values[rows],
+        kind="logits" if is_logits else "probs",
+        multilabel=options.multilabel,
+        counts=weights.are_counts,
+        classes=_classes(scores, options),
+        positive_class=_positive_class(scores, options),
+        source=Source(table.name, reading, kept, *dropped, clipped),
+    )
+    if scores.is_top_label:
+        return dataclasses.replace(data, scores=matrix[:, 1].copy(), kind="confidences")
+    if options.require_support and written:
+        guards.require_support(data, place)
+    if not options.multilabel:
+        guards.require_likely(data, scores, options)
+    return data
+
+
+def _with_keys(data: Predictions, tables: list[Table], options: ReadOptions) -> Predictions:
+    """With the rows' cases, groups and ids."""
+    kept = data.source.kept
+    groups, group_names = observations.read_groups(tables, kept, options)
+    cases, note = observations.read_cases(tables, kept, data.labels, options)
+    ids = pairing.find_ids(tables[0], len(kept))
+    source = dataclasses.replace(data.source, reading=data.source.reading + note, ids=ids)
+    return dataclasses.replace(
+        data, cases=cases, groups=groups, group_names=group_names, source=source
+    )
+
+
+def _described(scores: Scores, options: ReadOptions) -> str:
+    size = scores.matrix.shape[1]
+    what = f"{size:,} {'yes-or-no labels' if options.multilabel else 'classes'}"
+    if scores.is_top_label:
+        what = "the predicted class"
+    elif size == 1:
+        first, second = scores.classes or ["0", "1"]
+        what = f"class {second if scores.order is None else first} of 2"
+    why = "as asked" if options.kind else "by name"
+    why = why if scores.is_said else "by their values"
+    return f"{KINDS[scores.written]} of {what} from {scores.name} ({why})"
+
+
+def _classes(scores: Scores, options: ReadOptions) -> tuple[str, ...] | None:
+    """None where they are only numbered from 0."""
+    size = max(scores.matrix.shape[1], 2)
+    if scores.classes and scores.classes != list(map(str, range(size))):
+        return tuple(scores.classes)
+    is_from_1 = options.first_label and not scores.is_top_label
+    return tuple(map(str, range(1, size + 1))) if is_from_1 else None
+
+
+def _positive_class(scores: Scores, options: ReadOptions) -> int | None:
+    """The class that `positive_class` names, or else a lone score's if that has a name."""
+    event, size = _event(options), max(scores.matrix.shape[1], 2)
+    if not event:
+        return 1 if scores.matrix.shape[1] == 1 and scores.classes else None
+    if scores.is_top_label or options.multilabel:
+        raise ValueError("`positive_class` is not for top-label rows, nor for `multilabel`")
+    (index,) = labels.match(event, labels.spelled(event, scores.classes, size, options))
+    if index < 0:
+        known = " or ".join(map(cells.shown, labels.spelled((), scores.classes, size, options)[:2]))
+        known += " or the like" if size > 2 else ""
+        raise ValueError(f"`positive_class` is {cells.shown(event[0])}, not {known}; see `classes`")
+    return index
+
+
+def _event(options: ReadOptions) -> list[str]:
+    return [] if options.positive_class is None else [cells.label_text(options.positive_class)]
