@@ -5,12 +5,12 @@ import pytest
 import sklearn
 from numpy.testing import assert_allclose
 from sklearn.calibration import CalibratedClassifierCV
-from sklearn.datasets import make_classification
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.datasets import load_iris, make_classification
+from sklearn.ensemble import RandomForestClassifier, StackingClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.metrics import log_loss
-from sklearn.model_selection import GridSearchCV, GroupKFold, TimeSeriesSplit
+from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, LeaveOneOut, TimeSeriesSplit
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
@@ -19,6 +19,7 @@ from sklearn.svm import SVC, LinearSVC
 from sklearn.utils.estimator_checks import check_estimator
 
 from tests.support import reference
+from tests.support.estimators import CentroidMargins, Centroids
 from tests.support.pages import run_page
 from tsmix.sklearn import CalibratedClassifier
 
@@ -97,12 +98,101 @@ def test_a_class_that_a_fold_never_sees():
     assert log_loss(y[300:], model.predict_proba(X[300:]), labels=model.classes_) < 0.55
 
 
+class Booster(CentroidMargins):
+    """As XGBoost, it takes only the labels 0 to K - 1."""
+
+    def fit(self, X, y):
+        assert np.unique(y).tolist() == list(range(y.max() + 1))
+        return super().fit(X, y)
+
+
+@pytest.mark.filterwarnings("ignore:The least populated class")
+@pytest.mark.parametrize("rare", [1, 10])
+def test_a_class_that_only_one_group_has_does_not_move_the_temperature(rare):
+    y = np.where(np.arange(400) < rare, 0, NUMBERS + 1)
+    x, groups = X + 50 * (y == 0)[:, None], np.arange(400) // 10
+    splits = list(GroupKFold(4).split(x, y, groups))
+    model = tempered(Booster(), cv=splits).fit(x, y, groups=groups)
+    without = [(train[train >= rare] - rare, test[test >= 10] - rare) for train, test in splits]
+    expected = tempered(Booster(), cv=without).fit(x[rare:], NUMBERS[rare:])
+    assert_allclose(model.predict_proba(X)[:, 1:], expected.predict_proba(X), atol=1e-5)
+    assert (model.predict(x[:rare]) == 0).all()
+
+
+def test_folds_of_sorted_rows_are_refused_and_the_remedy_works():
+    x, y = load_iris(return_X_y=True)
+    for count, message in (3, "150 of its 150 rows"), (2, "100 of its 150"), (4, "rarer in its"):
+        with pytest.raises(ValueError, match=f"{message}.* cv=5"):
+            tempered(Centroids(), cv=KFold(count)).fit(x, y)
+    assert CalibratedClassifier(LogisticRegression(max_iter=500)).fit(x, y).score(x, y) > 0.95
+
+
+def test_leave_one_out_is_refused_only_where_it_turns_the_ranking():
+    y = np.arange(50) % 10 < 3
+    x = np.random.default_rng(0).normal(size=(50, 1)) + y[:, None]
+    with pytest.raises(ValueError, match="reverse the ranking"):
+        tempered(LogisticRegression(C=1e-3), cv=LeaveOneOut()).fit(x, y)
+    model = tempered(LogisticRegression(), cv=LeaveOneOut()).fit(x, y)
+    assert log_loss(y, model.predict_proba(x)) < log_loss(y, np.full(50, 0.3)) - 0.05
+
+
+@pytest.mark.parametrize("routing", [False, True])
+def test_a_number_of_folds_keeps_each_group_together(routing):
+    groups, memory = np.arange(400) % 80, KNeighborsClassifier(1)
+    with sklearn.config_context(enable_metadata_routing=routing):
+        model = tempered(memory).fit(X[groups], Y[groups], groups=groups)
+    assert log_loss(Y[80:], model.predict_proba(X[80:])) < np.log(3)  # leaked copies give 2 or more
+
+
+@pytest.mark.parametrize("piped", [False, True])
+def test_groups_and_weights_reach_an_inner_search(piped):
+    search = GridSearchCV(LinearSVC(), {"C": [1]}, cv=GroupKFold(2))
+    inner = make_pipeline("passthrough", search) if piped else search
+    options = {"sample_weight": WEIGHTS, "groups": np.arange(400) % 7}
+    found, expected = (tempered(x).fit(X, Y, **options) for x in (inner, LinearSVC()))
+    assert_allclose(found.predict_proba(X), expected.predict_proba(X), atol=1e-5)
+
+
+@pytest.mark.parametrize("sequence", [tuple, list])
+def test_a_fit_parameter_with_a_value_for_each_row_is_sliced(sequence):
+    inner = make_pipeline(LinearSVC())
+    found = tempered(inner).fit(X, Y, linearsvc__sample_weight=sequence(WEIGHTS))
+    expected = tempered(inner).fit(X, Y, linearsvc__sample_weight=WEIGHTS)
+    assert_allclose(found.predict_proba(X), expected.predict_proba(X), atol=1e-5)
+
+
+class HiddenPairs(Centroids):
+    def decision_function(self, X):
+        return self.closeness(X) @ [[1, 1, 0], [-1, 0, 1], [0, -1, -1]]
+
+
+class RawMargins(CentroidMargins):
+    """As XGBoost with the objective `binary:logitraw`."""
+
+    decision_function = property()
+
+    def predict_proba(self, X):
+        margins = super().decision_function(X)
+        return np.column_stack([1 - margins, margins])
+
+
+OVO_STACK = StackingClassifier([("a", Centroids())], SVC(decision_function_shape="ovo"), cv=2)
+
+
+@pytest.mark.filterwarnings("ignore:The (groups parameter|least populated class)")
 @pytest.mark.parametrize(
     ("model", "options", "error", "message"),
     [
         (CalibratedClassifier(SVC(), method="sigmoid"), {}, ValueError, "method must be one of"),
         (tempered(SVC(), cv="prefit"), {}, ValueError, "FrozenEstimator"),
         (tempered(SVC(decision_function_shape="ovo")), {}, TypeError, "='ovr'"),
+        (tempered(OVO_STACK), {}, TypeError, "='ovr'"),
+        (tempered(HiddenPairs()), {}, TypeError, "pairs of classes"),
+        (tempered(RawMargins()), {"y": Y == "cat"}, ValueError, r"outside \[0, 1\]"),
+        (tempered(FrozenEstimator(LinearRegression().fit(X, NUMBERS))), {}, TypeError, "fit_calib"),
+        (tempered(SVC()), {"y": np.arange(400) == 0}, ValueError, "two classes that it also"),
+        (tempered(SVC(), cv=KFold()), {"groups": WEIGHTS}, ValueError, "rows of one group"),
+        (tempered(SVC()), {"groups": WEIGHTS[1:]}, ValueError, "groups must have"),
         (tempered(LinearRegression()), {"y": NUMBERS}, TypeError, "needs scores"),
         (tempered(SVC()), {"sample_weight": -WEIGHTS}, ValueError, "sample_weight must"),
         (tempered(FrozenEstimator(SVC().fit(X, NUMBERS))), {}, ValueError, "y has 'cat'"),

@@ -10,7 +10,9 @@ from scipy import special
 from sklearn import get_config
 from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.model_selection import check_cv
+from sklearn.feature_selection import RFECV
+from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
+from sklearn.model_selection._search import BaseSearchCV
 from sklearn.pipeline import Pipeline
 from sklearn.utils import check_array, column_or_1d, get_tags, indexable, metadata_routing
 from sklearn.utils.multiclass import check_classification_targets
@@ -19,7 +21,7 @@ from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 from tsmix._src.calibrators.calibrator import Calibrator, apply_calibrator, fit_calibrator
 from tsmix._src.calibrators.methods import METHODS, find_method
 from tsmix._src.checks import arguments
-from tsmix._src.estimators.scores import held_out_logits, is_frozen, logits_of, response_of
+from tsmix._src.estimators import folds, scores
 from tsmix._src.float64 import float64_on_cpu
 from tsmix._src.padding import Slack, filled_up, padded_length
 from tsmix._src.status import FitStatus
@@ -83,18 +85,23 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         check_classification_targets(y)
         X, y = indexable(X, y)
         weights = _checked_weights(sample_weight, len(y))
-        frozen = is_frozen(self.estimator)
-        classes = np.asarray(self.estimator.classes_) if frozen else np.unique(y)
+        frozen, groups = scores.is_frozen(self.estimator), _checked_groups(params, len(y))
+        classes = scores.classes_of(self.estimator) if frozen else np.unique(y)
         labels = _encoded(y, classes)
         if frozen:
             fitted, rows = self.estimator, np.arange(len(y))
-            logits = logits_of(fitted, X, classes)
+            logits = scores.logits_of(fitted, X, classes)
         else:
             for_fit, for_split = self._routed(None if sample_weight is None else weights, params)
             fitted = clone(self.estimator).fit(X, y, **for_fit)
-            splits = check_cv(self.cv, y, classifier=True).split(X, y, **for_split)
-            rows, logits = held_out_logits(self.estimator, X, y, classes, splits, for_fit)
-        margins = response_of(fitted) == "decision_function"
+            splitter = folds.splitter_of(self.cv, y, groups is not None)
+            splits = folds.checked_splits(splitter.split(X, y, **for_split), labels, groups)
+            rows = np.concatenate([test for _, test in splits])
+            logits = folds.held_out_logits(self.estimator, X, y, splits, for_fit)
+            if not isinstance(splitter, StratifiedKFold):
+                folds.require_even_rates(splits, labels, logits)
+        scores.refuse_pairwise_margins(fitted, X)
+        margins = scores.response_of(fitted) == "decision_function"
         self.calibrator_ = _calibrator(logits, labels[rows], weights[rows], self.method, margins)
         self.classes_, self.estimator_ = classes, fitted
         return self
@@ -102,7 +109,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The logarithms of `predict_proba`."""
         check_is_fitted(self)
-        logits = logits_of(self.estimator_, X, self.classes_)
+        logits = scores.logits_of(self.estimator_, X, self.classes_)
         longer = filled_up(logits, padded_length(len(logits), logits.shape[1], _SERVING))
         with float64_on_cpu():
             calibrated = apply_calibrator(self.calibrator_, longer)
@@ -128,7 +135,8 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     def get_metadata_routing(self) -> Any:
         """Where the arguments of `fit` go, if scikit-learn's metadata routing is on."""
         router = metadata_routing.MetadataRouter(owner=self).add_self_request(self)
-        for name, part, method in ("estimator", self.estimator, "fit"), ("cv", self.cv, "split"):
+        cv = StratifiedGroupKFold() if folds.is_count(self.cv) else self.cv
+        for name, part, method in ("estimator", self.estimator, "fit"), ("cv", cv, "split"):
             mapping = metadata_routing.MethodMapping().add(caller="fit", callee=method)
             router.add(method_mapping=mapping, **{name: part})
         return router
@@ -143,20 +151,46 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         if get_config()["enable_metadata_routing"]:
             routed = metadata_routing.process_routing(self, "fit", sample_weight=weights, **params)
             return routed.estimator.fit, routed.cv.split
-        for_split = {"groups": params.pop("groups")} if "groups" in params else {}
-        if weights is None:
-            return params, for_split
-        prefix, last = "", self.estimator
-        while isinstance(last, Pipeline):
-            name, last = last.steps[-1]
-            prefix += f"{name}__"
-        if has_fit_parameter(last, "sample_weight"):
-            return {f"{prefix}sample_weight": weights} | params, for_split
-        warnings.warn(
-            f"{type(last).__name__}.fit has no sample_weight, so only the calibrator is weighted",
-            stacklevel=3,
-        )
-        return params, for_split
+        for_fit = dict(params)
+        groups = for_fit.pop("groups", None)
+        if groups is not None:
+            for_fit = dict.fromkeys(_names_for_groups(self.estimator), groups) | for_fit
+        if weights is not None:
+            for_fit = dict.fromkeys(_names_for_weights(self.estimator), weights) | for_fit
+        return for_fit, {} if groups is None else {"groups": groups}
+
+
+def _names_for_groups(estimator: Any) -> list[str]:
+    """The keywords of `fit` by which they reach every search inside it."""
+    if isinstance(estimator, Pipeline):
+        return [f"{name}__{x}" for name, step in estimator.steps for x in _names_for_groups(step)]
+    if isinstance(estimator, BaseSearchCV):  # which keeps `groups` for its own splitter
+        return ["groups", *_names_for_groups(estimator.estimator)]
+    splits = isinstance(estimator, RFECV | CalibratedClassifier)
+    return ["groups"] if splits or has_fit_parameter(estimator, "groups") else []
+
+
+def _names_for_weights(estimator: Any) -> list[str]:
+    if isinstance(estimator, Pipeline):
+        name, last = estimator.steps[-1]
+        return [f"{name}__{x}" for x in _names_for_weights(last)]
+    if isinstance(estimator, BaseSearchCV):
+        return _names_for_weights(estimator.estimator)
+    if has_fit_parameter(estimator, "sample_weight"):
+        return ["sample_weight"]
+    name = type(estimator).__name__
+    warnings.warn(
+        f"{name}.fit has no sample_weight, so only the calibrator is weighted", stacklevel=4
+    )
+    return []
+
+
+def _checked_groups(params: dict[str, Any], count: int) -> np.ndarray | None:
+    if params.get("groups") is None:
+        return None
+    groups = check_array(params["groups"], ensure_2d=False, dtype=None, input_name="groups")
+    arguments.require_shape("groups", groups, (count,))
+    return groups
 
 
 def _checked_weights(sample_weight: Any, count: int) -> np.ndarray:
@@ -175,7 +209,8 @@ def _encoded(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
         raise ValueError(f"y must hold at least two classes, but has one class: {classes}")
     numbers = {name: number for number, name in enumerate(classes.tolist())}
     names, rows = np.unique(y, return_inverse=True)
-    if unknown := [name for name in names.tolist() if name not in numbers]:
+    unknown = [name for name in names.tolist() if name not in numbers]
+    if unknown:
         raise ValueError(f"y has {unknown[0]!r}, but the estimator's classes are {classes}")
     return np.array([numbers[name] for name in names.tolist()])[rows]
 
@@ -188,7 +223,8 @@ def _calibrator(
         raise ValueError("cv holds out no row whose sample_weight is above zero")
     clip: dict[str, Any] = {}
     log_probs = special.log_softmax(logits, 1)
-    if floor := _least_probability(log_probs, method, margins):
+    floor = _least_probability(log_probs, method, margins)
+    if floor:
         logits, clip = np.maximum(log_probs, np.log(floor)), {"clip": np.float64(floor)}
     with float64_on_cpu():  # scikit-learn's precision
         fit = fit_calibrator(logits, labels, weights=weights, method=method)
