@@ -22,6 +22,8 @@ def session_of(tmp_path):
     def make(path):
         assert export(path, tmp_path / "c.onnx") == 0
         onnx.checker.check_model(tmp_path / "c.onnx", full_check=True)
+        nodes = onnx.load(tmp_path / "c.onnx").graph.node
+        assert "If" not in {node.op_type for node in nodes}  # OpenVINO gets their branches wrong
         return runtime.InferenceSession(tmp_path / "c.onnx")
 
     return make

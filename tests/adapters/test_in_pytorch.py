@@ -1,4 +1,5 @@
 import copy
+import io
 
 import jax
 import numpy as np
@@ -61,6 +62,33 @@ def test_it_compiles_as_one_graph(folder, name):
     logits = torch.from_numpy(reference.predictions(0)[0])
     found = torch.compile(model, fullgraph=True, backend="eager")(logits)
     assert_allclose(found, model(logits), atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("name", ["blend", "clipped-blend", "2-overlap", "2-isotonic", "2-matrix"])
+def test_a_trace_and_its_onnx_export_serve_any_batch(folder, name):
+    model, file = Calibrated(folder / f"{name}.json"), io.BytesIO()
+    logits = torch.from_numpy(reference.predictions(0)[0])
+    assert_allclose(torch.jit.trace(model, logits[:5])(logits), model(logits), atol=2e-5)
+    _, runtime = map(pytest.importorskip, ("onnx", "onnxruntime"))
+    options = {"input_names": ["z"], "dynamic_axes": {"z": {0: "batch"}}, "opset_version": 13}
+    torch.onnx.export(model, logits[:5], file, dynamo=False, **options)
+    (found,) = runtime.InferenceSession(file.getvalue()).run(None, {"z": logits.numpy()})
+    assert_allclose(found, model(logits), atol=2e-5)
+
+
+def test_no_float64_goes_to_a_device_that_is_given_float32(folder, tmp_path):
+    class WithoutFloat64(torch.overrides.TorchFunctionMode):  # as Apple's GPUs are
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            result = function(*arguments, **options or {})
+            if isinstance(result, torch.Tensor):
+                assert not (result.is_meta and result.dtype == torch.float64)
+            return result
+
+    path = tmp_path / "c.json"
+    path.write_text((folder / "2-curve.json").read_text().replace("float32", "float64"))
+    with WithoutFloat64():
+        assert serve.load(path)(torch.zeros(3, 4, device="meta")).dtype == torch.float32
 
 
 def test_a_wrong_number_of_classes_is_refused(folder):

@@ -1,6 +1,7 @@
 """A calibrator as an ONNX model, by running its `apply` on ndonnx's symbolic arrays."""
 
 import json
+from typing import Any
 
 import numpy as np
 
@@ -34,8 +35,25 @@ def to_onnx(file: CalibratorFile) -> bytes:
 
 
 class _OnnxArrays(Arrays):
+    """ndonnx guards its reductions and products with `If` nodes, which runtimes get wrong."""
+
+    def max(self, values: Array, axis: int, keepdims: bool = False) -> Array:
+        axes = self.asarray([axis % values.ndim], dtype=self.int64)
+        return self._operator("reduce_max", values, axes, keepdims=int(keepdims))
+
+    def any(self, flags: Array, axis: int, keepdims: bool = False) -> Array:
+        return self.max(self.astype(flags, self.float32), axis, keepdims) > 0
+
+    def all(self, flags: Array, axis: int, keepdims: bool = False) -> Array:
+        return ~self.any(~flags, axis, keepdims)
+
+    def matmul(self, first: Array, second: Array) -> Array:
+        return self._operator("matmul", first, second)
+
     def add_at(self, target: Array, rows: Array, values: Array) -> Array:
+        return self._operator("scatter_nd", target, rows[:, None], values, reduction="add")
+
+    def _operator(self, name: str, *operands: Array, **attributes: Any) -> Array:
         from spox.opset.ai.onnx import v21
 
-        operands = (x.unwrap_spox() for x in (target, rows[:, None], values))
-        return self.asarray(v21.scatter_nd(*operands, reduction="add"))
+        return self.asarray(getattr(v21, name)(*(x.unwrap_spox() for x in operands), **attributes))

@@ -43,9 +43,9 @@ class TorchCalibrator:
 
     def _like(self, rows: Array) -> Params:
         torch = sys.modules["torch"]
-        tensors = {name: torch.as_tensor(x, device=rows.device) for name, x in self._params.items()}
-        return {
-            name: x.to(rows.dtype if x.is_floating_point() else torch.int64)
+        tensors = {name: torch.as_tensor(x) for name, x in self._params.items()}
+        return {  # cast first, since some devices have no float64
+            name: x.to(rows.dtype if x.is_floating_point() else torch.int64).to(rows.device)
             for name, x in tensors.items()
         }
 
@@ -58,7 +58,14 @@ class _TorchArrays(Arrays):
         return logits.log_softmax(-1)
 
     def add_at(self, target: Array, rows: Array, values: Array) -> Array:
+        if sys.modules["torch"].jit.is_tracing():  # whose ONNX export drops repeated rows
+            return super().add_at(target, rows, values)
         return target.index_add(0, rows, values)
+
+    def expm1(self, values: Array) -> Array:
+        if sys.modules["torch"].jit.is_tracing():  # whose ONNX export has no `expm1`
+            return (values / 2).tanh() * (values.exp() + 1)
+        return values.expm1()
 
     def take_along_axis(self, values: Array, index: Array, axis: int) -> Array:
         return values.gather(axis, index)  # `take_along_dim` would fix the batch size of an export
