@@ -92,7 +92,7 @@ def apply_calibrator(
     """
     require_calibrator(calibrator)
     given = intake.gathered(logits, classes=classes)
-    scores = _as_scores(calibrator, given)
+    scores = checked_scores(calibrator, given)
     order = class_order(calibrator, intake.as_names(given.classes, scores.shape[-1]))
     scores = scores if order is None else scores[..., order]
     rows = Predictions(scores, kind=given.kind, multilabel=calibrator.multilabel)
@@ -156,7 +156,7 @@ def _tells_classes_apart(calibrator: Calibrator) -> bool:
     return calibrator.multilabel or any("K" in stored.shape for stored in arrays.values())
 
 
-def _as_scores(calibrator: Calibrator, given: Predictions) -> Array:
+def checked_scores(calibrator: Calibrator, given: Predictions) -> Array:
     scores = intake.as_scores(given, ("logits", "probs"))
     if calibrator.num_classes not in (None, scores.shape[-1]):
         raise ValueError(

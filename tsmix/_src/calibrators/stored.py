@@ -49,7 +49,7 @@ def save_calibrator(path: str | os.PathLike[str], calibrator: Calibrator | Tempe
     if isinstance(calibrator, TemperatureFit):
         params = {"temperature": calibrator.temperature}
         calibrator = Calibrator(params, calibrator.status, "temperature", None)
-    write_json(path, _document(calibrator), indent=None)
+    write_json(path, to_document(calibrator), indent=None)
 
 
 def load_calibrator(path: str | os.PathLike[str]) -> Calibrator:
@@ -75,7 +75,7 @@ def load_calibrator(path: str | os.PathLike[str]) -> Calibrator:
     """
     document = read_json(path, newest=FORMAT, what="a tsmix calibrator")
     try:
-        return _calibrator(document)
+        return from_document(document)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path} is not a tsmix calibrator: {error}") from None
 
@@ -93,7 +93,7 @@ def migrated(method: str, params: dict[str, Any]) -> dict[str, Any]:
     return params | {"unit": 1.0, "trust": 1.0}
 
 
-def _document(calibrator: Calibrator) -> dict[str, Any]:
+def to_document(calibrator: Calibrator) -> dict[str, Any]:
     require_calibrator(calibrator)
     if int(calibrator.status) == FitStatus.INVALID:
         raise ValueError("calibrator was fitted to bad values; fit it outside jit to see which")
@@ -126,7 +126,7 @@ def _of_two_classes(array: Stored) -> Stored:
     return array._replace(allows=lambda x: x < 2) if array.holds_classes else array
 
 
-def _calibrator(document: dict[str, Any]) -> Calibrator:
+def from_document(document: dict[str, Any]) -> Calibrator:
     method: Any = document.get("method")
     require_choice("method", method, CALIBRATORS)
     require_choice("status", document.get("status"), _STATUSES)
@@ -182,7 +182,7 @@ def _numbers(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
 
 
 def _classes(classes: Any, size: int | None) -> tuple[str, ...] | None:
-    texts = isinstance(classes, list) and all(isinstance(name, str) for name in classes)
+    texts = isinstance(classes, list | tuple) and all(isinstance(name, str) for name in classes)
     if classes is not None and not (texts and len(set(classes)) == len(classes) == size):
         raise ValueError("classes must name each class once")
     return None if classes is None else tuple(classes)

@@ -93,7 +93,7 @@ def _log_odds(xp: Arrays, logits: Array) -> Array:
 
 def _neighbours(xp: Arrays, knots: Array, points: Array) -> tuple[Array, Array]:
     """The positions of the knots on each side. The standard's search takes one class at a time."""
-    last = knots.shape[1] - 1
+    last = int(knots.shape[1]) - 1  # under `torch.jit.trace` a length is a tensor
     steps = last.bit_length()
 
     def halve(step: int, passed: Array) -> Array:
