@@ -15,7 +15,7 @@ from tsmix._src.core.arguments import require_choice, require_int, wide_dtype
 from tsmix._src.core.arrays import Params
 from tsmix._src.core.dispatch import to_host
 from tsmix._src.core.status import FitStatus, status_name
-from tsmix._src.core.storage import read_json, write_json
+from tsmix._src.core.storage import read_json, require_format, write_json
 from tsmix._src.temperature.fit import TemperatureFit
 
 FORMAT = 3
@@ -73,11 +73,15 @@ def load_calibrator(path: str | os.PathLike[str]) -> Calibrator:
       >>> tsmix.load_calibrator(path).classes
       ('cat', 'dog')
     """
-    document = read_json(path, newest=FORMAT, what="a tsmix calibrator")
+    return from_document(read_json(path, newest=FORMAT, what="a tsmix calibrator"), path)
+
+
+def from_document(document: dict[str, Any], source: str | os.PathLike[str]) -> Calibrator:
+    require_format(source, document, "a tsmix calibrator", FORMAT)
     try:
-        return from_document(document)
+        return _calibrator(document)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{path} is not a tsmix calibrator: {error}") from None
+        raise ValueError(f"{source} is not a tsmix calibrator: {error}") from None
 
 
 def migrated(method: str, params: dict[str, Any]) -> dict[str, Any]:
@@ -126,7 +130,7 @@ def _of_two_classes(array: Stored) -> Stored:
     return array._replace(allows=lambda x: x < 2) if array.holds_classes else array
 
 
-def from_document(document: dict[str, Any]) -> Calibrator:
+def _calibrator(document: dict[str, Any]) -> Calibrator:
     method: Any = document.get("method")
     require_choice("method", method, CALIBRATORS)
     require_choice("status", document.get("status"), _STATUSES)
