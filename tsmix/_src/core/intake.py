@@ -163,13 +163,13 @@ def matching_order(wanted: Sequence[str], names: Sequence[str]) -> np.ndarray | 
             name if name.strip().casefold() not in places else name.strip().casefold()
             for name in wanted
         ]
-    order = np.array([places.get(name, -1) for name in wanted])
-    if order.min() < 0 or len(set(order)) < len(names):
+    order = [places.get(name, -1) for name in wanted]  # `torch.compile` can branch on a list
+    if min(order) < 0 or len(set(order)) < len(names):
         raise ValueError(
-            f"the columns lack the class {wanted[order.argmin()]!r}; if it has another name there, "
-            "give the expected names, in the columns' order, as `classes`"
+            f"the columns lack the class {wanted[np.argmin(order)]!r}; if it has another name "
+            "there, give the expected names, in the columns' order, as `classes`"
         )
-    return None if (order == np.arange(len(order))).all() else order
+    return None if order == sorted(order) else np.array(order)
 
 
 def in_order_of(like: Predictions, rows: Predictions) -> Predictions:
