@@ -1,7 +1,7 @@
 """A calibrated classifier for scikit-learn. It needs the extra `sklearn`."""
 
 try:
-    from tsmix._src.estimators.classifier import CalibratedClassifier
+    from tsmix._src.adapters.classifier import CalibratedClassifier
 except ModuleNotFoundError as error:
     if (error.name or "").partition(".")[0] != "sklearn":
         raise
@@ -10,3 +10,5 @@ except ModuleNotFoundError as error:
     ) from None
 
 __all__ = ["CalibratedClassifier"]
+
+CalibratedClassifier.__module__ = __name__  # so that its pickles name no private module

@@ -33,6 +33,7 @@ HEAD = "format", "method", "num_classes", "status", "dtype"
 DOCUMENTS["clipped-blend"] = blend({"temperature": 0.3, "curve+overlap": 0.5, "isotonic": 0.2})
 DOCUMENTS["blend"] = blend({"temperature": 0.4, "vector+histogram": 0.6})
 del DOCUMENTS["blend"]["clip"]
+DOCUMENTS["named"] = DOCUMENTS["2-vector"] | {"format": 3, "classes": list("abcd"), "mask_gap": 1e3}
 
 
 @pytest.fixture(scope="session")

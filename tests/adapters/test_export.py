@@ -5,13 +5,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from tests.support import formulas
+import tsmix
+from tests.support import formulas, reference
 from tsmix import serve
 from tsmix._src.cli.main import main
-
-
-def export(path, out):
-    return main(["export", str(path), "--out", str(out)])
 
 
 @pytest.fixture
@@ -19,8 +16,8 @@ def session_of(tmp_path):
     pytest.importorskip("ndonnx")
     onnx, runtime = map(pytest.importorskip, ("onnx", "onnxruntime"))
 
-    def make(path):
-        assert export(path, tmp_path / "c.onnx") == 0
+    def make(calibrator):
+        serve.export_onnx(calibrator, tmp_path / "c.onnx")
         onnx.checker.check_model(tmp_path / "c.onnx", full_check=True)
         nodes = onnx.load(tmp_path / "c.onnx").graph.node
         assert "If" not in {node.op_type for node in nodes}  # OpenVINO gets their branches wrong
@@ -48,6 +45,38 @@ def test_class_names_are_metadata(folder, session_of, tmp_path):
     assert json.loads(metadata["classes"]) == list("aéb,") and metadata["method"] == "temperature"
 
 
+def test_a_calibrator_from_python_is_exported_with_its_names(session_of):
+    logits, labels = reference.predictions(0)
+    calibrator = tsmix.fit_calibrator(logits, labels, method="vector", classes=range(4))
+    session = session_of(calibrator)
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == list("0123")
+    expected = tsmix.apply_calibrator(calibrator, logits)
+    assert_allclose(session.run(None, {"logits": logits})[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("source", "out", "error", "message"),
+    [
+        ("2-curve.json", "c.onnx", ModuleNotFoundError, r"pip install '\.\[onnx\]'"),
+        ("2-curve.json", "c.json", ValueError, r"must end in \.onnx"),
+        ("absent.json", "c.onnx", OSError, "No such file"),
+    ],
+)
+def test_a_failure_keeps_the_old_file(source, out, error, message, folder, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ndonnx", None)
+    (tmp_path / out).write_text("old")
+    with pytest.raises(error, match=message):
+        serve.export_onnx(folder / source, tmp_path / out)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_value_that_float32_cannot_hold_is_refused(tmp_path):
+    params = {"temperature": np.float64(1e-60)}
+    calibrator = tsmix.Calibrator(params, np.int32(0), "temperature", None)
+    with pytest.raises(ValueError, match=r"in float32.* temperature holds an impossible value"):
+        serve.export_onnx(calibrator, tmp_path / "c.onnx")
+
+
 @pytest.mark.parametrize(
     ("source", "out", "message"),
     [
@@ -57,12 +86,12 @@ def test_class_names_are_metadata(folder, session_of, tmp_path):
         ("absent.json", "c.onnx", "No such file"),
     ],
 )
-def test_a_failure_is_one_line_and_keeps_the_old_file(
+def test_a_failure_of_the_command_is_one_line_and_keeps_the_old_file(
     source, out, message, folder, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setitem(sys.modules, "ndonnx", None)
     (tmp_path / "c.onnx").write_text("old")
-    assert export(folder / source, tmp_path / out) == 2
+    assert main(["export", str(folder / source), "--out", str(tmp_path / out)]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

@@ -2,7 +2,6 @@ import copy
 import io
 
 import jax
-import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
@@ -14,12 +13,12 @@ torch = pytest.importorskip("torch")
 
 
 class Calibrated(torch.nn.Module):
-    def __init__(self, path):
+    def __init__(self, path, classes=None):
         super().__init__()
-        self.calibrate = serve.load(path)
+        self.calibrate, self.classes = serve.load(path), classes
 
     def forward(self, logits):
-        return self.calibrate(logits)
+        return self.calibrate(logits, classes=self.classes)
 
 
 def test_tensors(case):
@@ -91,6 +90,20 @@ def test_no_float64_goes_to_a_device_that_is_given_float32(folder, tmp_path):
         assert serve.load(path)(torch.zeros(3, 4, device="meta")).dtype == torch.float32
 
 
-def test_a_wrong_number_of_classes_is_refused(folder):
-    with pytest.raises(ValueError, match=r"3 classes .* fitted to 4"):
-        serve.load(folder / "2-curve.json")(torch.from_numpy(np.zeros((4, 3))))
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda model, _: torch.compile(model, fullgraph=True, backend="eager"),
+        lambda model, logits: torch.export.export(model, (logits,)).module(),
+        lambda model, logits: torch.export.export(model, (logits,), strict=True).module(),
+        torch.jit.trace,
+        lambda model, _: torch.vmap(model),
+    ],
+    ids=["compile", "export", "strict", "trace", "vmap"],
+)
+def test_names_are_matched_where_values_cannot_be_seen(folder, transform):
+    torch.compiler.reset()
+    model = Calibrated(folder / "named.json", classes=list("cadb"))
+    logits = torch.from_numpy(reference.predictions(0)[0])
+    assert_allclose(transform(model, logits)(logits), model(logits), atol=1e-5)

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from numpy.testing import assert_allclose
 
+from tests.support.pages import run_page
 from tsmix._src.cli.main import main
 
 ROOT = Path(__file__).parents[2]
@@ -17,7 +18,8 @@ def test_the_serving_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for arguments in re.findall(r"(?m)^tsmix (.*)", page):
         assert main(shlex.split(arguments)) == 0
-    exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", page)), names := {"__name__": __name__})
+    names = run_page("serving")
+    assert_allclose(names["backwards"][:, ::-1], names["calibrated"])
     assert_allclose(names["from_onnx"], names["calibrated"], atol=1e-5)
     assert abs(names["calibrated"] - names["logits"]).max() > 1
     inputs = torch.randn(3, 16)

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -34,7 +35,7 @@ def test_numpy(case):
 def test_jax(case):
     found = serve.load(case.path)(jax.device_put(case.logits))
     assert isinstance(found, jax.Array)
-    assert_array_equal(found, case.expected)
+    case.check(found)
 
 
 def test_under_jit(folder):
@@ -62,15 +63,51 @@ def test_narrow_logits_are_widened(folder, dtype):
     assert_array_equal(calibrate(logits), calibrate(np.float32(logits)))
 
 
-@pytest.mark.parametrize("array", [np.asarray, jax.device_put])
 def test_logits_of_another_shape_or_kind_are_refused(folder, array):
     calibrate = serve.load(folder / "2-curve.json")
-    with pytest.raises(ValueError, match=r"3 classes .* fitted to 4"):
+    with pytest.raises(ValueError, match=r"3 classes, .* fitted to 4"):
         calibrate(array(np.zeros((4, 3))))
-    with pytest.raises(ValueError, match=r"K >= 2, not \(4, 1\)"):
+    with pytest.raises(ValueError, match=r"K >= 2, \w+ \(4, 1\)"):
         serve.load(folder / "2-any-classes.json")(array(np.zeros((4, 1))))
     with pytest.raises(TypeError, match="real numbers"):
         calibrate(array(np.zeros((1, 4), np.complex64)))
+
+
+@pytest.fixture(params=["numpy", "jax.numpy", "torch", "array_api_strict"])
+def array(request):
+    return pytest.importorskip(request.param).asarray
+
+
+def test_columns_are_matched_by_name(folder, array):
+    calibrate, (logits, _) = serve.load(folder / "named.json"), reference.predictions(0)
+    order = [2, 0, 3, 1]
+    with np.errstate(all="ignore"):
+        found = calibrate(array(logits[:, order]), classes=list("cadb"))
+    assert_allclose(np.from_dlpack(found), calibrate(logits)[:, order], atol=1e-5)
+    with pytest.raises(ValueError, match="lack the class 'd'"):
+        calibrate(array(logits), classes=list("abcx"))
+    with pytest.raises(ValueError, match="no names for its classes"):
+        serve.load(folder / "2-vector.json")(array(logits), classes=list("abcd"))
+
+
+seen_values = pytest.mark.parametrize("array", ["numpy", "jax.numpy", "torch"], indirect=True)
+
+
+@seen_values
+@pytest.mark.parametrize("rows", [1, 200])
+def test_probabilities_are_refused_and_small_logits_are_not(folder, array, rows):
+    calibrate, logits = serve.load(folder / "2-curve.json"), reference.predictions(0)[0][:rows]
+    probs = np.float32(reference.softmax(logits))
+    with pytest.raises(ValueError, match="logits holds probabilities"):
+        calibrate(array(probs))
+    assert_allclose(calibrate(array(probs / 2)), calibrate(probs / 2 - 1), atol=1e-5)
+
+
+@seen_values
+def test_sigmoids_are_refused_for_several_labels(array):
+    calibrate = serve.load(Path(__file__).parents[1] / "fixtures" / "multilabel-format-2.json")
+    with pytest.raises(ValueError, match="must be log-odds"):
+        calibrate(array(np.random.default_rng(0).random((20, 3), np.float32)))
 
 
 def test_it_gives_the_classes_and_refuses_what_load_calibrator_refuses(folder, tmp_path):
@@ -84,10 +121,11 @@ def test_it_gives_the_classes_and_refuses_what_load_calibrator_refuses(folder, t
             load(path)
 
 
-def test_it_needs_only_numpy_and_array_api_compat(python, folder):
+def test_it_needs_only_the_documented_packages(python, folder):
     script = """
 import pathlib, sys
-installed = {"array_api_compat", "numpy", "tsmix", *sys.stdlib_module_names}
+installed = {"array_api_compat", "lazy_loader", "ml_dtypes", "numpy", "packaging", "tsmix", "wrapt"}
+installed |= sys.stdlib_module_names
 
 class Bare:
     def find_spec(self, name, *_):
@@ -99,7 +137,7 @@ class Bare:
 sys.meta_path.insert(0, Bare())
 import numpy, tsmix.serve
 for path in pathlib.Path(sys.argv[1]).iterdir():
-    size = 3 if path.name.startswith("1") else 4
+    size = tsmix.load_calibrator(path).num_classes or 4
     assert numpy.isfinite(tsmix.serve.load(path)([[1.0] * size])).all()
 """
     run = python("-c", script, folder)

@@ -10,7 +10,14 @@ from sklearn.ensemble import RandomForestClassifier, StackingClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.metrics import log_loss
-from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, LeaveOneOut, TimeSeriesSplit
+from sklearn.model_selection import (
+    GridSearchCV,
+    GroupKFold,
+    KFold,
+    LeaveOneOut,
+    StratifiedKFold,
+    TimeSeriesSplit,
+)
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
@@ -18,6 +25,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC, LinearSVC
 from sklearn.utils.estimator_checks import check_estimator
 
+import tsmix
 from tests.support import reference
 from tests.support.estimators import CentroidMargins, Centroids
 from tests.support.pages import run_page
@@ -33,9 +41,13 @@ def tempered(estimator, **options):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("method", ["temperature", pytest.param("auto", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("method", ["temperature", "auto"])
 def test_the_estimator_checks(method):
-    results = check_estimator(CalibratedClassifier(LogisticRegression(), method=method))
+    model, failing = CalibratedClassifier(LogisticRegression(), method=method), {}
+    if method == "auto":
+        names = (f"check_sample_weight_equivalence_on_{x}_data" for x in ("dense", "sparse"))
+        failing = dict.fromkeys(names, "to a prior, a row is one observation whatever its weight")
+    results = check_estimator(model, expected_failed_checks=failing)
     assert sum(result["status"] == "passed" for result in results) > 50
 
 
@@ -228,8 +240,51 @@ def test_the_default_on_too_few_rows_to_choose_by_is_a_temperature():
     assert_allclose(pickle.loads(pickle.dumps(model)).predict_proba(X), expected, atol=1e-6)
 
 
-@pytest.mark.parametrize("method", ["isotonic", pytest.param("auto", marks=pytest.mark.slow)])
-def test_the_page(method):
-    names = run_page("scikit-learn", [('method="auto"', f"method={method!r}")])
+@pytest.mark.parametrize("repeats", ["groups", "splits"])
+def test_copies_of_a_row_do_not_make_a_small_sample_large(repeats):
+    """Under 20 observations, the default is one temperature."""
+    rows = np.arange(360) % 18
+    if repeats == "groups":
+        model = CalibratedClassifier(Centroids(), cv=2).fit(X[rows], Y[rows], groups=rows)
+    else:
+        splits = list(StratifiedKFold(2).split(X[:18], Y[:18])) * 20
+        model = CalibratedClassifier(Centroids(), cv=splits).fit(X[:18], Y[:18])
+    assert model.calibrator_.blend == {"temperature": 1.0}
+
+
+def test_one_huge_wrong_margin_does_not_decide_the_temperature():
+    frozen, x = FrozenEstimator(LogisticRegression().fit(X, Y)), X.copy()
+    x[np.argmax(frozen.predict(X) != Y)] *= 1e6
+    found, expected = (tempered(frozen).fit(rows, Y).predict_proba(X) for rows in (x, X))
+    assert_allclose(found, expected, atol=0.03)
+
+
+def test_the_saved_calibrator_knows_the_classes(tmp_path):
+    model = CalibratedClassifier(GaussianNB()).fit(X, Y)
+    tsmix.save_calibrator(tmp_path / "c.json", model.calibrator_)
+    calibrate, logits = tsmix.serve.load(tmp_path / "c.json"), model.estimator_.predict_log_proba(X)
+    found = calibrate(logits[:, ::-1], classes=["emu", "dog", "cat"])
+    assert_allclose(reference.softmax(found)[:, ::-1], model.predict_proba(X), atol=1e-6)
+
+
+@pytest.mark.skipif("sys.platform != 'linux'")
+def test_it_imports_no_jax_and_predicts_after_a_fork(python):
+    script = """
+import multiprocessing, sys
+from sklearn.datasets import load_iris
+from sklearn.naive_bayes import GaussianNB
+from tsmix.sklearn import CalibratedClassifier
+X, y = load_iris(return_X_y=True)
+model = CalibratedClassifier(GaussianNB()).fit(X, y)
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    assert (pool.apply_async(model.predict_proba, [X]).get(60) == model.predict_proba(X)).all()
+assert "jax" not in sys.modules
+"""
+    run = python("-c", script)
+    assert run.returncode == 0, run.stderr
+
+
+def test_the_page():
+    names = run_page("scikit-learn")
     assert names["before"] > 2 and names["after"] < 0.5
     assert 2 < names["temperature"] < 20

@@ -20,6 +20,8 @@ def _labels(f, z):
 def _row(f, z):
     if "label_slopes" in f:
         return _labels(f, z)
+    if "mask_gap" in f:
+        z = np.where(z.max() - z >= f["mask_gap"], -np.inf, z)
     if "clip" in f:
         z = np.maximum(log_softmax(z), np.log(f["clip"]))
     method, size, smoothing = f["method"], len(z), f.get("smoothing", 0)
@@ -68,4 +70,4 @@ def _row(f, z):
             own = {key.removeprefix(prefix): x for key, x in f.items() if key.startswith(prefix)}
             y = _row(own | {"method": name}, y)
         total = np.logaddexp(total, np.log(f[f"{member}.share"]) + log_softmax(y))
-    return fill(total)
+    return log_softmax(fill(total) + f["level"]) if "level" in f else fill(total)

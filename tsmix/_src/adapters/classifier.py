@@ -4,30 +4,29 @@ import dataclasses
 import warnings
 from typing import Any, Self
 
-import jax
 import numpy as np
-from scipy import special
 from sklearn import get_config
 from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_selection import RFECV
-from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
+from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold, check_cv
 from sklearn.model_selection._search import BaseSearchCV
 from sklearn.pipeline import Pipeline
 from sklearn.utils import check_array, column_or_1d, get_tags, indexable, metadata_routing
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 
-from tsmix._src.calibrators.calibrator import Calibrator, apply_calibrator, fit_calibrator
-from tsmix._src.calibrators.methods import METHODS, find_method
-from tsmix._src.checks import arguments
-from tsmix._src.estimators import folds, scores
-from tsmix._src.float64 import float64_on_cpu
-from tsmix._src.padding import Slack, filled_up, padded_length
-from tsmix._src.status import FitStatus
+from tsmix._src.adapters import scores
+from tsmix._src.calibrators import stored
+from tsmix._src.calibrators.calibrator import Calibrator, apply_calibrator
+from tsmix._src.calibrators.fitting import as_method, fit_calibrator
+from tsmix._src.core import arguments, intake, observations
+from tsmix._src.core.formulas import without_masks
+from tsmix._src.core.numpy_arrays import NUMPY, laid_out
+from tsmix._src.core.predictions import Predictions
+from tsmix._src.core.status import FitStatus
 
 _TINY_PROBABILITY = 1e-12  # as in scikit-learn 1.9's temperature scaling
-_SERVING = Slack(2**13, 2**16)  # a server seldom compiles again, and one row stays quick
 
 
 class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
@@ -44,7 +43,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     Attributes:
       classes_: The labels, in the order of the columns of `predict_proba`.
       estimator_: The fitted estimator.
-      calibrator_: A `tsmix.Calibrator` of NumPy arrays, for `tsmix.save_calibrator`.
+      calibrator_: A `tsmix.Calibrator` that has `classes_` as text, for `tsmix.save_calibrator`.
       n_features_in_, feature_names_in_: The estimator's, if it has them.
 
     Example:
@@ -67,25 +66,33 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         Args:
           X: Whatever the estimator takes.
           y: One label a row, of any type.
-          sample_weight: Counts, for both fits: a weight of 2 is a repeated row.
-          **params: `groups` for the splitter, and the rest for the estimator's `fit`. With
-            metadata routing on, they go where they are requested.
+          sample_weight: For both fits. To the calibrator a row is one observation, whatever its
+            weight.
+          **params: `groups` has an id for each row, and rows with one id stay in one fold. The rest
+            are for the estimator's `fit`. With metadata routing on, they go where they are
+            requested.
 
         Returns:
           This classifier.
 
         Raises:
-          ValueError: For a bad option, label or weight, or a single class.
-          TypeError: If the estimator gives no scores.
+          ValueError: For a bad option, label or weight, a single class, or folds whose scores
+            would mislead the calibrator.
+          TypeError: If the estimator gives no score for each class.
         """
-        arguments.require_choice("method", self.method, METHODS)
+        as_method(self.method)
         if isinstance(self.cv, str):
             raise ValueError(f"cv cannot be {self.cv!r}; wrap a fitted one in FrozenEstimator")
         y = check_array(column_or_1d(y, warn=True), ensure_2d=False, dtype=None, input_name="y")
         check_classification_targets(y)
         X, y = indexable(X, y)
         weights = _checked_weights(sample_weight, len(y))
-        frozen, groups = scores.is_frozen(self.estimator), _checked_groups(params, len(y))
+        if params.get("groups") is not None:
+            arguments.require_shape(
+                "groups", observations.as_ids("groups", params["groups"]), y.shape
+            )
+        cases = observations.as_cases(params.get("groups"), y.shape)
+        frozen = scores.is_frozen(self.estimator)
         classes = scores.classes_of(self.estimator) if frozen else np.unique(y)
         labels = _encoded(y, classes)
         if frozen:
@@ -94,26 +101,31 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         else:
             for_fit, for_split = self._routed(None if sample_weight is None else weights, params)
             fitted = clone(self.estimator).fit(X, y, **for_fit)
-            splitter = folds.splitter_of(self.cv, y, groups is not None)
-            splits = folds.checked_splits(splitter.split(X, y, **for_split), labels, groups)
+            cv = self._group_splitter() if for_split.get("groups") is not None else self.cv
+            splitter = check_cv(cv, y, classifier=True)
+            splits = scores.checked_splits(splitter.split(X, y, **for_split), labels, cases)
             rows = np.concatenate([test for _, test in splits])
-            logits = folds.held_out_logits(self.estimator, X, y, splits, for_fit)
+            logits = scores.held_out_logits(self.estimator, X, y, splits, for_fit)
             if not isinstance(splitter, StratifiedKFold):
-                folds.require_even_rates(splits, labels, logits)
+                scores.require_even_rates(splits, labels, logits)
         scores.refuse_pairwise_margins(fitted, X)
+        held_out = Predictions(
+            logits,
+            labels[rows],
+            weights=weights[rows],
+            cases=rows if cases is None else cases[rows],  # a splitter may test a row twice
+            classes=intake.as_names(classes.tolist(), len(classes)),
+        )
         margins = scores.response_of(fitted) == "decision_function"
-        self.calibrator_ = _calibrator(logits, labels[rows], weights[rows], self.method, margins)
+        self.calibrator_ = _calibrator(held_out, self.method, margins)
         self.classes_, self.estimator_ = classes, fitted
         return self
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The logarithms of `predict_proba`."""
         check_is_fitted(self)
-        logits = scores.logits_of(self.estimator_, X, self.classes_)
-        longer = filled_up(logits, padded_length(len(logits), logits.shape[1], _SERVING))
-        with float64_on_cpu():
-            calibrated = apply_calibrator(self.calibrator_, longer)
-        return special.log_softmax(np.asarray(calibrated)[: len(logits)], 1)
+        log_probs = _log_softmax(scores.logits_of(self.estimator_, X, self.classes_))
+        return _log_softmax(apply_calibrator(self.calibrator_, log_probs))
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """The calibrated probabilities `[N, K]`, in the order of `classes_`."""
@@ -135,7 +147,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     def get_metadata_routing(self) -> Any:
         """Where the arguments of `fit` go, if scikit-learn's metadata routing is on."""
         router = metadata_routing.MetadataRouter(owner=self).add_self_request(self)
-        cv = StratifiedGroupKFold() if folds.is_count(self.cv) else self.cv
+        cv = self._group_splitter()
         for name, part, method in ("estimator", self.estimator, "fit"), ("cv", cv, "split"):
             mapping = metadata_routing.MethodMapping().add(caller="fit", callee=method)
             router.add(method_mapping=mapping, **{name: part})
@@ -145,6 +157,27 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags = dataclasses.replace(get_tags(self.estimator).input_tags)
         return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the calibrator as a file does, with its format's version."""
+        state = dict(super().__getstate__())
+        if "calibrator_" in state:
+            state["calibrator_"] = stored.to_document(self.calibrator_)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        kept = state.get("calibrator_")
+        if isinstance(kept, Calibrator):  # from release 0.1.0
+            names = intake.as_names(self.classes_.tolist(), len(self.classes_))
+            self.calibrator_ = dataclasses.replace(kept, classes=names)
+        elif kept is not None:
+            self.calibrator_ = stored.from_document(kept, "the pickle")
+
+    def _group_splitter(self) -> Any:
+        if self.cv is None or isinstance(self.cv, int | np.integer):
+            return StratifiedGroupKFold(check_cv(self.cv).n_splits)
+        return self.cv
 
     def _routed(self, weights: np.ndarray | None, params: dict[str, Any]) -> tuple[dict, dict]:
         """The arguments of the estimator's `fit`, and of the splitter's `split`."""
@@ -185,14 +218,6 @@ def _names_for_weights(estimator: Any) -> list[str]:
     return []
 
 
-def _checked_groups(params: dict[str, Any], count: int) -> np.ndarray | None:
-    if params.get("groups") is None:
-        return None
-    groups = check_array(params["groups"], ensure_2d=False, dtype=None, input_name="groups")
-    arguments.require_shape("groups", groups, (count,))
-    return groups
-
-
 def _checked_weights(sample_weight: Any, count: int) -> np.ndarray:
     if sample_weight is None:
         return np.ones(count)
@@ -215,22 +240,26 @@ def _encoded(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
     return np.array([numbers[name] for name in names.tolist()])[rows]
 
 
-def _calibrator(
-    logits: np.ndarray, labels: np.ndarray, weights: np.ndarray, method: str, margins: bool
-) -> Calibrator:
-    logits, labels, weights = (x[weights > 0] for x in (logits, labels, weights))
-    if not len(labels):
+def _calibrator(rows: Predictions, method: str, margins: bool) -> Calibrator:
+    if not rows.weights.any():
         raise ValueError("cv holds out no row whose sample_weight is above zero")
-    clip: dict[str, Any] = {}
-    log_probs = special.log_softmax(logits, 1)
-    floor = _least_probability(log_probs, method, margins)
+    log_probs = _log_softmax(rows.scores)
+    # A fit takes a stray margin, far beyond all others, for a probability of zero.
+    masked = without_masks(log_probs)
+    has_stray = margins and np.isneginf(NUMPY.pick(masked, rows.labels)).any()
+    counted = (masked if has_stray else log_probs)[rows.weights > 0]
+    floor = _least_probability(counted, method, margins)
     if floor:
-        logits, clip = np.maximum(log_probs, np.log(floor)), {"clip": np.float64(floor)}
-    with float64_on_cpu():  # scikit-learn's precision
-        fit = fit_calibrator(logits, labels, weights=weights, method=method)
+        log_probs = np.maximum(log_probs, np.log(floor))
+    fit = fit_calibrator(dataclasses.replace(rows, scores=log_probs), method=method)
     if fit.status == FitStatus.NOT_CONVERGED:
         warnings.warn(FitStatus.NOT_CONVERGED.message, ConvergenceWarning, stacklevel=3)
-    return jax.tree.map(np.array, dataclasses.replace(fit, params=fit.params | clip))
+    clip = {"clip": np.asarray(floor, arguments.wide_dtype(*fit.params.values()))} if floor else {}
+    return dataclasses.replace(fit, params=fit.params | clip)
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    return NUMPY.log_softmax(laid_out(logits.astype(np.float64)))
 
 
 def _least_probability(log_probs: np.ndarray, method: str, margins: bool) -> float:
@@ -241,6 +270,6 @@ def _least_probability(log_probs: np.ndarray, method: str, margins: bool) -> flo
     if not margins and (least < _TINY_PROBABILITY or not zeros.any()):
         return _TINY_PROBABILITY
     # A forest's 0 means less than one vote. Its least probability stands for that vote.
-    if zeros.any() and find_method(method).needs_support:
+    if zeros.any() and as_method(method).is_plain:
         return max(least / 2, float(np.finfo(np.float32).tiny))
     return 0

@@ -1,0 +1,209 @@
+"""A stored calibrator as a function of any library's arrays.
+
+Whoever has a tensor has imported PyTorch; we never do.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from array_api_compat import array_namespace, is_array_api_obj
+
+from tsmix._src.calibrators import stored
+from tsmix._src.calibrators.calibrator import (
+    Calibrator,
+    apply_calibrator,
+    calibrate,
+    checked_scores,
+    class_order,
+)
+from tsmix._src.calibrators.methods import find_method
+from tsmix._src.core import arguments, intake
+from tsmix._src.core.arrays import Array, Arrays, Params
+from tsmix._src.core.dispatch import is_jax
+from tsmix._src.core.predictions import Predictions
+
+_SEEN_ROWS = 64  # are copied to the host, to tell probabilities from logits
+
+
+def load(path: str | os.PathLike[str]) -> Callable[..., Any]:
+    """Reads a calibrator as a function from logits to calibrated logits. It never imports JAX.
+
+    The function takes `[..., K]` logits, in which `-inf` means probability zero. It gives an array
+    of the same library, shape and device, in float32, or in float64 if the logits are. Gradients
+    pass through it, and it works under `torch.export`, `torch.compile` and `jax.jit`. A row with a
+    bad value becomes NaN. Another K than the calibrator's is a `ValueError`, and so are
+    probabilities in place of logits. Its keyword `classes` names the columns, as in
+    `apply_calibrator`.
+
+    Args:
+      path: A file from `save_calibrator` or `tsmix fit`, of this or any earlier release.
+
+    Returns:
+      The function. Its attribute `classes` is the names of the K columns in order, if the file
+      has them, and otherwise None.
+
+    Raises:
+      ValueError: If the file is damaged, or of a newer format; the message names the cause.
+      OSError: If it cannot be read.
+
+    Example:
+      >>> import pathlib, tempfile, numpy as np, tsmix
+      >>> path = pathlib.Path(tempfile.mkdtemp(), "calibrator.json")
+      >>> tsmix.save_calibrator(path, tsmix.fit_temperature([[4.0, 0.0]] * 4, [0, 0, 0, 1]))
+      >>> calibrate = tsmix.serve.load(path)
+      >>> calibrate(np.array([[4.0, 0.0]])).round(3)  # ln 3
+      array([[1.099, 0.   ]])
+    """
+    return Served(stored.load_calibrator(path))
+
+
+class Served:
+    def __init__(self, calibrator: Calibrator) -> None:
+        self.classes = None if calibrator.classes is None else list(calibrator.classes)
+        self._calibrator = calibrator
+        self._copies: dict[tuple, Params] = {}
+        # A strict export keeps tensors as constants, and loses the values of NumPy's arrays.
+        self._tensors, torch = calibrator.params, sys.modules.get("torch")
+        if torch is not None:
+            with torch.inference_mode(False):
+                self._tensors = {name: torch.from_numpy(x) for name, x in self._tensors.items()}
+
+    def __repr__(self) -> str:
+        method, size = self._calibrator.method, self._calibrator.num_classes
+        return f"<tsmix calibrator {method!r} for {size or 'any number of'} classes>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds what a file does, with its format's version."""
+        return stored.to_document(self._calibrator)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_params" in state:  # from release 0.1.0, whose arrays may be those of format 1
+            head = {"format": 1, "method": state["_method"], "num_classes": state["_size"]}
+            dtype = str(arguments.wide_dtype(*state["_params"].values()))
+            rest = {"classes": state["classes"], "status": "converged", "dtype": dtype}
+            state = head | rest | state["_params"]
+        Served.__init__(self, stored.from_document(state, "the pickle"))
+
+    def __call__(self, logits: Any, *, classes: Sequence[object] | None = None) -> Any:
+        torch = sys.modules.get("torch")
+        if torch is not None and isinstance(logits, torch.Tensor):
+            return self._in_torch(logits, classes)
+        if is_jax(logits):
+            return apply_calibrator(self._calibrator, logits, classes=classes)
+        if is_array_api_obj(logits) and not isinstance(logits, np.ndarray | np.generic):
+            return self._in_the_standard(logits, classes)
+        calibrated = apply_calibrator(self._calibrator, logits, classes=classes)
+        is_wide = getattr(logits, "dtype", np.float64) == np.float64
+        return calibrated.astype(np.float64) if is_wide else calibrated
+
+    def _in_the_standard(self, logits: Array, classes: Sequence[object] | None) -> Array:
+        xp = Arrays(array_namespace(logits))
+        self._check(logits, real=not xp.isdtype(logits.dtype, "complex floating"))
+        dtype = xp.float64 if logits.dtype == xp.float64 else xp.float32
+        rows = xp.astype(xp.reshape(logits, (-1, logits.shape[-1])), dtype, copy=False)
+        params = {
+            name: xp.asarray(x, dtype=dtype if x.dtype.kind == "f" else None, device=rows.device)
+            for name, x in self._calibrator.params.items()
+        }
+        return xp.reshape(self._calibrate(xp, params, rows, classes), logits.shape)
+
+    def _in_torch(self, logits: Array, classes: Sequence[object] | None) -> Array:
+        import array_api_compat.torch as namespace
+
+        torch = sys.modules["torch"]
+        self._check(logits, real=not logits.is_complex())
+        rows = logits.reshape(-1, logits.shape[-1])
+        wide = rows.to(torch.float64 if rows.dtype == torch.float64 else torch.float32)
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():  # its tensors are not to keep
+            params = self._like(wide)
+        else:
+            self._refuse_probabilities(rows)
+            params = self._placed(wide)
+        return self._calibrate(_TorchArrays(namespace), params, wide, classes).reshape(logits.shape)
+
+    def _check(self, logits: Array, real: bool) -> None:
+        """What can be said of an array whose values cannot be seen."""
+        if not real:
+            raise TypeError(f"logits must hold real numbers, not {logits.dtype}")
+        if logits.ndim == 0 or logits.shape[-1] < 2:
+            raise ValueError(
+                f"logits must have shape [..., K] with K >= 2, not {tuple(logits.shape)}; "
+                "for one binary score z per example, give the two logits (0, z)"
+            )
+        size = self._calibrator.num_classes
+        if size is not None and logits.shape[-1] != size:
+            raise ValueError(
+                f"logits has {logits.shape[-1]} classes, but the calibrator was fitted to {size}"
+            )
+
+    def _calibrate(
+        self, xp: Arrays, params: Params, rows: Array, classes: Sequence[object] | None
+    ) -> Array:
+        method = find_method(self._calibrator.method)
+        order = class_order(self._calibrator, intake.as_names(classes, rows.shape[1]))
+        if order is None:
+            return calibrate(xp, method, params, rows)
+        columns = xp.asarray(order, device=rows.device)
+        calibrated = calibrate(xp, method, params, xp.take(rows, columns, axis=1))
+        return xp.take(calibrated, xp.argsort(columns), axis=1)
+
+    def _refuse_probabilities(self, rows: Array) -> None:
+        if rows.is_cuda and sys.modules["torch"].cuda.is_current_stream_capturing():
+            return
+        try:
+            if (rows[:1] < 0).any():  # which clears nearly all real logits
+                return
+            seen = arguments.from_torch("logits", rows[:_SEEN_ROWS])
+        except (RuntimeError, TypeError):  # no values, as on the meta device or under `torch.vmap`
+            return
+        checked_scores(self._calibrator, Predictions(seen))
+
+    def _placed(self, rows: Array) -> Params:
+        """The parameters are copied to each device once."""
+        torch, key = sys.modules["torch"], (rows.device, rows.dtype)
+        if key not in self._copies:
+            with torch.inference_mode(False):  # or a later call could have no gradient
+                params = self._like(rows)
+            if any(type(x) is not torch.Tensor for x in params.values()):
+                return params
+            self._copies[key] = params
+        return self._copies[key]
+
+    def _like(self, rows: Array) -> Params:
+        torch = sys.modules["torch"]
+        tensors = {name: torch.as_tensor(x) for name, x in self._tensors.items()}
+        return {  # cast first, since some devices have no float64
+            name: x.to(rows.dtype if x.is_floating_point() else torch.int64).to(rows.device)
+            for name, x in tensors.items()
+        }
+
+
+class _TorchArrays(Arrays):
+    def stop_gradient(self, values: Array) -> Array:
+        return values.detach()
+
+    def log_softmax(self, logits: Array) -> Array:
+        return logits.log_softmax(-1)
+
+    def add_at(self, target: Array, rows: Array, values: Array) -> Array:
+        if sys.modules["torch"].jit.is_tracing():  # whose ONNX export drops repeated rows
+            return super().add_at(target, rows, values)
+        return target.index_add(0, rows, values)
+
+    def expm1(self, values: Array) -> Array:
+        if sys.modules["torch"].jit.is_tracing():  # whose ONNX export has no `expm1`
+            return (values / 2).tanh() * (values.exp() + 1)
+        return values.expm1()
+
+    def take_along_axis(self, values: Array, index: Array, axis: int) -> Array:
+        return values.gather(axis, index)  # `take_along_dim` would fix the batch size of an export
+
+    def matmul(self, first: Array, second: Array) -> Array:
+        torch, device = sys.modules["torch"], first.device.type
+        if device == "meta" or not torch.is_autocast_enabled(device):
+            return first @ second
+        with torch.autocast(device, enabled=False):  # which would multiply in half precision
+            return first @ second
