@@ -15,7 +15,7 @@ from tsmix._src.core.arguments import require_choice, require_int, wide_dtype
 from tsmix._src.core.arrays import Params
 from tsmix._src.core.dispatch import to_host
 from tsmix._src.core.status import FitStatus, status_name
-from tsmix._src.core.storage import read_json, write_json
+from tsmix._src.core.storage import read_json, require_format, write_json
 from tsmix._src.temperature.fit import TemperatureFit
 
 FORMAT = 3
@@ -49,7 +49,7 @@ def save_calibrator(path: str | os.PathLike[str], calibrator: Calibrator | Tempe
     if isinstance(calibrator, TemperatureFit):
         params = {"temperature": calibrator.temperature}
         calibrator = Calibrator(params, calibrator.status, "temperature", None)
-    write_json(path, _document(calibrator), indent=None)
+    write_json(path, to_document(calibrator), indent=None)
 
 
 def load_calibrator(path: str | os.PathLike[str]) -> Calibrator:
@@ -73,11 +73,15 @@ def load_calibrator(path: str | os.PathLike[str]) -> Calibrator:
       >>> tsmix.load_calibrator(path).classes
       ('cat', 'dog')
     """
-    document = read_json(path, newest=FORMAT, what="a tsmix calibrator")
+    return from_document(read_json(path, newest=FORMAT, what="a tsmix calibrator"), path)
+
+
+def from_document(document: dict[str, Any], source: str | os.PathLike[str]) -> Calibrator:
+    require_format(source, document, "a tsmix calibrator", FORMAT)
     try:
         return _calibrator(document)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{path} is not a tsmix calibrator: {error}") from None
+        raise ValueError(f"{source} is not a tsmix calibrator: {error}") from None
 
 
 def migrated(method: str, params: dict[str, Any]) -> dict[str, Any]:
@@ -93,7 +97,7 @@ def migrated(method: str, params: dict[str, Any]) -> dict[str, Any]:
     return params | {"unit": 1.0, "trust": 1.0}
 
 
-def _document(calibrator: Calibrator) -> dict[str, Any]:
+def to_document(calibrator: Calibrator) -> dict[str, Any]:
     require_calibrator(calibrator)
     if int(calibrator.status) == FitStatus.INVALID:
         raise ValueError("calibrator was fitted to bad values; fit it outside jit to see which")
@@ -182,7 +186,7 @@ def _numbers(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
 
 
 def _classes(classes: Any, size: int | None) -> tuple[str, ...] | None:
-    texts = isinstance(classes, list) and all(isinstance(name, str) for name in classes)
+    texts = isinstance(classes, list | tuple) and all(isinstance(name, str) for name in classes)
     if classes is not None and not (texts and len(set(classes)) == len(classes) == size):
         raise ValueError("classes must name each class once")
     return None if classes is None else tuple(classes)
