@@ -10,14 +10,11 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 FACES = ["tsmix", *sorted(f"tsmix.{p.stem}" for p in (ROOT / "tsmix").glob("[a-z]*.py"))]
 LAYERS = [
-    {"atomic", "blocks", "checks", "console", "float64", "rowwise", "sharding", "status"},
-    {"losses", "simplex", "logits", "rows", "batches", "padding", "threads"},
-    {"temperature", "temperature_solver", "mixing", "objective"},
-    {"temperature_stream", "temperature_table", "neighbors"},
-    {"calibrators", "metrics"},
-    {"models", "data", "audit"},
-    {"training", "plots", "io", "theory", "diagnosis", "estimators"},
-    {"report", "serving"},
+    {"core", "console"},
+    {"temperature", "mixing", "models", "data", "theory"},
+    {"calibrators", "metrics", "training"},
+    {"analysis", "files", "adapters"},
+    {"report", "estimators", "serving"},  # the last two are names in released pickles
     {"cli"},
 ]
 
@@ -68,11 +65,10 @@ def test_imports_point_one_way():
                 for alias in node.names:
                     parts = f"{node.module}.{alias.name}".split(".")
                     assert parts[0] != "experiments", path
-                    if parts[0] == "tsmix":
-                        assert parts[1] == "__version__" or rank[parts[2]] <= rank[own], (
-                            path,
-                            parts,
-                        )
+                    if parts[:2] == ["tsmix", "_src"]:
+                        assert parts[2] == own or rank[parts[2]] < rank[own], (path, parts)
+                    elif parts[0] == "tsmix":
+                        assert own == "cli" or parts[1] == "__version__", (path, parts)
 
 
 def test_pmap_and_orbax_live_in_one_file_each():
