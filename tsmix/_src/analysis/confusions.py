@@ -65,15 +65,13 @@ class Mistakes:
 
         A class that is merely predicted too often is confused in one direction only.
         """
-        from scipy.special import gammainc  # which is slow to import
-
         size, chances = self._rows.num_classes, {}
         for (first, second), count in self._counts.items():
             counts = np.array([count, self._counts.get((second, first), 0)])
             if first < second and counts.min() > 0 and counts.sum() > 2:
                 expected = np.array([self._expected(first, second), self._expected(second, first)])
-                if np.all(counts > _EXCESS * expected):  # then Poisson's tail
-                    chances[first, second] = gammainc(counts.sum(), expected.sum())
+                if np.all(counts > _EXCESS * expected):
+                    chances[first, second] = _poisson_tail(counts.sum(), expected.sum())
         limit = _FALSE_ALARM / math.comb(size, 2)
         return tuple(x for x in sorted(chances, key=chances.__getitem__) if chances[x] < limit)
 
@@ -93,3 +91,9 @@ class Mistakes:
         observed, forecast = (float(np.average(x, weights=weights)) for x in (outcomes, forecasts))
         gap = mean_difference(outcomes, forecasts, self._observations.take(chosen))
         return Confusion(guess, truth, self._counts[guess, truth], observed, forecast, gap)
+
+
+def _poisson_tail(count: float, mean: float) -> float:
+    """The chance of that count or more, from above: its terms fall at least geometrically."""
+    first = math.exp(count * math.log(mean + 1e-300) - mean - math.lgamma(count + 1))
+    return first / (1 - mean / (count + 1))

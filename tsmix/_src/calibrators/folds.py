@@ -67,13 +67,13 @@ class CrossValidation:
             return self._fits[chain, without]
         method = find_method(chain[-1])
         if method.blend is not None:
-            found = method.fit(self, without)
+            fits = {without: method.fit(self, without)}
         elif self.sample.total < _ENOUGH_TO_REFIT:
-            found = method.fit(self._input(chain[:-1], without))
+            fits = {without: method.fit(self._input(chain[:-1], without))}
         else:
-            found = self._fit_every_fold(chain)[without]
-        # A refit holds arrays as large as the logits.
-        self._fits[chain, without] = Fit(found.params, found.status)
+            fits = self._fit_every_fold(chain)
+        for fold, found in fits.items():  # a refit holds arrays as large as the logits
+            self._fits[chain, fold] = Fit(method.compact(found.params), found.status)
         return self._fits[chain, without]
 
     def held_out(self, chain: Chain, fold: int) -> np.ndarray:
@@ -109,13 +109,12 @@ class CrossValidation:
     def _fit_every_fold(self, chain: Chain) -> dict[int | None, Fit]:
         method, sample = find_method(chain[-1]), self._input(chain[:-1], None)
         whole = method.fit(sample)
-        fits: dict[int | None, Fit] = {None: Fit(whole.params, whole.status)}
+        fits: dict[int | None, Fit] = {None: whole}
         for fold, kept in enumerate(self._kept):
             if whole.refit is None:
                 fits[fold] = method.fit(sample.part(kept))
             else:
                 fits[fold] = Fit(whole.refit(kept), whole.status)
-        self._fits |= {(chain, without): found for without, found in fits.items()}
         return fits
 
     def _input(self, chain: Chain, without: int | None) -> Sample:

@@ -192,21 +192,24 @@ class JaxArrays(Arrays):
     def map(self, function: Callable, count: int) -> Any:
         return jax.lax.map(function, jnp.arange(count, dtype=jnp.int32))
 
+    def remembered(self, memory: dict, function: Callable[[Array], Any], point: Array) -> Any:
+        return function(point)
+
     def with_derivative(self, function: Callable, rule: Callable) -> Callable:
         differentiable = jax.custom_jvp(function)
         differentiable.defjvp(rule)
         return differentiable
 
     def root(self, equation: Callable, search: Callable, solve: Callable, start: Array) -> Any:
-        def found(_: Any, start: Array) -> tuple[Array, Array]:
-            point, flag = search(start)
-            return point, flag.astype(point.dtype)  # `custom_root` wants a tangent for it
+        def found(_: Any, start: Array) -> tuple[Array, Any]:
+            point, flag, loss = search(start)
+            return point, (flag.astype(point.dtype), loss)  # `custom_root` wants a tangent for each
 
         def respond(matrix_times: Callable, push: Array) -> Array:
             return jax.lax.custom_linear_solve(matrix_times, push, solve, symmetric=True)
 
-        point, flag = jax.lax.custom_root(equation, start, found, respond, has_aux=True)
-        return point, flag > 0
+        point, (flag, loss) = jax.lax.custom_root(equation, start, found, respond, has_aux=True)
+        return point, flag > 0, loss
 
     def row_dot(self, first: Array, second: Array) -> Array:
         return row_sums(first * second)[0]

@@ -1,7 +1,7 @@
 """Newton's method over `xp`. Each fit gives its own loss, gradient and curvature in closed form."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,12 @@ _MAX_PASSES, _MAX_CG_STEPS, _SHORTEST = 150, 100, 2.0**-30
 _MAX_DENSE_STEP = 2.0  # the few parameters are logarithms
 
 
+class Minimum(NamedTuple):
+    point: Array
+    converged: Array
+    loss: Array
+
+
 class _Descent(NamedTuple):
     point: Array
     loss: Array
@@ -26,13 +32,18 @@ class _Descent(NamedTuple):
     passes: Array
 
 
-def minimise(expand: Expand, start: Array, tolerance: float | None = None) -> tuple[Array, Array]:
-    """The minimiser, and whether it converged.
+def exact(dtype: Any) -> Array:
+    """The tolerance at which the last step leaves nothing but rounding."""
+    return np.finfo(dtype).eps ** 0.5 / 32
+
+
+def minimise(expand: Expand, start: Array, tolerance: Array = None) -> Minimum:
+    """Damped Newton steps from `start`.
 
     A step that promises less than `tolerance` times the loss is the last, and is taken unchecked.
     """
     xp, eps = arrays_of(start), float(np.finfo(start.dtype).eps)
-    tolerance = tolerance or eps**0.5 / 32
+    tolerance = exact(start.dtype) if tolerance is None else tolerance
 
     def is_near(state: _Descent) -> Array:
         return (state.passes > 0) & (state.gain <= tolerance * state.loss + eps / 8)
@@ -59,7 +70,8 @@ def minimise(expand: Expand, start: Array, tolerance: float | None = None) -> tu
     one = xp.ones((), start.dtype)
     first = _Descent(start, one, xp.zeros_like(start), one, one, np.int32(0))
     last = xp.while_loop(going, advance, first, like=start)
-    return xp.where(is_near(last), last.point + last.step, last.point), is_near(last)
+    point = xp.where(is_near(last), last.point + last.step, last.point)
+    return Minimum(point, is_near(last), last.loss)
 
 
 def dense_step(gradient: Array, hessian: Array) -> tuple[Array, Array]:

@@ -11,6 +11,10 @@ from tsmix._src.core.pytrees import tree_map
 _BLOCK_VALUES, _FEW_VALUES = 2**16, 2**12
 _SHORT_ROW = 1024  # up to which a plain running sum is as accurate as a pairwise one
 
+# glibc keeps freed memory only up to twice the largest array that it has seen freed. Without this
+# one, whose pages are never touched, each block's temporaries would be faulted in anew.
+np.empty(2**23, np.uint8)
+
 
 def row_blocks(array: np.ndarray, values: int = 2**20) -> list[slice]:
     """Slices small enough for their temporaries not to count."""
@@ -93,12 +97,20 @@ class NumpyArrays(Arrays):
     def map(self, function: Callable, count: int) -> Any:
         return tree_map(_stacked, *(function(np.int32(index)) for index in range(count)))
 
+    def remembered(self, memory: dict, function: Callable[[Array], Any], point: Array) -> Any:
+        """`function(point)`, from `memory` if that was the last point. JAX computes it again."""
+        key = (point + 0).tobytes()  # -0 + 0 is 0
+        if key not in memory:
+            memory.clear()
+            memory[key] = function(point)
+        return memory[key]
+
     def with_derivative(self, function: Callable, rule: Callable) -> Callable:
         """`rule` is as for `jax.custom_jvp`."""
         return function
 
     def root(self, equation: Callable, search: Callable, solve: Callable, start: Array) -> Any:
-        """`search(start)` gives a point at which `equation` is zero, and a flag.
+        """`search(start)` gives a point at which `equation` is zero, a flag, and a loss.
 
         The point is differentiated implicitly. `solve(matrix_times, target)` is for that.
         """

@@ -20,6 +20,7 @@ from tsmix._src.core.status import FitStatus
 from tsmix._src.core.validity import first_status
 
 _MAX_PASSES = 100
+_ROUGH_STEP = 0.05  # in log T; one this short leaves an error of about 1e-4
 # Above this many logits, a fit to every 16th row brings the start within a pass or two.
 _WARM_START_SIZE, _WARM_START_STRIDE = 2**19, 16
 # At T = G / excess the NLL is at most this far above its limit.
@@ -48,24 +49,42 @@ class _Search(NamedTuple):
 
 
 def solve(rows: Any, survey: Survey, near: Array | None = None) -> tuple[Array, Array, Array]:
-    """The temperature, the NLL there, and the status. The search may start `near` one."""
-    xp, size = arrays_of(rows.scores), rows.scores.size
-    status, gap, start = classify(survey), survey.label_gap, typical_gap(survey)
-    if near is not None:
-        start = near
-    elif isinstance(size, int) and size >= _WARM_START_SIZE:  # an exported size is a symbol
-        few = tree_map(lambda leaf: leaf[::_WARM_START_STRIDE], rows)
-        few_survey = survey_rows(few)
-        has_optimum = classify(few_survey) == FitStatus.CONVERGED
-        start = _search(few, few_survey.label_gap, start, has_optimum).temperature
+    """The temperature, the NLL there, and the status.
 
+    From `near`, which is that of nearly the same rows, one step is usually taken as enough.
+    """
+    xp, status, gap = arrays_of(rows.scores), classify(survey), survey.label_gap
+    start = _first_guess(rows, survey) if near is None else near
     limit = xp.where(status == FitStatus.AT_INFINITY, _representable(gap / _LIMIT_EXCESS), 1)
     has_optimum = status == FitStatus.CONVERGED
-    found = _search(rows, gap, xp.where(has_optimum, start, limit), has_optimum)
+    found = _search(rows, gap, xp.where(has_optimum, start, limit), has_optimum, near is not None)
 
     temperature, nll = validity.poison((found.temperature, found.nll), status != FitStatus.INVALID)
     status = first_status((~found.done, FitStatus.NOT_CONVERGED), default=status)
     return temperature, xp.where(survey.valid & xp.isposinf(gap), np.inf, nll), status
+
+
+def rough_temperature(rows: Any, survey: Survey) -> Array:
+    """Within a few percent, where a finite one is best."""
+    start = _first_guess(rows, survey)
+    if _are_many(rows):
+        return start
+    has_optimum = classify(survey) == FitStatus.CONVERGED
+    return _search(rows, survey.label_gap, start, has_optimum, True).temperature
+
+
+def _first_guess(rows: Any, survey: Survey) -> Array:
+    if not _are_many(rows):
+        return typical_gap(survey)
+    few = tree_map(lambda leaf: leaf[::_WARM_START_STRIDE], rows)
+    few_survey = survey_rows(few)
+    has_optimum = classify(few_survey) == FitStatus.CONVERGED
+    return _search(few, few_survey.label_gap, typical_gap(survey), has_optimum, True).temperature
+
+
+def _are_many(rows: Any) -> bool:
+    size = rows.scores.size  # which in an export is a symbol
+    return isinstance(size, int) and size >= _WARM_START_SIZE
 
 
 def survey_rows(rows: Any) -> Survey:
@@ -120,10 +139,11 @@ def _survey(logits: Array, labels: Array) -> Survey:
     return Survey(gap, total / count, error, valid, far)
 
 
-def _search(rows: Any, gap: Array, start: Array, has_optimum: Array) -> _Search:
+def _search(rows: Any, gap: Array, start: Array, has_optimum: Array, roughly: bool) -> _Search:
     """Without an optimum, this only evaluates the NLL at `start`."""
     xp, total = arrays_of(gap), rows.weights.sum()
     eps = float(np.finfo(gap.dtype).eps)
+    last_step = _ROUGH_STEP if roughly else eps ** (1 / 3)
 
     def advance(search: _Search) -> _Search:
         temperature = search.temperature
@@ -142,7 +162,7 @@ def _search(rows: Any, gap: Array, start: Array, has_optimum: Array) -> _Search:
         settled = ~has_optimum | (xp.abs(residual) <= 2 * eps)
         step = xp.where(settled, 0, step)
         # Halley's error is the cube of its step, and so is that of this Taylor series.
-        done = xp.abs(step) <= xp.where(trusted, eps ** (1 / 3), 4 * eps)
+        done = xp.abs(step) <= xp.where(trusted, last_step, 4 * eps)
         first = expected - observed
         nll = log_norm + observed + step * (first + step * (variance - first) / 2)
         moved = _representable(temperature * xp.exp(step))

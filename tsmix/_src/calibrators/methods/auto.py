@@ -151,7 +151,7 @@ def _level(sample: Sample, params: Params) -> np.ndarray:
             (forecast - counts + _LEVEL_PRIOR * level) / total, hessian / total
         )
 
-    return newton.minimise(expand, np.zeros(sample.num_classes, sample.dtype))[0]
+    return newton.minimise(expand, np.zeros(sample.num_classes, sample.dtype)).point
 
 
 def _field(chain: Chain, *parts: str) -> str:

@@ -74,7 +74,7 @@ def _fit(sample: Sample) -> Fit:
     summary = xp.map_rows(lambda *x: _summarise(xp, *x), rows.scores, rows.labels, units)
     precision = sample.strength * xp.constant(_PRECISION, unit)
 
-    def minimise(start: Array, weights: Array, tolerance: float | None) -> tuple[Array, Array]:
+    def minimise(start: Array, weights: Array, tolerance: float | None) -> newton.Minimum:
         total = weights.sum()
 
         def expand(log_slopes: Array) -> tuple[Array, Callable]:
@@ -95,11 +95,12 @@ def _fit(sample: Sample) -> Fit:
         knots = xp.constant(_KNOTS, unit)
         return {"unit": unit, "knots": knots, "slopes": slopes, "smoothing": sample.smoothing}
 
-    best, converged = minimise(xp.zeros_like(unit, shape=len(_KNOTS) + 1), rows.weights, None)
+    straight = xp.zeros_like(unit, shape=len(_KNOTS) + 1)
+    best, converged, _ = minimise(straight, rows.weights, None)
     return Fit(
         params_at(best),
         xp.where(status == FitStatus.CONVERGED, status_of(converged), status),
-        lambda kept: params_at(minimise(best, rows.weights * kept, newton.NEARBY)[0]),
+        lambda kept: params_at(minimise(best, rows.weights * kept, newton.NEARBY).point),
     )
 
 

@@ -42,9 +42,8 @@ _FEATURE_FLOOR = -30.0  # below this a log-probability says no more than "not th
 _LEAST_LOG_PROB = -70.0  # a subnormal probability would be slow
 # Under this mean NLL the rows are separated, and only a lack of steps kept the fit finite.
 _SEPARATED_NLL = 1e-5
-_ROUNDS = 2  # of fitting, each with the precisions that the last one gave evidence for
 _DOUBT = 2.0  # the standard deviation of the log of a precision, before any evidence
-_STEP_TOLERANCE = 1e-3  # of a Newton step's own solution
+_STEP_TOLERANCE = 1e-2  # of a Newton step's own solution
 
 
 def _apply(xp: Arrays, params: Params, logits: Array) -> Array:
@@ -76,23 +75,23 @@ def _fit(terms: tuple[str, ...], sample: Sample) -> Fit:
         x: xp.asarray(2 * size * (x != "scale"), sample.dtype) for x, size in model.sizes.items()
     }
 
-    def fit_round(state: tuple, number: Array) -> tuple[tuple, None]:
-        point, precisions, _ = state
+    def fit_round(state: tuple, number: Array) -> tuple[tuple, Array]:
+        """A rough fit under the usual precisions gives the evidence for those of the second."""
+        (point, _, _), _ = state
         precisions = xp.cond(
-            number > 0,
-            lambda: model.evident_precisions(point, precisions, usual),
-            lambda: precisions,
+            number > 0, lambda: model.evident_precisions(point, usual), lambda: usual
         )
-        point, converged = model.minimise(point, weights, precisions)
-        return (point, precisions, converged), None
+        tolerance = xp.where(number > 0, newton.exact(sample.dtype), newton.NEARBY)
+        bends = model.curvature(point)
+        return (model.minimise(point, weights, precisions, bends, tolerance), precisions), bends
 
     # A temperature is only where the search starts, so no derivative passes through it.
-    temperature, _, status = solver.solve(*xp.stop_gradient((sample.possible, sample.survey)))
+    status = solver.classify(sample.survey)
+    temperature = solver.rough_temperature(*xp.stop_gradient((sample.possible, sample.survey)))
     scale = xp.where(status == FitStatus.CONVERGED, xp.stop_gradient(model.unit / temperature), 1)
-    first = model.point_of_scale(scale), usual, np.False_
-    (point, precisions, converged), _ = xp.scan(fit_round, first, _ROUNDS, like=model.unit)
-    nll = (model.predict(point)[1] * weights).sum() / weights.sum()
-    unchanged = (status == FitStatus.AT_ZERO) | (nll < _SEPARATED_NLL)
+    first = (model.point_of_scale(scale), np.False_, scale), usual
+    ((point, converged, loss), precisions), bends = xp.scan(fit_round, first, 2, like=model.unit)
+    unchanged = (status == FitStatus.AT_ZERO) | (loss < _SEPARATED_NLL)
 
     def params_at(point: Array) -> Params:
         identity = model.point_of_scale(xp.ones_like(scale))
@@ -100,7 +99,8 @@ def _fit(terms: tuple[str, ...], sample: Sample) -> Fit:
         return params | {"unit": xp.where(unchanged, 1, model.unit), "smoothing": sample.smoothing}
 
     def refit(kept: Array) -> Params:
-        return params_at(model.minimise(point, weights * kept, precisions, newton.NEARBY)[0])
+        nearby, _, _ = model.minimise(point, weights * kept, precisions, bends[-1], newton.NEARBY)
+        return params_at(nearby)
 
     status = first_status((unchanged, FitStatus.AT_ZERO), default=status_of(converged))
     return Fit(params_at(point), status, refit)
@@ -124,6 +124,7 @@ class _Model:
             self.rows.weights / self.rows.weights.sum(),
             self.log_probs,
         )
+        self._memory: dict = {}  # every fold's refit starts at the same point
 
     def point_of_scale(self, scale: Array) -> Array:
         rest = self.xp.zeros(sum(self.sizes.values()) - 1, scale.dtype)
@@ -138,17 +139,10 @@ class _Model:
             params["bias"] = params["bias"] - self.xp.matmul(self.centre, params["matrix"])
         return params
 
-    def predict(self, point: Array) -> tuple[Array, Array]:
-        """Each row's probabilities, and its loss. It cannot be differentiated in the point."""
-        of_block = functools.partial(self._softmax, self.xp.stop_gradient(self.params(point)))
-        return self.xp.map_rows(
-            of_block, *self.xp.stop_gradient((self.log_probs, self.rows.labels))
-        )
-
     def minimise(
-        self, start: Array, weights: Array, precisions: Params, tolerance: float | None = None
-    ) -> tuple[Array, Array]:
-        """It is differentiated implicitly: the gradient stays zero as the rows move."""
+        self, start: Array, weights: Array, precisions: Params, curvature: Array, tolerance: Array
+    ) -> tuple:
+        """A `Minimum`. It is differentiated implicitly: the gradient stays zero as rows move."""
         xp, total, eps = self.xp, weights.sum(), float(np.finfo(start.dtype).eps)
         prior = self._join(
             {
@@ -160,25 +154,24 @@ class _Model:
         def gradient(point: Array) -> Array:
             def of_block(weights: Array, log_probs: Array, labels: Array) -> Array:
                 probs, _ = self._softmax(self.params(point), log_probs, labels)
-                return self._pull_back(weights, log_probs, _residuals(xp, probs, labels))
+                residuals = _residuals(xp, probs, labels)
+                return self._pull_back(weights, *_features(xp, log_probs), residuals)
 
             sums = xp.sum_blocks(of_block, weights, self.log_probs, self.rows.labels)
             return (sums + prior * point) / total
 
         def expand(point: Array) -> tuple[Array, Callable]:
             def propose() -> tuple[Array, Array]:
-                arrays = self.log_probs, probs, self.rows.labels
-                slopes, diagonal, coupling = xp.sum_blocks(self._slopes_and_bends, weights, *arrays)
-                slopes, ridge = slopes + prior * point, prior + eps * total
+                slopes, ridge = self._slopes(weights, probs) + prior * point, prior + eps * total
                 step = newton.conjugate_gradients(
                     lambda x: self._bend(weights, probs, x) + ridge * x,
                     -slopes,
-                    self._preconditioner(diagonal + ridge, coupling),
+                    self._preconditioner(curvature[: len(point)] + ridge, curvature[len(point) :]),
                     _STEP_TOLERANCE,
                 )
                 return slopes / total, step
 
-            probs, losses = self.predict(point)
+            probs, losses = xp.remembered(self._memory, self._predict, point)
             return ((weights * losses).sum() + (prior * point**2).sum() / 2) / total, propose
 
         def solve(hessian_times: Callable, target: Array) -> Array:
@@ -186,24 +179,49 @@ class _Model:
                 lambda x: hessian_times(x) + eps * x, target, lambda x: x, eps**1.5
             )
 
-        return xp.root(gradient, lambda x: newton.minimise(expand, x, tolerance), solve, start)
+        return xp.root(
+            gradient, lambda x: tuple(newton.minimise(expand, x, tolerance)), solve, start
+        )
 
-    def evident_precisions(self, point: Array, precisions: Params, usual: Params) -> Params:
-        xp, params, terms = self.xp, self.params(point), self._split(point)
+    def curvature(self, point: Array) -> Array:
+        """The Hessian's diagonal, and then its entry for each class's bias and scale."""
+        xp = self.xp
+
+        def of_block(weights: Array, log_probs: Array, probs: Array) -> Array:
+            finite, floored = _features(xp, log_probs)
+            centred, spread = floored - centre[None], probs * (1 - probs)
+            deviations = finite - xp.row_dot(probs, finite)[:, None]
+            scale = xp.matmul(weights, xp.row_dot(probs * deviations, deviations))
+            diagonal = self._join(self._class_sums(weights, centred**2, spread) | {"scale": scale})
+            return xp.concat([diagonal, xp.matmul(weights, spread * centred)])
+
+        probs, _ = xp.remembered(self._memory, self._predict, point)
+        centre, *arrays = xp.stop_gradient((self.centre, self.rows.weights, self.log_probs))
+        return xp.sum_blocks(of_block, *arrays, probs)
+
+    def evident_precisions(self, point: Array, usual: Params) -> Params:
+        """From a fit under the `usual` ones."""
+        xp, terms = self.xp, self._split(point)
 
         def of_block(weights: Array, log_probs: Array, labels: Array, left_out: Array) -> list:
-            probs, _ = self._softmax(params, log_probs, labels)
+            probs, _ = self._softmax(self.params(point), log_probs, labels)
             spreads = probs * (1 - probs), left_out[:, None] * _residuals(xp, probs, labels) ** 2
-            squares = self._centred(log_probs) ** 2
+            squares = (_features(xp, log_probs)[1] - self.centre[None]) ** 2
             return [self._class_sums(weights, squares, x) for x in spreads]
 
         arrays = self.log_probs, self.rows.labels, self.sample.left_out
         known, noise = xp.sum_blocks(of_block, self.rows.weights, *arrays)
-        found = dict(precisions)
+        found = dict(usual)
         for name in known:
-            slopes = terms[name] * (known[name] + self.sample.strength * precisions[name])  # at 0
+            slopes = terms[name] * (known[name] + self.sample.strength * usual[name])  # at 0
             found[name] = _evident_precision(xp, slopes**2 - noise[name], known[name], usual[name])
         return found
+
+    def _predict(self, point: Array) -> tuple[Array, Array]:
+        """Each row's probabilities, and its loss. They cannot be differentiated."""
+        xp = self.xp
+        of_block = functools.partial(self._softmax, xp.stop_gradient(self.params(point)))
+        return xp.map_rows(of_block, *xp.stop_gradient((self.log_probs, self.rows.labels)))
 
     def _softmax(self, params: Params, log_probs: Array, labels: Array) -> tuple[Array, Array]:
         xp = self.xp
@@ -211,9 +229,6 @@ class _Model:
         masses = xp.exp(xp.maximum(gaps, _LEAST_LOG_PROB))
         norm = xp.row_sum(masses)
         return masses * (1 / norm), xp.log(norm[:, 0]) + label_gap(gaps, 0 * norm, labels)
-
-    def _centred(self, log_probs: Array) -> Array:
-        return self.xp.clip(log_probs, min=_FEATURE_FLOOR) - self.centre[None]
 
     def _class_sums(self, weights: Array, features: Array, values: Array) -> Params:
         """For each entry of a term but the scale: over the rows, `values` times its feature."""
@@ -225,34 +240,30 @@ class _Model:
             sums["matrix"] = xp.matmul(features.T, values * weights[:, None])
         return sums
 
-    def _pull_back(self, weights: Array, log_probs: Array, slopes: Array) -> Array:
+    def _pull_back(self, weights: Array, finite: Array, floored: Array, slopes: Array) -> Array:
         """From slopes in a block's logits to slopes in the point."""
-        xp = self.xp
-        scale = xp.matmul(weights, xp.row_dot(slopes, xp.clip(log_probs, min=_FINITE_FLOOR)))
-        return self._join(
-            self._class_sums(weights, self._centred(log_probs), slopes) | {"scale": scale}
-        )
+        scale = self.xp.matmul(weights, self.xp.row_dot(slopes, finite))
+        sums = self._class_sums(weights, floored - self.centre[None], slopes)
+        return self._join(sums | {"scale": scale})
 
-    def _slopes_and_bends(
-        self, weights: Array, log_probs: Array, probs: Array, labels: Array
-    ) -> tuple[Array, Array, Array]:
-        """The gradient, the Hessian's diagonal, and its entry for each class's bias and scale."""
-        xp, features, spread = self.xp, self._centred(log_probs), probs * (1 - probs)
-        finite = xp.clip(log_probs, min=_FINITE_FLOOR)
-        deviations = finite - xp.row_dot(probs, finite)[:, None]
-        scale = xp.matmul(weights, xp.row_dot(probs * deviations, deviations))
-        diagonal = self._join(self._class_sums(weights, features**2, spread) | {"scale": scale})
-        slopes = self._pull_back(weights, log_probs, _residuals(xp, probs, labels))
-        return slopes, diagonal, xp.matmul(weights, spread * features)
+    def _slopes(self, weights: Array, probs: Array) -> Array:
+        xp = self.xp
+
+        def of_block(weights: Array, log_probs: Array, probs: Array, labels: Array) -> Array:
+            residuals = _residuals(xp, probs, labels)
+            return self._pull_back(weights, *_features(xp, log_probs), residuals)
+
+        return xp.sum_blocks(of_block, weights, self.log_probs, probs, self.rows.labels)
 
     def _bend(self, weights: Array, probs: Array, direction: Array) -> Array:
         """The Hessian times a vector."""
         xp, params = self.xp, self.params(direction)
 
         def of_block(weights: Array, log_probs: Array, probs: Array) -> Array:
-            moves = _terms(xp, params, *_features(xp, log_probs))
+            features = _features(xp, log_probs)
+            moves = _terms(xp, params, *features)
             slopes = probs * (moves - xp.row_dot(probs, moves)[:, None])
-            return self._pull_back(weights, log_probs, slopes)
+            return self._pull_back(weights, *features, slopes)
 
         return xp.sum_blocks(of_block, weights, self.log_probs, probs)
 

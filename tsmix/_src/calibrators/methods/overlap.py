@@ -27,7 +27,7 @@ _SOURCES = 3  # classes of a row that may have handed its label their mass
 _MAX_PARTNERS = 16
 _MIN_SHARE = 1e-4
 _FLOOR, _LEAST_LOG_PROB = -1e4, -70.0
-_NUDGE, _TOLERANCE = 1e-2, 1e-4
+_NUDGE, _TOLERANCE = 1e-2, 5e-4
 _DAMPING = 3e-4  # the rows' slopes miss some of the curvature, and long steps would swing
 
 
@@ -105,7 +105,7 @@ def _fit(sample: Sample) -> Fit:
         here = losses(point)
         return (shares * here).sum() + (prior * (point - start) ** 2).sum() / 2, propose
 
-    best, converged = newton.minimise(expand, start, _TOLERANCE)
+    best, converged, _ = newton.minimise(expand, start, _TOLERANCE)
     knobs, (norm, _) = _Knobs(*best), _log_normaliser(xp, gaps, best[0])
 
     def params_of(data: _Evidence) -> Params:

@@ -24,9 +24,11 @@ from tsmix._src.core.status import FitStatus
 CERTAIN = 1e30  # stands for infinite log-odds, which JSON cannot hold
 _BISECTIONS = 20
 
-# From one class's points, outcomes and whether it was seen to its curve, with each row's value on
-# that curve and the weight behind the value.
-_FitCurve = Callable[[Sample, Array, Array, Array], tuple[Params, Array, Array]]
+# From one class's points, outcomes and whether it was seen to its curve; and to a function that
+# gives each row's value on that curve, and the weight behind the value.
+_FitCurve = Callable[
+    [Sample, Array, Array, Array], tuple[Params, Callable[[], tuple[Array, Array]]]
+]
 
 
 def _apply_isotonic(xp: Arrays, params: Params, logits: Array) -> Array:
@@ -107,36 +109,41 @@ def _neighbours(xp: Arrays, knots: Array, points: Array) -> tuple[Array, Array]:
 
 def _fit(points_of: Callable, fit_curve: _FitCurve, sample: Sample) -> Fit:
     xp, unit, prior = sample.xp, sample.temperature.temperature, sample.strength
-    curves, left_out = _fit_curves(points_of, fit_curve, sample)
+    points = xp.map_rows(lambda x: points_of(xp, _among_seen(sample, x)), sample.rows.scores)
+    points = points.T.copy()
+
+    def of_class(column: Array) -> tuple[Params, Array]:
+        """With its curve, each row's value had it been left out."""
+        outcomes = _outcomes(sample, column)
+        curve, at_rows = fit_curve(sample, points[column], outcomes, sample.seen[column])
+        values, support = at_rows()
+        own = sample.left_out / xp.maximum(support, 1e-30)
+        return curve, xp.maximum(values + own * (values * (1 - outcomes) - outcomes), 0)
+
+    curves, left_out = xp.map(of_class, sample.num_classes)
     trust = _best_trust(sample, left_out.T, unit)
     blend = {
         "smoothing": prior / (sample.total + prior),
         "unit": unit,
         "trust": xp.where(prior > 0, trust / (trust + prior * (1 - trust)), 1),
     }
-    return Fit(
-        curves | blend,
-        np.int32(FitStatus.CONVERGED),
-        lambda kept: _fit_curves(points_of, fit_curve, sample.part(kept))[0] | blend,
-    )
+
+    def refit(kept: Array) -> Params:
+        part, rows = sample.part(kept), np.flatnonzero(kept)
+
+        def curve(column: Array) -> Params:
+            outcomes = _outcomes(part, column)
+            return fit_curve(part, points[column][rows], outcomes, part.seen[column])[0]
+
+        return xp.map(curve, sample.num_classes) | blend
+
+    return Fit(curves | blend, np.int32(FitStatus.CONVERGED), refit)
 
 
-def _fit_curves(points_of: Callable, fit_curve: _FitCurve, sample: Sample) -> tuple[Params, Array]:
-    """With them, `[K, N]`: each row's value, had it been left out."""
-    xp, labels, seen = sample.xp, sample.rows.labels, sample.seen
-    points = xp.map_rows(
-        lambda x: points_of(xp, _among_seen(sample, x)), sample.rows.scores
-    ).T.copy()
-
-    def of_class(column: Array) -> tuple[Params, Array]:
-        is_soft = arguments.is_floating(labels)
-        outcomes = labels[:, column] if is_soft else xp.as_index(labels) == column
-        outcomes = xp.astype(outcomes, sample.dtype)
-        curve, values, support = fit_curve(sample, points[column], outcomes, seen[column])
-        own = sample.left_out / xp.maximum(support, 1e-30)
-        return curve, xp.maximum(values + own * (values * (1 - outcomes) - outcomes), 0)
-
-    return xp.map(of_class, sample.num_classes)
+def _outcomes(sample: Sample, column: Array) -> Array:
+    xp, labels = sample.xp, sample.rows.labels
+    outcomes = labels[:, column] if arguments.is_floating(labels) else xp.as_index(labels) == column
+    return xp.astype(outcomes, sample.dtype)
 
 
 def _among_seen(sample: Sample, logits: Array) -> Array:
@@ -166,9 +173,7 @@ def _best_trust(sample: Sample, left_out: Array, unit: Array) -> Array:
     return xp.scan(halve, (zero, zero + 0.5), _BISECTIONS, like=unit)[0][0]
 
 
-def _rising_curve(
-    sample: Sample, odds: Array, outcomes: Array, seen: Array
-) -> tuple[Params, Array, Array]:
+def _rising_curve(sample: Sample, odds: Array, outcomes: Array, seen: Array) -> tuple:
     """Pools adjacent violators. Each pool gives a knot at both of its ends."""
     xp, weights, count = sample.xp, sample.rows.weights, len(odds)
     points, places = xp.distinct(xp.where_any(weights == 0, lambda: np.inf, odds), count)
@@ -180,20 +185,20 @@ def _rising_curve(
     # Of hard labels, every pool but the first and the last has both a hit and a miss.
     most = count if arguments.is_floating(sample.rows.labels) else count // 2 + 2
     ends = xp.where_true((is_first | is_last) & is_used, 2 * most)
-    pools = xp.cumsum(xp.as_index(is_first)) - 1
-    support = xp.segment_sum(masses, pools, len(points))[pools]
+
+    def at_rows() -> tuple[Array, Array]:
+        pools = xp.cumsum(xp.as_index(is_first)) - 1
+        return rising[places], xp.segment_sum(masses, pools, len(points))[pools][places]
 
     # An unseen class's curve runs straight from (0, 0) to (1, 1).
     ends = xp.concat([ends, ends[-1:]])
     is_later = xp.astype(xp.positions(len(ends), odds) > 0, odds.dtype)
     knots = xp.where(seen, points[ends], CERTAIN * (2 * is_later - 1))
     curve = {"knots": knots, "values": xp.where(seen, rising[ends], is_later)}
-    return curve, rising[places], support[places]
+    return curve, at_rows
 
 
-def _binned_curve(
-    sample: Sample, probs: Array, outcomes: Array, seen: Array
-) -> tuple[Params, Array, Array]:
+def _binned_curve(sample: Sample, probs: Array, outcomes: Array, seen: Array) -> tuple:
     xp, weights, num_bins = sample.xp, sample.rows.weights, sample.settings.num_bins
     index, prior = _bin_of(xp, probs[:, None], num_bins)[:, 0], sample.strength
     columns = [weights, weights * probs, weights * outcomes]
@@ -202,11 +207,8 @@ def _binned_curve(
     # The prior is extra rows that bear out the bin's own mean forecast.
     estimate = (hits + prior * forecast) / xp.maximum(count + prior, 1e-30)
     centres = xp.constant((np.arange(num_bins) + 0.5) / num_bins, probs)
-    return (
-        {"values": xp.where(seen & (count > 0), estimate, centres)},
-        estimate[index],
-        count[index] + prior,
-    )
+    curve = {"values": xp.where(seen & (count > 0), estimate, centres)}
+    return curve, lambda: (estimate[index], count[index] + prior)
 
 
 def _compact(params: Params) -> Params:
