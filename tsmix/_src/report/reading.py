@@ -38,3 +38,8 @@ def rewriting_note(rows: Predictions, method: str, out: str) -> str:
         f"Applied {label(method)}, and wrote {out} with new values in {rows.source.rewritten}. "
         "Everything else is as it was."
     )
+
+
+def export_note(method: str, num_classes: int | None, out: str) -> str:
+    shape = f"float32 [batch, {num_classes or 'classes'}]"
+    return f"Wrote {label(method)} to {out}: from logits to calibrated_logits, both {shape}."

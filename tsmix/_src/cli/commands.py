@@ -1,0 +1,204 @@
+"""What each command does. Each imports its own report, so that none waits for the others'."""
+
+import argparse
+import contextlib
+import dataclasses
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tsmix
+from tsmix._src.cli.outputs import STANDARD_STREAM, inputs, require_output
+from tsmix._src.console.command import note, printable
+from tsmix._src.console.progress import stage
+from tsmix._src.console.tables import Part, Report, print_report
+from tsmix._src.core.storage import strict_json
+from tsmix._src.metrics.table import KEYS
+from tsmix._src.report.reading import export_note, reading_facts, reading_note, rewriting_note
+
+_JSON_FORMAT = 1
+_ROWS_FOR_A_LIMIT = 100
+
+
+def evaluate(flags: argparse.Namespace) -> int:
+    from tsmix._src.report.evaluation import evaluation_report, failure_line, gate_note
+
+    limits = dict(sorted(flags.fail_above or (), reverse=True))  # the strictest stays
+    rows = _read(flags.file, flags, require_support=True)
+    with _naming(rows):
+        if limits:
+            _require_enough_rows(rows)
+        found = tsmix.audit(rows, fail_above=limits or None, seed=flags.seed, **_scoring(flags))
+    mode = _mode(flags, rows)
+    report = [reading_note(rows), *evaluation_report(found, rows, mode, flags.bins)]
+    if limits:
+        report.append(gate_note(found))
+    _show(flags, found | {"mode": mode} | reading_facts(rows), report)
+    for failure in found.get("failures", ()):
+        note(printable(failure_line(failure)))
+    return 1 if found.get("failures") else 0
+
+
+def diagnose(flags: argparse.Namespace) -> None:
+    from tsmix._src.report.diagnosis import diagnosis_facts, diagnosis_report
+
+    if flags.html is not None:
+        require_output(flags, "html", "an HTML page")
+    if flags.test is None and flags.test_labels is not None:
+        raise ValueError("--test-labels needs --test")
+    by = flags.by if flags.test is None else None  # the groups are those of the scored rows
+    rows = _read(flags.file, flags, require_classes=True, by=by)
+    test, notes, facts = None, [reading_note(rows)], reading_facts(rows)
+    if flags.test is not None:
+        test = _read(flags.test, flags, require_classes=True, labels=flags.test_labels)
+        notes.append(reading_note(test))
+        facts["test"] = reading_facts(test)
+    options = {"threshold": flags.threshold, "min_gain": flags.min_gain, **_scoring(flags)}
+    with stage("Comparing calibrators") as progress, _naming(rows):
+        result = tsmix.diagnose(
+            rows, test_logits=test, seed=flags.seed, on_progress=progress, **options
+        )
+    if result.method not in (None, "temperature"):
+        reason = f"{result.reason} Use --method {result.method}."
+        result = dataclasses.replace(result, reason=reason)
+    steps = _next_commands(flags, result.method) if result.method else []
+    if flags.html is not None:
+        tsmix.save_report(flags.html, result, title=rows.source.name, steps=steps, notes=notes)
+    if flags.json:
+        figures = tsmix.audit(test or rows, seed=flags.seed, **_scoring(flags))
+        facts = figures | diagnosis_facts(result) | facts | {"commands": steps, "mode": result.mode}
+    _show(flags, facts, diagnosis_report(result, steps, notes))
+
+
+def compare(flags: argparse.Namespace) -> None:
+    from tsmix._src.report.comparison import comparison_report
+
+    a, b = (_read(path, flags) for path in (flags.a, flags.b))
+    names = a.source.name, b.source.name
+    pair = tsmix.pair_predictions(a, b, drop_missing=flags.drop_missing)
+    options = {"method": flags.method, "min_gain": flags.min_gain, **_scoring(flags)}
+    with stage("Calibrating both") as progress:
+        found = tsmix.compare(*pair, names=names, seed=flags.seed, on_progress=progress, **options)
+    matched_by = "id" if a.source.ids and b.source.ids else "position"
+    report = [
+        *comparison_report(found, names, a.labels.ndim > 1, flags.mode),
+        *map(reading_note, (a, b)),
+        f"Matched {found['n']:,} rows by {matched_by}.",
+    ]
+    readings = {"a": reading_facts(a), "b": reading_facts(b)}
+    _show(flags, found | {"matched_by": matched_by, "mode": flags.mode} | readings, report)
+
+
+def fit(flags: argparse.Namespace) -> None:
+    from tsmix._src.report.fitting import calibrator_facts, fit_report
+
+    require_output(flags, "out", "a calibrator")
+    is_plain = flags.method == "temperature"  # the others can raise a probability of 0
+    rows = _read(flags.file, flags, require_classes=True, require_support=is_plain)
+    with _naming(rows):
+        found = tsmix.try_calibrator(
+            rows, method=flags.method, threshold=flags.threshold, **_scoring(flags)
+        )
+    calibrator = found["calibrator"]
+    if flags.clip:
+        params = calibrator.params | {"clip": np.float32(flags.clip)}
+        calibrator = dataclasses.replace(calibrator, params=params)
+    tsmix.save_calibrator(flags.out, calibrator)
+    mode = _mode(flags, rows)
+    facts = {key: found[key] for key in ("before", "decisions", "held_out")} | {"mode": mode}
+    facts = found["after"] | calibrator_facts(calibrator) | facts | reading_facts(rows)
+    _show(flags, facts, fit_report(found, reading_note(rows), mode, flags.bins, flags.out))
+
+
+def apply(flags: argparse.Namespace) -> None:
+    from tsmix._src.report.fitting import calibrator_facts
+    from tsmix._src.report.parts import before_and_after
+
+    if flags.out != STANDARD_STREAM:
+        require_output(flags, "out", None)
+    elif flags.json:
+        raise ValueError("--json and --out - would share standard output; write to a file")
+    calibrator = tsmix.load_calibrator(flags.calibrator)
+    with stage("Calibrating") as progress:
+        raw, rows = tsmix.rewrite_predictions(
+            calibrator, flags.file, flags.out, on_progress=progress, **_read_options(flags)
+        )
+    report: list[Part] = [reading_note(raw)]
+    before, after = None, dict.fromkeys(KEYS) | {"n": len(rows.scores)}
+    if rows.labels is not None:
+        with _naming(rows):
+            before, after = (tsmix.audit(x, seed=None, **_scoring(flags)) for x in (raw, rows))
+        report += before_and_after("On these rows", before, after, _mode(flags, rows), flags.bins)
+    report.append(rewriting_note(rows, calibrator.method, flags.out))
+    facts = calibrator_facts(calibrator) | {"before": before} | reading_facts(raw)
+    _show(flags, after | facts, report)
+
+
+def export(flags: argparse.Namespace) -> None:
+    require_output(flags, "out", "a calibrator in ONNX")
+    calibrator = tsmix.load_calibrator(flags.calibrator)
+    try:
+        tsmix.serve.export_onnx(calibrator, flags.out)
+    except ModuleNotFoundError as error:
+        raise ValueError(error) from error
+    print_report([export_note(calibrator.method, calibrator.num_classes, flags.out)])
+
+
+def _read_options(flags: argparse.Namespace) -> dict[str, Any]:
+    if inputs(flags).count(STANDARD_STREAM) > 1:
+        raise ValueError("only one file can be standard input")
+    return {name: getattr(flags, name) for name in flags.reading}
+
+
+def _read(path: str, flags: argparse.Namespace, **options: Any) -> tsmix.Predictions:
+    options = _read_options(flags) | options
+    with stage("Reading") as progress:
+        return tsmix.read_predictions(path, on_progress=progress, require_labels=True, **options)
+
+
+@contextlib.contextmanager
+def _naming(rows: tsmix.Predictions) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{rows.source.name}: {error}") from error
+
+
+def _scoring(flags: argparse.Namespace) -> dict[str, Any]:
+    return {"mode": flags.mode, "num_bins": flags.bins}
+
+
+def _mode(flags: argparse.Namespace, rows: tsmix.Predictions) -> str:
+    return "positive_class" if rows.multilabel else flags.mode
+
+
+def _show(flags: argparse.Namespace, facts: dict[str, Any], report: Report) -> None:
+    if flags.json:
+        print(strict_json({"format": _JSON_FORMAT, **facts, "num_bins": flags.bins}))
+    else:
+        print_report(report, stderr=getattr(flags, "out", None) == STANDARD_STREAM)
+
+
+def _require_enough_rows(rows: tsmix.Predictions) -> None:
+    """Ignored labels may well be most of a file, as padding is. Missing cells may not."""
+    left, total = len(rows.scores), len(rows.source.kept)
+    if rows.source.dropped_missing > left or left < min(_ROWS_FOR_A_LIMIT, total / 2):
+        raise ValueError(
+            f"--fail-above cannot judge a model by the {left:,} rows that are left of "
+            f"{total:,}; mend the others, or take them out of the file"
+        )
+
+
+def _next_commands(flags: argparse.Namespace, method: str) -> list[str]:
+    """They read the file with the flags that this command was given."""
+    reading = flags.parser.given(flags, {*flags.reading, "bins", "mode"} - {"by"})
+    file = out = flags.file
+    if file != STANDARD_STREAM:
+        out = f"calibrated-{Path(file).name}"
+        file = f"./{file}" if file.startswith("-") else file
+    fit = ["tsmix", "fit", file, *reading, "--method", method, "--out", "calibrator.json"]
+    apply = ["tsmix", "apply", "calibrator.json", file, *reading, "--out", out]
+    return [shlex.join(fit), shlex.join(apply)]
