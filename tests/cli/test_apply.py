@@ -110,7 +110,7 @@ def test_an_output_replaces_only_its_own_kind(run):
         Path(name).write_text('{"logit": 1.5, "label": 0, "method": "a"}\n')
     Path("empty").touch()
     for _ in range(2):
-        run("fit", "named.csv", "--out", "empty")
+        run("fit", "named.csv", "--method", "temperature", "--out", "empty")
         run("diagnose", "named.csv", "--html", "r.html")
         run("apply", "empty", "named.csv", "--out", "out.csv")
     shutil.copy("empty", "c.json")

@@ -39,10 +39,8 @@ def test_intervals_against_the_bootstrap_and_the_baseline(run):
         found["intervals"]["nll"], [rows.low, rows.high], atol=(rows.high - rows.low) / 6
     )
     # The bootstrap's ends both carry the estimate's bias, and ours only the upper one.
-    rows, (low, high) = (
-        tsmix.bootstrap_interval(key, ece, LOGITS, LABELS),
-        found["intervals"]["ece"],
-    )
+    rows = tsmix.bootstrap_interval(key, ece, LOGITS, LABELS)
+    low, high = found["intervals"]["ece"]
     assert low < rows.low and high == pytest.approx(float(rows.high), abs=(high - low) / 6)
     chance = tsmix.calibrated_baseline(key, ece, LOGITS, level=0.9)
     assert found["ece_if_calibrated"] == pytest.approx(float(chance.high), rel=0.05)

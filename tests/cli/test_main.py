@@ -26,6 +26,13 @@ def test_standard_streams_and_a_light_help(python, run):
     assert "diagnose" in helped.stdout and not re.search(r"\| +(jax|pyarrow|rich)\n", helped.stderr)
 
 
+def test_evaluate_loads_neither_other_formats_nor_other_commands(python, run):
+    write(Path("x.npz"), NAMED)
+    done = python("-X", "importtime", "-m", "tsmix", "evaluate", "x.npz")
+    assert done.returncode == 0
+    assert not re.search(r"chardet|clevercsv|parquet|analysis\.(diagnose|compare)", done.stderr)
+
+
 COMMANDS = """
 import shlex, sys
 from tsmix._src.cli.main import main

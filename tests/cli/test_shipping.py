@@ -92,7 +92,7 @@ def test_copies_of_a_case_add_no_certainty_and_counts_do(run, capsys):
     def width(columns, *flags):
         write(Path("x.csv"), columns)
         write(Path("y.csv"), columns | {"logits": columns["logits"] / 2})
-        assert main(["compare", "x.csv", "y.csv", "--json", *flags]) == 0
+        assert main(["compare", "x.csv", "y.csv", "--method", "temperature", "--json", *flags]) == 0
         gap = json.loads(capsys.readouterr().out)["raw"]["nll"]
         gain = run("diagnose", "x.csv", "--json", *flags)["candidates"]["raw"]["gain"]
         low, high = run("evaluate", "x.csv", "--json", *flags)["intervals"]["nll"]

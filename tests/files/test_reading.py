@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.support import reference
-from tests.support.files import encode, load, per_class, read, write
+from tests.support.files import encode, load, per_class, read
 from tsmix._src.files import table, text_formats
 
 RANDOM = np.random.default_rng(0)
@@ -196,6 +196,12 @@ def test_rows_keep_their_numbers_across_blocks_and_drops(tmp_path):
         load(tmp_path, HEAD + "\n".join(rows), drop_missing=True)
 
 
+def test_progress_is_told_to_whoever_asks(tmp_path):
+    shares = []
+    load(tmp_path, '{"logit": -1, "label": 0}\n' * 9000, on_progress=shares.append)
+    assert 0 < shares[0] < shares[-1] <= 1
+
+
 def npy(array):
     np.save(buffer := io.BytesIO(), array)
     return buffer.getvalue()
@@ -218,6 +224,7 @@ REFUSED = {
     "gzip stream is truncated": gzip.compress(CLEAN.encode())[:-9],
     "Parquet is truncated or damaged": encode("parquet", COLUMNS)[:-9],
     "line 2 is not a whole JSON": '{"logits": [1, 2], "label": 0}\n{"logits": ' + "[" * 10**5,
+    "line 3 is not a whole JSON": '{"logits": [1, 2], "label": 0}\n\n[1, 2]',
     "not a list of 2": '{"logits": [1, 2], "label": 0}\n{"logits": [1], "label": 0}',
     "two columns are for class '1'": "logit_0,logit_1,logit_1,label\n1,2,3,0",
     "could each be the labels": "logit,label,target\n1,0,1",
@@ -265,9 +272,10 @@ def test_fuzzed_files_are_read_or_refused(suffix, tmp_path):
         {"logits": LOGITS[:6, :3], "votes": np.ones((6, 3), int)},
         {"true_label": LABELS[:6], "pred_label": LABELS[1:7], "confidence": PROBS[:6, 0]},
     ]
+    files = [encode(suffix, layout) for layout in layouts]
     outcomes = set()
     for trial in range(300):
-        content = bytearray(write(tmp_path / f"x.{suffix}", layouts[trial % 3]).read_bytes())
+        content = bytearray(files[trial % 3])
         for _ in range(random.integers(1, 4)):
             at, piece = random.integers(len(content)), pieces[random.integers(len(pieces))]
             if suffix in ("npz", "parquet"):

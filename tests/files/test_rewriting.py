@@ -32,6 +32,7 @@ def layouts(logits):
     return {
         "a name": named | truth | {"pred": ranked[:, 0], "confidence": falling[:, 0]},
         "a number": {"logits": logits, "y": LABELS, "y_pred": top, "max_prob": falling[:, 0]},
+        "who is right": named | truth | {"is_correct": top == LABELS, "hit": 1 * (top == LABELS)},
         "a float": {"probs": probs, "label": LABELS, "prediction": 1.0 * top},
         "both": named | truth | {"pred_idx": top, "pred_name": np.char.upper(ranked[:, 0])},
         "names of its own": {"logits": logits, "y": LABELS, "predicted_kind": ranked[:, 0]},
@@ -47,7 +48,8 @@ def layouts(logits):
         "rising": {"classes": ranked[:, ::-1], "probs": falling[:, ::-1]} | truth,
         "objects": {"concepts": objects, "gold": TRUTH},
         "unrelated": {"logits": logits, "label": LABELS, "confidence": OTHER, "pred_b": LABELS}
-        | {"raw_prob": reference.softmax(LOGITS).max(1), "class_idx": LOGITS.argmax(1)},
+        | {"raw_prob": reference.softmax(LOGITS).max(1), "class_idx": LOGITS.argmax(1)}
+        | {"human_correct": OTHER < 0.5},
     }
 
 
@@ -74,10 +76,8 @@ def assert_same(path, columns):
 def test_predicted_classes_confidences_and_ranks_follow(name, suffix, tmp_path):
     if (name, suffix) == ("objects", "npz"):
         return
-    source, out = (
-        write(tmp_path / f"in.{suffix}", layouts(LOGITS)[name]),
-        tmp_path / f"out.{suffix}",
-    )
+    source = write(tmp_path / f"in.{suffix}", layouts(LOGITS)[name])
+    out = tmp_path / f"out.{suffix}"
     calibrator = halving(4, BIASES, classes=tuple(NAMES))
     before, after = tsmix.rewrite_predictions(calibrator, source, out)
     assert (before.scores.argmax(1) != after.scores.argmax(1)).mean() > 0.2
@@ -96,10 +96,8 @@ def test_a_decision_follows_unless_it_has_a_threshold_of_its_own(suffix, tmp_pat
         follows = {"logit": odds, "prob": special.expit(odds), "pred": odds > 0, "confidence": sure}
         return follows | {"pred_strict": LOGITS[:, 0] > 0.2}
 
-    source, out = (
-        write(tmp_path / f"in.{suffix}", columns(LOGITS[:, 0])),
-        tmp_path / f"out.{suffix}",
-    )
+    source = write(tmp_path / f"in.{suffix}", columns(LOGITS[:, 0]))
+    out = tmp_path / f"out.{suffix}"
     tsmix.rewrite_predictions(halving(2, [0, -1]), source, out)
     assert_same(out, columns(LOGITS[:, 0] / 2 - 1))
 

@@ -120,12 +120,12 @@ def classes_of(
         is_numbered = len(set(map(_stem, titles))) == 1
         found = [re.sub(r".*\D(?=\d+$)", "", title) if is_numbered else title for title in titles]
     # The words around a class are the ones that leave most labels.
-    told = [
-        x for x in _by_labels(table, columns, labels).values() if len(titles) > 1 or x.isalpha()
-    ]
+    told = list(_by_labels(table, columns, labels).values())
     start = os.path.commonprefix(titles)  # noqa: RUF071
     ends = [title.removeprefix(start) for title in titles]
-    choices = [found, ends, told] if len(told) == len(titles) else [found, ends]
+    choices = [found, ends]
+    if len(told) == len(titles) and (len(told) > 1 or told[0].isalpha()):
+        choices.append(told)
     found = max(choices, key=lambda x: sum(cells.folded(name) in labels for name in x))
     classes = list(map(cells.label_text, found))
     for name, count in collections.Counter(classes).items():
@@ -138,9 +138,8 @@ def classes_of(
 
 def only(table: Table, found: list[int], what: str, argument: str) -> list[int]:
     if len(found) > 1:
-        raise ValueError(
-            f"{table.listing(found, 24)} could each be the {what}; choose with `{argument}`"
-        )
+        listed = table.listing(found, 24)
+        raise ValueError(f"{listed} could each be the {what}; choose with `{argument}`")
     return found
 
 
@@ -149,12 +148,13 @@ def chosen(table: Table, wanted: Sequence[str], argument: str) -> list[int]:
     exact = collections.defaultdict(list)
     for column, title in enumerate(table.names):
         exact[title].append(column)
-    for name in (part for x in wanted for part in ([x] if x in exact else x.split(","))):
-        found = exact.get(name) or [
-            c
-            for c, x in enumerate(table.names)
-            if fnmatch.fnmatchcase(cells.folded(x), cells.folded(name))
-        ]
+    titles = list(map(cells.folded, table.names))
+    patterns = []
+    for text in wanted:
+        patterns += [text] if text in exact else text.split(",")
+    for name in patterns:
+        matches = re.compile(fnmatch.translate(cells.folded(name))).match
+        found = exact.get(name) or [c for c, x in enumerate(titles) if matches(x)]
         if not found:
             listed = table.listing(most=24)
             raise ValueError(f"`{argument}` names {name!r}, but the columns are {listed}")
@@ -240,8 +240,5 @@ def _by_labels(table: Table, among: Columns, labels: Collection[str]) -> dict[in
     matches = (pattern.fullmatch(title) for title in titles.values() for pattern in patterns)
     found = [match.groups() for match in matches if match]
     start, end = collections.Counter(found or [("", "")]).most_common(1)[0][0]
-    return {
-        c: x[len(start) : len(x) - len(end)]
-        for c, x in titles.items()
-        if x.startswith(start) and x.endswith(end)
-    }
+    alike = {c: x for c, x in titles.items() if x.startswith(start) and x.endswith(end)}
+    return {column: x[len(start) : len(x) - len(end)] for column, x in alike.items()}

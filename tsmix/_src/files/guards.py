@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 
 from tsmix._src.core.formulas import without_masks
-from tsmix._src.core.numpy_arrays import row_blocks
-from tsmix._src.core.predictions import Predictions
+from tsmix._src.core.numpy_arrays import NUMPY, row_blocks
+from tsmix._src.core.predictions import Kind, Predictions
 from tsmix._src.files import labels
 from tsmix._src.files.scores import SUM_TOLERANCE, Scores, sample
 from tsmix._src.files.table import ReadOptions
 
 Place = Callable[[Any], str]
-Checked = tuple[np.ndarray, int]  # the scores, and how many rows were clipped
 _ENOUGH_ROWS = 30
 
 
@@ -21,78 +20,39 @@ class WrongOrderError(ValueError):
     """Either the labels or the columns count the classes in another order."""
 
 
-def check_logits(logits: np.ndarray, clip: float | None, place: Place) -> Checked:
-    """One score z becomes (0, z)."""
-    if logits.shape[1] == 1:
-        certain = np.isposinf(logits)
-        logits = np.hstack([np.where(certain, -logits, 0), np.where(certain, 0, logits)])
-    if not np.isfinite([logits.min(), logits.max()]).all():
-        bad = ~np.isfinite(logits.max(axis=1))
-        if bad.any():
-            row = place(bad.argmax())
-            raise ValueError(f"{row} has a logit of +inf, or only -inf; use 0 and -inf")
-    clipped = 0
-    for rows in row_blocks(logits) if clip else ():
-        floor = np.logaddexp.reduce(logits[rows], axis=1, keepdims=True) + np.log(clip or 1)
-        clipped += int((logits[rows] < floor).any(axis=1).sum())
-        np.maximum(logits[rows], floor, out=logits[rows])
-    return logits, clipped
-
-
-def check_probs(probs: np.ndarray, clip: float | None, place: Place) -> Checked:
-    """They come to sum to 1. One value p becomes (1 - p, p)."""
-    _require_range(probs, clip, place)
-    floor = clip or 0
-    if probs.shape[1] == 1:
-        return _clipped(np.hstack([1 - probs, probs]), floor, 1 - floor, clip)
-    clipped = 0
-    for rows in row_blocks(probs):
-        block = probs[rows]
-        _require_unit_sums(block, rows.start, place)
-        clipped += int((block < floor).any(axis=1).sum())
-        sums = np.maximum(block, floor, out=block).sum(axis=1, keepdims=True, dtype=np.float64)
-        # A row that sums to 1 stays as typed, so that 0.7 is binned as 0.7.
-        off = np.abs(sums - 1) > 4 * np.finfo(block.dtype).eps
-        np.minimum(block / np.where(off, sums, 1), 1, out=block)
-    return probs, clipped
-
-
-def check_each(scores: np.ndarray, clip: float | None, place: Place, is_logits: bool) -> Checked:
-    """Log-odds or probabilities of several labels."""
-    scores = scores.astype(np.float64) if clip else scores
-    if is_logits:
-        high = np.log1p(-clip) - np.log(clip) if clip else np.inf
-        return _clipped(scores, -high, high, clip)
-    _require_range(scores, clip, place)
-    return _clipped(scores, clip or 0, 1 - (clip or 0), clip)
-
-
-def refuse_probabilities(scores: Scores, options: ReadOptions) -> None:
-    """For scores that only their names call logits."""
-    rows = sample(scores.matrix, scores.matrix)
-    rows = rows[~np.isnan(rows).any(axis=1)]
-    if options.kind == "logits" or not rows.size or rows.min() < 0 or np.isinf(rows.max()):
-        return
-    sums = rows.sum(axis=1)
-    for total, kind in ((1, "probs"), (100, "percent")):
-        is_whole = rows.shape[1] > 1 and np.allclose(sums, total, rtol=0.02) and (rows % 1).any()
-        is_bounded = rows.size >= 10 and rows.min() < rows.max() <= 1 + SUM_TOLERANCE
-        if is_whole or is_bounded:
-            sign = f"sum to {total} in every row" if is_whole else "all lie from 0 to 1"
-            raise ValueError(
-                f"the values of {scores.name} {sign}, as probabilities do; give `kind={kind}`, or "
-                "if they are logits, `kind=logits`"
-            )
+def checked(
+    scores: Scores, rows: Any, options: ReadOptions, place: Place
+) -> tuple[np.ndarray, Kind, int]:
+    """Those `rows` with a column for each class, their kind, and how many were clipped."""
+    matrix, clip = scores.matrix[rows], options.clip
+    is_yes_or_no = scores.is_lone or options.multilabel
+    is_logits = scores.written == "logits" or (scores.written == "log_probs" and not is_yes_or_no)
+    if not is_logits:
+        _require_range(matrix, clip, place)
+    elif options.kind != "logits":
+        _refuse_probabilities(scores)
+    if scores.is_lone:
+        matrix = _as_two_classes(matrix, is_logits)
+    if options.multilabel or (scores.is_lone and not is_logits):
+        matrix, clipped = _clipped_each(matrix, clip, is_logits)
+    elif is_logits:
+        _require_finite_top(matrix, place)
+        clipped = _clip_logits(matrix, clip) if clip else 0
+    else:
+        clipped = _clip_and_normalize(matrix, clip or 0, place)
+    if scores.is_lone and scores.order is not None:
+        matrix = matrix[:, ::-1]
+    return matrix, "logits" if is_logits else "probs", clipped
 
 
 def require_support(data: Predictions, place: Place) -> None:
-    scores = (
-        without_masks(data.scores) if data.kind == "logits" and not data.multilabel else data.scores
-    )
-    zeros, true = scores == (0 if data.kind == "probs" else -np.inf), data.labels
+    true = data.labels
+    never, always = (0, 1) if data.kind == "probs" else (-np.inf, np.inf)
     if data.multilabel:
-        ones = data.scores == (1 if data.kind == "probs" else np.inf)
-        zeros, true = np.hstack([zeros, ones]), np.hstack([true, 1 - true])
+        zeros = np.hstack([data.scores == never, data.scores == always])
+        true = np.hstack([true, 1 - true])
+    else:
+        zeros = (data.scores if data.kind == "probs" else without_masks(data.scores)) == never
     if not zeros.any():
         return
     bad = zeros[np.arange(len(true)), true] if true.ndim == 1 else (zeros & (true > 0)).any(axis=1)
@@ -105,9 +65,9 @@ def require_support(data: Predictions, place: Place) -> None:
 
 def require_likely(data: Predictions, scores: Scores, options: ReadOptions) -> None:
     """For the scores of every class."""
-    rows = sample(data.scores, data.scores)
+    rows = data.scores[sample(data.scores)]
     _require_agreement(data, scores, options)
-    is_lone = scores.matrix.shape[1] == 1 and len(rows) >= _ENOUGH_ROWS and not scores.is_named
+    is_lone = scores.is_lone and len(rows) >= _ENOUGH_ROWS and not scores.is_named
     is_unsettled = data.kind == "probs" and not (scores.predicted or options.predicted_column)
     if is_lone and is_unsettled and 0.5 <= rows[:, 1].min() < rows[:, 1].max():
         raise ValueError(
@@ -123,7 +83,7 @@ def require_likely(data: Predictions, scores: Scores, options: ReadOptions) -> N
             "they are in the classes' order, give `trust_order`"
         )
     if data.labels is not None:
-        _require_best_order(data, is_lone=scores.matrix.shape[1] == 1)
+        _require_best_order(data, is_lone=scores.is_lone)
 
 
 def _require_agreement(data: Predictions, scores: Scores, options: ReadOptions) -> None:
@@ -131,8 +91,8 @@ def _require_agreement(data: Predictions, scores: Scores, options: ReadOptions) 
     predicted = scores.predicted
     if predicted is None:
         return
-    rows = sample(data.scores, data.scores)
-    codes = sample(predicted.codes[data.source.kept, 0], data.scores)
+    some = sample(data.scores)
+    rows, codes = data.scores[some], predicted.codes[data.source.kept, 0][some]
     classes = labels.spelled(predicted.texts, scores.classes, rows.shape[1], options)
     guess = labels.indices(predicted.texts, classes, options)[codes]
     rows, guess = rows[guess >= 0], guess[guess >= 0]
@@ -150,12 +110,10 @@ def _require_agreement(data: Predictions, scores: Scores, options: ReadOptions) 
 
 def _require_best_order(data: Predictions, *, is_lone: bool) -> None:
     """Refuses labels that fit other columns far better than their own, beyond any chance."""
-    rows, size = data.take(slice(None, None, max(1, data.scores.size // 2**22))), data.num_classes
+    rows, size = data.take(sample(data.scores, 2**22)), data.num_classes
     true = rows.labels if rows.labels.ndim == 1 else rows.labels.argmax(axis=1)
     # Against each column's mean, so that a model's bias to one class hides nothing.
-    logits = rows.logits()
-    probs = np.exp(logits - logits.max(axis=1, keepdims=True))
-    probs /= probs.sum(axis=1, keepdims=True)
+    probs = NUMPY.softmax(rows.logits())
     top = (probs / (probs.mean(axis=0) + 0.01 / size)).argmax(axis=1)
 
     # The commonest pairs of a label and a top column first, each class at most once on each side.
@@ -166,7 +124,8 @@ def _require_best_order(data: Predictions, *, is_lone: bool) -> None:
         if best[label] < 0 and not taken[column]:
             best[label], taken[column] = column, True
     moved = (best >= 0) & (best != np.arange(size))
-    true, top, shares = true[moved[true]], top[moved[true]], np.bincount(top, None, size) / len(top)
+    shares = np.bincount(top, minlength=size) / len(top)
+    true, top = true[moved[true]], top[moved[true]]
     # Two classes that are truly alike are taken for each other about as often as not.
     gained, lost = np.sum(top == best[true]), np.sum(top == true)
     if gained <= 1.5 * lost or gained - lost < 3.3 * np.sqrt(gained + lost):
@@ -190,9 +149,75 @@ def _require_best_order(data: Predictions, *, is_lone: bool) -> None:
     )
 
 
-def _clipped(scores: np.ndarray, low: float, high: float, clip: float | None) -> Checked:
-    count = ((scores < low) | (scores > high)).any(axis=1).sum() if clip else 0
-    return scores.clip(low, high), int(count)
+def _refuse_probabilities(scores: Scores) -> None:
+    """For scores that only their names call logits."""
+    rows = scores.matrix[sample(scores.matrix)]
+    rows = rows[~np.isnan(rows).any(axis=1)]
+    if not rows.size or rows.min() < 0 or np.isinf(rows.max()):
+        return
+    may_be_shares = not scores.is_lone and (rows % 1).any()
+    if may_be_shares and np.allclose(rows.sum(axis=1), 1, rtol=0.02):
+        sign, kind = "sum to 1 in every row", "probs"
+    elif rows.size >= 10 and rows.min() < rows.max() <= 1 + SUM_TOLERANCE:
+        sign, kind = "all lie from 0 to 1", "probs"
+    elif may_be_shares and np.allclose(rows.sum(axis=1), 100, rtol=0.02):
+        sign, kind = "sum to 100 in every row", "percent"
+    else:
+        return
+    raise ValueError(
+        f"the values of {scores.name} {sign}, as probabilities do; give `kind={kind}`, or if they "
+        "are logits, `kind=logits`"
+    )
+
+
+def _as_two_classes(lone: np.ndarray, is_logits: bool) -> np.ndarray:
+    """A log-odds z becomes (0, z), and a probability p becomes (1 - p, p)."""
+    if not is_logits:
+        return np.hstack([1 - lone, lone])
+    certain = np.isposinf(lone)
+    return np.hstack([np.where(certain, -lone, 0), np.where(certain, 0, lone)])
+
+
+def _clipped_each(scores: np.ndarray, clip: float | None, is_logits: bool) -> tuple[Any, int]:
+    """For log-odds or probabilities that are each a yes-or-no forecast."""
+    if not clip:
+        return scores if is_logits else scores.clip(0, 1), 0
+    high = np.log1p(-clip) - np.log(clip) if is_logits else 1 - clip
+    low = -high if is_logits else clip
+    scores = scores.astype(np.float64)
+    return scores.clip(low, high), int(((scores < low) | (scores > high)).any(axis=1).sum())
+
+
+def _clip_logits(logits: np.ndarray, clip: float) -> int:
+    """In place."""
+    clipped = 0
+    for rows in row_blocks(logits):
+        floor = np.logaddexp.reduce(logits[rows], axis=1, keepdims=True) + np.log(clip)
+        clipped += int((logits[rows] < floor).any(axis=1).sum())
+        np.maximum(logits[rows], floor, out=logits[rows])
+    return clipped
+
+
+def _clip_and_normalize(probs: np.ndarray, floor: float, place: Place) -> int:
+    """In place."""
+    clipped = 0
+    for rows in row_blocks(probs):
+        block = probs[rows]
+        _require_unit_sums(block, rows.start, place)
+        clipped += int((block < floor).any(axis=1).sum())
+        sums = np.maximum(block, floor, out=block).sum(axis=1, keepdims=True, dtype=np.float64)
+        # A row that sums to 1 stays as typed, so that 0.7 is binned as 0.7.
+        off = np.abs(sums - 1) > 4 * np.finfo(block.dtype).eps
+        np.minimum(block / np.where(off, sums, 1), 1, out=block)
+    return clipped
+
+
+def _require_finite_top(logits: np.ndarray, place: Place) -> None:
+    if np.isfinite([logits.min(), logits.max()]).all():
+        return
+    bad = ~np.isfinite(logits.max(axis=1))
+    if bad.any():
+        raise ValueError(f"{place(bad.argmax())} has a logit of +inf, or only -inf; use 0 and -inf")
 
 
 def _require_range(probs: np.ndarray, clip: float | None, place: Place) -> None:

@@ -66,7 +66,7 @@ def read_outcomes(
     true, guessed = _usable(truth, options), _usable(predicted, options)
     of_true = of_guessed = list({cells.folded(text): text for text in true + guessed}.values())
     if len({any(map(cells.is_integer, x)) for x in (true, guessed) if x}) > 1:
-        given = given_classes(options)
+        given = list(options.classes)
         of_true, of_guessed = (spelled(x, given, len(given), options) for x in (true, guessed))
         if min(match(true, of_true) + match(guessed, of_guessed)) < 0:
             raise ValueError(
@@ -81,7 +81,8 @@ def read_outcomes(
 
 def match(texts: Sequence[str], classes: Sequence[str]) -> list[int]:
     """Each text's class, or a negative number. Letter case counts only where it tells two apart."""
-    exact, loose = {name: index for index, name in enumerate(classes)}, {}
+    exact = {name: index for index, name in enumerate(classes)}
+    loose: dict[str, int] = {}
     for index, name in enumerate(map(cells.folded, classes)):
         loose[name] = UNKNOWN if name in loose else index
     return [exact.get(text, loose.get(cells.folded(text), UNKNOWN)) for text in texts]
@@ -94,7 +95,7 @@ def indices(texts: Sequence[str], classes: Sequence[str], options: ReadOptions) 
     for code, text in enumerate(texts):
         if not text or text in gaps or (found[code] < 0 and cells.is_missing(text)):
             found[code] = MISSING
-    ignored = [cells.folded(cells.label_text(text)) for text in options.ignore_label]
+    ignored = list(map(cells.folded, options.ignore_label))
     return np.where([cells.folded(text) in ignored for text in texts], IGNORED, found)
 
 
@@ -105,11 +106,6 @@ def spelled(seen: Sequence[str], classes: list[str], size: int, options: ReadOpt
     if size == 2 and set(seen) == {"0", "255"}:  # as an image holds a mask
         choices.append(["0", "255"])
     return max(choices, key=lambda names: sum(x >= 0 for x in match(seen, names)))
-
-
-def given_classes(options: ReadOptions) -> list[str]:
-    given = str(options.classes[0]).split(",") if len(options.classes) == 1 else options.classes
-    return list(map(cells.label_text, given))
 
 
 def binary_classes(seen: Sequence[str], named: Sequence[str]) -> list[str]:
@@ -174,7 +170,8 @@ def _aligned(written: Written, classes: list[str], size: int) -> np.ndarray:
     """A number for each row and class, with the columns matched to the classes by name."""
     table = written.table
     named = columns.classes_of(table, written.columns, names.LABEL_PREFIXES, ())
-    found, own = list(named.values()) or written.columns, list(named)
+    own = list(named)
+    found = list(named.values()) or written.columns
     order = match(classes, own)
     if own and sorted(order) == list(range(len(own))):
         found = [found[index] for index in order]
@@ -218,7 +215,7 @@ def _from_flags(table: Table, flags: np.ndarray, options: ReadOptions) -> Read:
 
 def _from_sets(table: Table, column: int, classes: list[str], options: ReadOptions) -> Read:
     """From `["a", "b"]`, `[0, 2]` or `a|b`. In the last form, an empty cell has no true label."""
-    ignored = set(map(cells.label_text, options.ignore_label))
+    ignored = set(options.ignore_label)
     is_listed = any(isinstance(cell, list) for cell in table.head[column])
 
     @functools.cache
@@ -240,7 +237,8 @@ def _from_sets(table: Table, column: int, classes: list[str], options: ReadOptio
         return found, min([0, *found]) if len(set(found)) == len(found) else UNKNOWN
 
     rows = spelled_out(table.column(column)).to_pylist()
-    flags, status = np.zeros((len(rows), len(classes)), np.int32), np.zeros(len(rows), np.int32)
+    flags = np.zeros((len(rows), len(classes)), np.int32)
+    status = np.zeros(len(rows), np.int32)
     for row, cell in enumerate(rows):
         found, status[row] = read(tuple(cell) if isinstance(cell, list) else cell)
         if status[row] == UNKNOWN:

@@ -33,6 +33,7 @@ OF_CLASSES = (
     f"(?:.+_)?(?:{_GUESS}|top_?1?|argmax|y_?hat|response|scored)(?:_?(?:label|class).*|_.+)?"
 )
 OF_SCORES = r".*(?:conf|prob|score|logit|certain|softmax|value).*|p(?:_.+|\d+)?"
+CORRECT = "(?:.+_)?(?:(?:is)?correct|right|hit|acc)"
 AS_IT_WAS = "(?:.+_)?(?:raw|orig|original|uncalibrated|old|before)(?:_.+)?"
 _WHOSE = "sample|sampling|case|instance|example|row|obs|survey|importance|event|freq(?:uency)?"
 WEIGHT = f"(?:(?:{_WHOSE})_?)?(?:weights?|wts?|wgt)"

@@ -93,16 +93,15 @@ def _find_weights(table: Table, options: ReadOptions, is_last: bool, may_count: 
         found = table.matching(names.WEIGHT)
         found += table.matching("(attention_|loss_)?mask") if table.axes else []
         # A row with an id is one example, so a number beside it counts something else.
-        if options.counts or (may_count and not table.matching(names.MAYBE_CASE)):
-            found = found or [
-                c for c in table.matching(names.COUNT) if columns.is_classes(table, c)
-            ]
+        if not found and (options.counts or (may_count and not table.matching(names.MAYBE_CASE))):
+            found = [c for c in table.matching(names.COUNT) if columns.is_classes(table, c)]
         found = [c for c in found if columns.is_numeric(table, c) and not table.length(c)]
     return columns.only(table, found, "weights", "weight_column")
 
 
 def _weights(table: Table, column: list[int], status: np.ndarray, options: ReadOptions) -> Weights:
-    weights, name = table.numbers(column).astype(np.float64).ravel(), table.listing(column)
+    weights = table.numbers(column).astype(np.float64).ravel()
+    name = table.listing(column)
     remedy = "if these are not the rows' weights, give `no_weights`"
     if len(weights) != len(status):
         raise ValueError(f"{name} has {len(weights)} values for {len(status)} rows; {remedy}")
@@ -115,9 +114,8 @@ def _weights(table: Table, column: list[int], status: np.ndarray, options: ReadO
     status[missing] = labels.MISSING
     broken = (weights != weights.round()) & (status >= 0)
     if options.counts and broken.any():
-        raise ValueError(
-            f"`counts` needs whole numbers, which {table.place(broken.argmax())} lacks"
-        )
+        row = table.place(broken.argmax())
+        raise ValueError(f"`counts` needs whole numbers, which {row} lacks")
     if options.counts or (table.matching(names.COUNT, column) and not broken.any()):
         return Weights(weights, True, f"; each row stands for as many as {name} counts")
     return Weights(weights, False, f"; rows weighted by {name}")

@@ -1,6 +1,6 @@
 """Finds the same examples in two files: scores and their labels, or two models' predictions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -40,10 +40,9 @@ def pair_predictions(
       >>> second.scores.tolist()
       [[3.0, 0.0], [0.0, 4.0]]
     """
-    if any(
-        x.source is None or x.labels is None or len(x.scores) != x.source.kept.sum() for x in (a, b)
-    ):
-        raise ValueError("pair_predictions takes labelled files, as read_predictions gives them")
+    for rows in (a, b):
+        if rows.source is None or rows.labels is None or len(rows.scores) != rows.source.kept.sum():
+            raise ValueError("pair_predictions takes whole labelled files, from read_predictions")
     both = f"{a.source.name} and {b.source.name}"
     has_classes = "confidences" not in (a.kind, b.kind)  # or the labels say only who was right
     if has_classes:
@@ -62,7 +61,7 @@ def pair_predictions(
         differ = ~np.isclose(first, second, rtol, atol=0).reshape(len(first), -1).all(axis=1)
         if differ.any():
             row = np.flatnonzero(a.source.kept)[of_a[differ.argmax()]]
-            place = f"id {_ids(a.source.ids)[row].as_py()!r}" if by_id else f"row {row + 1}"
+            place = f"id {as_text(a.source.ids)[row].as_py()!r}" if by_id else f"row {row + 1}"
             raise ValueError(
                 f"{both} disagree on the {what} of {differ.sum():,} of {len(differ):,} rows, "
                 f"first at {place}; {remedy}"
@@ -85,19 +84,20 @@ def find_ids(table: Table, num_rows: int) -> list[Any]:
     return list(map(table.column, alone[:1] or found))
 
 
-def as_one(ids: Sequence[Any]) -> Any:
-    return ids[0] if len(ids) == 1 else _ids(ids)
+def as_text(ids: Iterable[Any]) -> Any:
+    """One id for each row, from any number of columns."""
+    return pa.chunked_array(arrow.joined_text(list(map(spelled_out, ids))))
 
 
 def join(truth: Table, scores: Table, options: ReadOptions) -> str:
     """Sets `truth.order` by the ids that the two share, and says so."""
     theirs = {cells.folded(scores.names[c]): c for c in scores.free if not scores.length(c)}
-    shared = {
-        c: theirs[cells.folded(truth.names[c])]
-        for c in truth.free
-        if cells.folded(truth.names[c]) in theirs and not names.is_known(truth.names[c])
-        if truth.has_header and not truth.length(c) and columns.is_classes(truth, c)
-    }
+    shared = {}
+    for column in truth.free if truth.has_header else ():
+        title = truth.names[column]
+        is_key = cells.folded(title) in theirs and not names.is_known(title)
+        if is_key and not truth.length(column) and columns.is_classes(truth, column):
+            shared[column] = theirs[cells.folded(title)]
     ids = truth.matching(names.ID, list(shared))
     counters = truth.matching(names.COUNTER, list(shared))
     ours = ids or [column for column in shared if column not in counters] or counters
@@ -106,10 +106,11 @@ def join(truth: Table, scores: Table, options: ReadOptions) -> str:
         ours, wanted = truth.matching(names.ID)[:1], scores.matching(names.ID)[:1]
     if not (ours and wanted):
         return ""
-    have, want = _ids(list(map(truth.column, ours))), _ids(list(map(scores.column, wanted)))
+    have, want = as_text(map(truth.column, ours)), as_text(map(scores.column, wanted))
     if have.equals(want):
         return ""
-    order, back, name = arrow.places(want, have), arrow.places(have, want), truth.listing(ours, 24)
+    order, back = arrow.places(want, have), arrow.places(have, want)
+    name = truth.listing(ours, 24)
     if not ids and np.mean(order < 0) > 0.5:  # so they are not the same rows' keys
         return ""
     if ours == counters:
@@ -141,7 +142,7 @@ def _by_position(a: Predictions, b: Predictions) -> list[np.ndarray]:
 
 
 def _by_id(a: Any, b: Any, drop_missing: bool) -> list[np.ndarray]:
-    first, second = (_ids(x.ids).filter(arrow.from_numpy(x.kept)) for x in (a, b))
+    first, second = (as_text(x.ids).filter(arrow.from_numpy(x.kept)) for x in (a, b))
     if first.equals(second):
         return [np.arange(len(first))] * 2
     for ids, others, own, other in ((first, second, a, b), (second, first, b, a)):
@@ -152,10 +153,6 @@ def _by_id(a: Any, b: Any, drop_missing: bool) -> list[np.ndarray]:
             _refuse(name, ids, arrow.places(ids, others) < 0, fault)
     places = arrow.places(first, second)
     return [np.flatnonzero(places >= 0), places[places >= 0]]
-
-
-def _ids(arrays: Sequence[Any]) -> Any:
-    return pa.chunked_array(arrow.joined_text(list(map(spelled_out, arrays))))
 
 
 def _repeated(ids: Any) -> np.ndarray:

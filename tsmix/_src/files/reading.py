@@ -17,11 +17,11 @@ import pyarrow as pa
 from tsmix._src.core.alignment import require_aligned
 from tsmix._src.core.predictions import Predictions
 from tsmix._src.files import cells, columns, guards, labels, observations, pairing
-from tsmix._src.files.binary_formats import ArrayTable, ParquetTable
+from tsmix._src.files.numpy_format import ArrayTable
 from tsmix._src.files.scores import Known, Scores, find_ranks, read_scores
 from tsmix._src.files.table import ReadOptions, Table, damaged, naming, require_limit, require_size
-from tsmix._src.files.text_formats import open_text
 
+Progress = Callable[[float], Any] | None
 STANDARD_STREAM = "-"
 KINDS = {
     "logits": "logits",
@@ -29,6 +29,7 @@ KINDS = {
     "log_probs": "log-probabilities",
     "percent": "percentages",
 }
+_CLASHES = [("multilabel", "votes"), ("no_weights", "weight_column"), ("no_weights", "counts")]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,7 +47,7 @@ class Source:
 
 
 def read_predictions(
-    path: str | os.PathLike[str], *, on_progress: Callable[[float], Any] = float, **options: Any
+    path: str | os.PathLike[str], *, on_progress: Progress = None, **options: Any
 ) -> Predictions:
     r"""Reads a file of predictions as the `tsmix` command does.
 
@@ -122,8 +123,9 @@ def load_predictions(path: str | os.PathLike[str], **options: Any) -> dict[str, 
     }
     if data.groups is not None:
         found["groups"] = np.array(data.group_names, object)[data.groups]
-    if data.source.ids:
-        texts, codes = observations.as_typed(pairing.as_one(data.source.ids))
+    ids = data.source.ids
+    if ids:
+        texts, codes = observations.as_typed(ids[0] if len(ids) == 1 else pairing.as_text(ids))
         found["ids"] = np.array(texts.to_pylist(), object)[codes[data.source.kept]]
     return {key: array for key, array in found.items() if array is not None}
 
@@ -132,21 +134,21 @@ def read_options(**given: Any) -> ReadOptions:
     for name in ("score_columns", "label_columns", "classes", "ignore_label", "missing_value"):
         value = given.get(name)
         given[name] = [] if value is None else [value] if np.isscalar(value) else list(value)
+    if len(given["classes"]) == 1:
+        given["classes"] = str(given["classes"][0]).split(",")
+    for name in ("classes", "ignore_label"):  # spelled as the file's labels will be
+        given[name] = list(map(cells.label_text, given[name]))
     options = ReadOptions(**given)
     if options.kind not in (None, *KINDS):
         raise ValueError(f"`kind` must be one of {', '.join(KINDS)}, not {options.kind!r}")
-    for first, second in (
-        ("multilabel", "votes"),
-        ("no_weights", "weight_column"),
-        ("no_weights", "counts"),
-    ):
+    for first, second in _CLASHES:
         if getattr(options, first) and getattr(options, second):
             raise ValueError(f"give `{first}` or `{second}`, not both")
     return options
 
 
 @contextlib.contextmanager
-def open_table(path: Any, options: ReadOptions, progress: Callable = float) -> Iterator[Table]:
+def open_table(path: Any, options: ReadOptions, progress: Progress = None) -> Iterator[Table]:
     name = "standard input" if path == STANDARD_STREAM else os.fspath(path)
     with contextlib.ExitStack() as stack:
         with naming(name):
@@ -203,7 +205,9 @@ def _seekable(path: Any, stack: contextlib.ExitStack) -> IO[bytes]:
     if path == STANDARD_STREAM and (sys.stdin is None or sys.stdin.isatty()):
         raise ValueError("nothing is piped in")
     file = copy(sys.stdin.buffer) if path == STANDARD_STREAM else Path(path).open("rb")  # noqa: SIM115
-    file = file if stack.enter_context(file).seekable() else copy(file)
+    stack.enter_context(file)
+    if not file.seekable():
+        file = copy(file)
     if file.read(2) == b"\x1f\x8b":
         file.seek(0)
         with damaged("its gzip stream", ValueError):
@@ -213,7 +217,7 @@ def _seekable(path: Any, stack: contextlib.ExitStack) -> IO[bytes]:
     return file
 
 
-def _by_content(file: IO[bytes], name: str, options: ReadOptions, progress: Callable) -> Table:
+def _by_content(file: IO[bytes], name: str, options: ReadOptions, progress: Progress) -> Table:
     start = file.read(16)
     file.seek(0)
     if re.match(rb"\x80[\x02-\x05]|\((dp|lp)0\n|cnumpy\.", start):
@@ -222,7 +226,14 @@ def _by_content(file: IO[bytes], name: str, options: ReadOptions, progress: Call
         raise ValueError("only plain gzip is read; unpack it first")
     if re.match(rb"PK\x03\x04|PK\x05\x06|\x93NUMPY", start):
         return ArrayTable(file, name.split(".")[0] if start[0] == 0x93 else None, options)
-    return ParquetTable(file) if start.startswith(b"PAR1") else open_text(file, options, progress)
+    # The other formats' libraries are slow to load.
+    if start.startswith(b"PAR1"):
+        from tsmix._src.files.parquet_format import ParquetTable
+
+        return ParquetTable(file)
+    from tsmix._src.files.text_formats import open_text
+
+    return open_text(file, options, progress)
 
 
 def _find_labels(
@@ -240,14 +251,15 @@ def _find_labels(
 
 
 def _labels(written: labels.Written, scores: Scores, options: ReadOptions) -> labels.Read:
-    table, (num_rows, size) = written.table, scores.matrix.shape
+    table = written.table
+    num_rows, size = scores.matrix.shape
     count = len(table.column(written.columns[0]))
     if count != num_rows:
         raise ValueError(f"it has {count} labels for {num_rows} rows")
     if scores.is_top_label:
         true, status, form = labels.read_outcomes(written.categories, scores.predicted, options)
     else:
-        true, status, form = labels.read_labels(written, scores.classes, max(2, size), options)
+        true, status, form = labels.read_labels(written, scores.classes, scores.size, options)
     observations.refuse_missing(status == labels.MISSING, "no label", table, options)
     if table.axes and true.ndim == 1:
         require_aligned(scores.matrix.reshape(*table.axes, size), true.reshape(table.axes))
@@ -262,14 +274,15 @@ def _rows(
     options: ReadOptions,
 ) -> Predictions:
     """Those that can be used, checked."""
-    table, (num_rows, size) = tables[0], scores.matrix.shape
-    true, status, note = None, np.zeros(num_rows, np.int32), ""
+    table = tables[0]
+    true, status, note = None, np.zeros(len(scores.matrix), np.int32), ""
     if written:
         with naming(written.table.name):
             true, status, note = _labels(written, scores, options)
     may_count = true is not None and (true.ndim == 1 or options.multilabel)
     weights = observations.read_weights(tables, status, options, may_count=may_count)
-    missing, ignored = np.isnan(scores.matrix).any(axis=1), status == labels.IGNORED
+    missing = np.isnan(scores.matrix).any(axis=1)
+    ignored = status == labels.IGNORED
     observations.refuse_missing(missing & ~ignored, "a missing or NaN prediction", table, options)
     kept = (status >= 0) & ~missing
     if not kept.any():
@@ -279,24 +292,14 @@ def _rows(
     def place(row: Any) -> str:
         return table.place(np.flatnonzero(kept)[row])
 
-    is_alone = size == 1 or options.multilabel
-    is_logits = scores.written == "logits" or (scores.written == "log_probs" and not is_alone)
-    if is_logits:
-        guards.refuse_probabilities(scores, options)
-    if options.multilabel:
-        matrix, clipped = guards.check_each(scores.matrix[rows], options.clip, place, is_logits)
-    else:
-        check = guards.check_logits if is_logits else guards.check_probs
-        matrix, clipped = check(scores.matrix[rows], options.clip, place)
-    if size == 1 and scores.order is not None:
-        matrix = matrix[:, ::-1]
+    matrix, kind, clipped = guards.checked(scores, rows, options, place)
     reading = _described(scores, options) + note + joined + weights.note
     dropped = int((~kept & ~ignored).sum()), int(ignored.sum())
     data = Predictions(
         matrix,
         None if true is None else true[rows],
         weights=None if weights.values is None else weights.values[rows],
-        kind="logits" if is_logits else "probs",
+        kind=kind,
         multilabel=options.multilabel,
         counts=weights.are_counts,
         classes=_classes(scores, options),
@@ -325,38 +328,38 @@ def _with_keys(data: Predictions, tables: list[Table], options: ReadOptions) -> 
 
 
 def _described(scores: Scores, options: ReadOptions) -> str:
-    size = scores.matrix.shape[1]
-    what = f"{size:,} {'yes-or-no labels' if options.multilabel else 'classes'}"
+    what = f"{scores.size:,} {'yes-or-no labels' if options.multilabel else 'classes'}"
     if scores.is_top_label:
         what = "the predicted class"
-    elif size == 1:
+    elif scores.is_lone:
         first, second = scores.classes or ["0", "1"]
         what = f"class {second if scores.order is None else first} of 2"
-    why = "as asked" if options.kind else "by name"
-    why = why if scores.is_said else "by their values"
+    why = "by their values"
+    if scores.is_said:
+        why = "as asked" if options.kind else "by name"
     return f"{KINDS[scores.written]} of {what} from {scores.name} ({why})"
 
 
 def _classes(scores: Scores, options: ReadOptions) -> tuple[str, ...] | None:
     """None where they are only numbered from 0."""
-    size = max(scores.matrix.shape[1], 2)
-    if scores.classes and scores.classes != list(map(str, range(size))):
+    if scores.classes and scores.classes != list(map(str, range(scores.size))):
         return tuple(scores.classes)
     is_from_1 = options.first_label and not scores.is_top_label
-    return tuple(map(str, range(1, size + 1))) if is_from_1 else None
+    return tuple(map(str, range(1, scores.size + 1))) if is_from_1 else None
 
 
 def _positive_class(scores: Scores, options: ReadOptions) -> int | None:
     """The class that `positive_class` names, or else a lone score's if that has a name."""
-    event, size = _event(options), max(scores.matrix.shape[1], 2)
+    event = _event(options)
     if not event:
-        return 1 if scores.matrix.shape[1] == 1 and scores.classes else None
+        return 1 if scores.is_lone and scores.classes else None
     if scores.is_top_label or options.multilabel:
         raise ValueError("`positive_class` is not for top-label rows, nor for `multilabel`")
-    (index,) = labels.match(event, labels.spelled(event, scores.classes, size, options))
+    classes = labels.spelled(event, scores.classes, scores.size, options)
+    (index,) = labels.match(event, classes)
     if index < 0:
-        known = " or ".join(map(cells.shown, labels.spelled((), scores.classes, size, options)[:2]))
-        known += " or the like" if size > 2 else ""
+        known = " or ".join(map(cells.shown, classes[:2]))
+        known += " or the like" if scores.size > 2 else ""
         raise ValueError(f"`positive_class` is {cells.shown(event[0])}, not {known}; see `classes`")
     return index
 

@@ -7,19 +7,19 @@ import gzip
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from tsmix._src.calibrators.calibrator import Calibrator, apply_calibrator
-from tsmix._src.core.numpy_arrays import row_blocks
+from tsmix._src.core.numpy_arrays import NUMPY, row_blocks
 from tsmix._src.core.predictions import Predictions, two_classes
 from tsmix._src.core.storage import replacing
 from tsmix._src.files import cells, columns, guards, labels, names, reading
-from tsmix._src.files.scores import Known, Scores
-from tsmix._src.files.table import Categories, ReadOptions, Table, naming
+from tsmix._src.files.scores import Known, Scores, sample
+from tsmix._src.files.table import ReadOptions, Table, naming
 
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".pq", ".npz", ".npy")
 
@@ -29,13 +29,14 @@ def rewrite_predictions(
     path: str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
-    on_progress: Callable[[float], Any] = float,
+    on_progress: reading.Progress = None,
     **options: Any,
 ) -> tuple[Predictions, Predictions]:
     r"""Writes a file of predictions again, calibrated, as `tsmix apply` does.
 
-    The scores keep their kind and their places. Predicted classes, confidences and ranks that
-    followed from them are brought up to date. Every other cell is kept. Labels are not needed.
+    The scores keep their kind and their places. Predicted classes, confidences, ranks and marks of
+    a right answer that followed from them are brought up to date. Every other cell is kept. Labels
+    are not needed.
 
     Args:
       calibrator: From `fit_calibrator` or `load_calibrator`. Its classes are matched by name.
@@ -115,12 +116,13 @@ def _read(table: Table, options: ReadOptions, calibrator: Calibrator) -> tuple[P
 
 def _with_sure_classes(calibrator: Calibrator, data: Predictions, scores: Scores) -> Predictions:
     """Columns without names go by position, which for a lone score may be a guess."""
-    size, classes = calibrator.num_classes or data.num_classes, calibrator.classes or ()
+    classes = calibrator.classes or ()
+    size = calibrator.num_classes or data.num_classes
     if data.num_classes != size:
         raise ValueError(f"it has {data.num_classes} classes, where {size} are expected")
     if sorted(classes) == sorted(data.class_names):  # numbers may be in any order too
         return dataclasses.replace(data, classes=data.class_names)
-    if scores.matrix.shape[1] > 1 or not any(map(np.ndim, calibrator.params.values())):
+    if not scores.is_lone or not any(map(np.ndim, calibrator.params.values())):
         return data
     if classes and not data.classes:
         first, second = map(cells.shown, classes)
@@ -138,7 +140,7 @@ class _Changes:
         self.cells: dict[int, np.ndarray] = {}
         self._table, self._scores, self._options = table, scores, options
         self._old, self._new, self._kept = old, new, old.source.kept
-        self._some = slice(None, None, max(1, old.scores.size // 2**18))
+        self._some = sample(old.scores, 2**18)
         self._old_values = functools.cache(functools.partial(_as_kind, old.take(self._some)))
         self._new_values = functools.cache(functools.partial(_as_kind, new))
         self._put_scores()
@@ -148,38 +150,41 @@ class _Changes:
                 self._put_if_scores(run)
             with contextlib.suppress(ValueError):
                 self._put_if_classes(run)
+        for column in table.matching(names.CORRECT, free):
+            with contextlib.suppress(ValueError):
+                self._put_if_correct(column)
 
     def _put(self, run: list[int], matrix: np.ndarray) -> None:
-        self.cells.update(
-            zip(run, [matrix] if self._table.length(run[0]) else matrix.T, strict=True)
-        )
+        if self._table.length(run[0]):
+            self.cells[run[0]] = matrix
+        else:
+            self.cells.update(zip(run, matrix.T, strict=True))
 
     def _put_scores(self) -> None:
-        scores, is_lone = self._scores, self._scores.matrix.shape[1] == 1
-        values = self._new_values(
-            "log_odds" if is_lone and scores.written == "logits" else scores.written
-        )
-        if is_lone:
+        scores = self._scores
+        is_log_odds = scores.is_lone and scores.written == "logits"
+        values = self._new_values("log_odds" if is_log_odds else scores.written)
+        if scores.is_lone:
             values = values[:, 1:] if scores.order is None else values[:, :1]
         elif scores.ranked and scores.order is not None:
             order = scores.order[self._kept]
             old, values = (np.take_along_axis(x, order, 1) for x in (self._old.scores, values))
-            falls, rises = (old[:, 1:] <= old[:, :-1]).all(), (old[:, 1:] >= old[:, :-1]).all()
-            if falls or rises:
+            falls = (old[:, 1:] <= old[:, :-1]).all()
+            if falls or (old[:, 1:] >= old[:, :-1]).all():
                 moves = np.argsort(-values if falls else values, axis=1, kind="stable")
                 values = np.take_along_axis(values, moves, 1)
-                self._put_ranked_classes(scores.ranked.classes, order, moves)
+                if (moves != np.arange(scores.size)).any():
+                    self._put_ranked_classes(scores.ranked.classes, moves)
         self._put(scores.columns, values)
 
-    def _put_ranked_classes(self, run: list[int], order: np.ndarray, moves: np.ndarray) -> None:
+    def _put_ranked_classes(self, run: list[int], moves: np.ndarray) -> None:
         """With whatever else a list of objects says of each class, such as its id."""
         table = self._table
         beside = [[c] for c in table.free if table.paths[c][0] == table.paths[run[0]][0]]
         for each in [run, *beside]:
             found = table.categories(each, str)
             codes = np.take_along_axis(found.codes[self._kept], moves, 1)
-            if (moves != np.arange(order.shape[1])).any():
-                self._put(each, np.array(found.texts, object)[codes])
+            self._put(each, np.array(found.texts, object)[codes])
 
     def _put_if_scores(self, run: list[int]) -> None:
         """Confidences, the largest few scores, or the scores as another kind of value."""
@@ -189,7 +194,8 @@ class _Changes:
         found = table.numbers(run)
         if len(found) != len(self._kept) or found.shape[1] > size:
             return
-        found, titles = found[self._kept][self._some], [table.names[column] for column in run]
+        found = found[self._kept][self._some]
+        titles = [table.names[column] for column in run]
         pattern = names.SCORES.get(names.kind(*titles) or "unsaid", "")
         named = [cells.label_text(names.class_of(pattern, title) or "") for title in titles]
         places = labels.match(named, self._old.class_names)
@@ -207,40 +213,42 @@ class _Changes:
 
     def _put_if_classes(self, run: list[int]) -> None:
         """The predicted class, the first few by rank, or one of several labels' yes or no."""
-        table, options, name = self._table, self._options, self._table.names[run[0]]
-        width, old, new = table.length(run[0]) or len(run), self._old.scores, self._new.scores
-        is_said = names.matches(names.RANKED if width > 1 else names.OF_CLASSES, name)
-        if not (is_said or name == options.predicted_column) or not columns.is_classes(
-            table, run[0]
-        ):
+        table, name = self._table, self._table.names[run[0]]
+        is_ranking = (table.length(run[0]) or len(run)) > 1
+        is_said = names.matches(names.RANKED if is_ranking else names.OF_CLASSES, name)
+        is_said = is_said or name == self._options.predicted_column
+        if not (is_said and columns.is_classes(table, run[0])):
             return
-        classes = self._scores.classes
-        if self._old.multilabel:
-            return self._put_decisions(run)
-        found = table.categories(run, str)
-        if found.codes.shape == (len(self._kept), width) and width <= old.shape[1]:
-            self._put_ranks(run, found, old, new, classes)
-
-    def _put_decisions(self, run: list[int]) -> None:
+        if not self._old.multilabel:
+            self._put_ranks(run, self._old.scores, self._new.scores, self._scores.classes)
+            return
         for column in run:
-            label = names.class_of(names.PREDICTED, self._table.names[column]) or ""
+            label = names.class_of(names.PREDICTED, table.names[column]) or ""
             (index,) = labels.match([label], self._old.class_names)
             if index >= 0:
                 old, new = (two_classes(x.logits()[:, index]) for x in (self._old, self._new))
-                self._put_ranks([column], self._table.categories([column], str), old, new, [])
+                self._put_ranks([column], old, new, [])
+
+    def _put_if_correct(self, column: int) -> None:
+        """A yes where the predicted class is the label."""
+        true = self._old.labels
+        if true is not None and true.ndim == 1:
+            old, new = (x.scores.argmax(axis=1) == true for x in (self._old, self._new))
+            self._put_ranks([column], two_classes(old - 0.5), two_classes(new - 0.5), [])
 
     def _put_ranks(
-        self,
-        run: list[int],
-        found: Categories,
-        old: np.ndarray,
-        new: np.ndarray,
-        classes: list[str],
+        self, run: list[int], old: np.ndarray, new: np.ndarray, classes: list[str]
     ) -> None:
-        codes, texts = found.codes[self._kept], list(map(cells.label_text, found.texts))
-        (size, width), options = (old.shape[1], codes.shape[1]), self._options
+        """If the `run` lists the first classes by the `old` scores, it gets those by the `new`."""
+        found, options = self._table.categories(run, str), self._options
+        width, size = self._table.length(run[0]) or len(run), old.shape[1]
+        if found.codes.shape != (len(self._kept), width) or width > size:
+            return
+        codes = found.codes[self._kept]
+        texts = list(map(cells.label_text, found.texts))
         spellings = np.array(labels.spelled(texts, classes, size, options), object)
-        of_text, ranks = labels.indices(texts, list(spellings), options), _ranks(old, width)
+        of_text = labels.indices(texts, list(spellings), options)
+        ranks = _ranks(old, width)
         # Names of its own follow from the scores if each stands for one class in every row.
         learned = np.full(len(texts), -1)
         learned[codes] = ranks
@@ -269,8 +277,7 @@ def _as_kind(data: Predictions, kind: str, is_sorted: bool = False) -> np.ndarra
         elif kind != "logits" and data.multilabel:
             block = -np.logaddexp(0, -block)
         elif kind != "logits":
-            block = block - block.max(axis=1, keepdims=True)
-            block -= np.log(np.exp(block).sum(axis=1, keepdims=True))
+            block = NUMPY.log_softmax(block)
         if kind in ("probs", "percent"):
             block = np.exp(block) * (100 if kind == "percent" else 1)
         values[rows] = np.sort(block)[:, ::-1] if is_sorted else block
@@ -292,10 +299,9 @@ def _are_tied(scores: np.ndarray, held: np.ndarray, ranks: np.ndarray) -> np.nda
 def _writing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     if path == reading.STANDARD_STREAM:
         yield sys.stdout.buffer
-        return
-    with replacing(path) as file:
-        if not os.fspath(path).lower().endswith(".gz"):
-            yield file
-            return
-        with gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:
+    elif os.fspath(path).lower().endswith(".gz"):
+        with replacing(path) as file, gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:
             yield packed  # type: ignore[misc]
+    else:
+        with replacing(path) as file:
+            yield file

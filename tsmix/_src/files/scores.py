@@ -45,13 +45,23 @@ class Scores(NamedTuple):
     is_named: bool  # whether the header gives a class
     is_said: bool  # whether the header or the user gives the kind
 
+    @property
+    def is_lone(self) -> bool:
+        return self.matrix.shape[1] == 1
 
-def sample(rows: np.ndarray, like: np.ndarray) -> np.ndarray:
-    return rows[:: max(1, like.size // 2**20)]
+    @property
+    def size(self) -> int:
+        """The number of classes. A lone score stands for two."""
+        return max(2, self.matrix.shape[1])
+
+
+def sample(scores: np.ndarray, values: int = 2**20) -> slice:
+    """Evenly spaced rows that hold about so many values."""
+    return slice(None, None, max(1, scores.size // values))
 
 
 def read_scores(table: Table, options: ReadOptions, ranked: Ranked | None, known: Known) -> Scores:
-    given, seen = labels.given_classes(options), known.classes
+    given, seen = list(options.classes), known.classes
     words = dict.fromkeys(map(cells.folded, given or seen))
     of_predicted = columns.find_predicted(table, options, words)
     found = ranked.scores if ranked else columns.find_scores(table, options, words, of_predicted)
@@ -63,7 +73,8 @@ def read_scores(table: Table, options: ReadOptions, ranked: Ranked | None, known
     if is_yes_first and not (given or known.are_placed):
         classes.reverse()  # a label of 1 is a yes, wherever its column stands
     found = [named[name] for name in classes] or found
-    matrix, name = table.numbers(found, ragged=bool(ranked)), table.listing(found)
+    matrix = table.numbers(found, ragged=bool(ranked))
+    name = table.listing(found)
     with np.errstate(over="ignore"):
         for gap in np.array(options.missing_value, matrix.dtype):
             matrix[matrix == gap] = np.nan
@@ -97,7 +108,8 @@ def read_scores(table: Table, options: ReadOptions, ranked: Ranked | None, known
     if is_top:
         classes = []
     elif matrix.shape[1] == 1:
-        own, lone = classes, [] if options.first_label else known.lone
+        own = classes  # the one in its name, if any
+        lone = [] if options.first_label else known.lone
         classes = given or stored or labels.binary_classes(seen, own or lone)
         order = np.array([[1, 0]]) if own and labels.is_first(own[0], classes) else None
     else:
@@ -127,25 +139,27 @@ def find_ranks(table: Table, options: ReadOptions) -> Ranked | None:
 
 def _find_kind(scores: np.ndarray, kind: str | None, has_classes: bool, name: str) -> str:
     """`kind` is what the names or the user say. One stray value settles nothing."""
-    rows = sample(scores, scores).astype(np.float64)
+    rows = scores[sample(scores)].astype(np.float64)
     rows = rows[~np.isnan(rows).any(axis=1)]
     if not len(rows):
         return kind or "probs"
-    positive, is_lone = (rows >= 0).all(axis=1), rows.shape[1] == 1
+    is_lone = rows.shape[1] == 1
+    positive = (rows >= 0).all(axis=1)
     in_range = np.mean(positive & (rows <= 1 + SUM_TOLERANCE).all(axis=1)) >= 0.75
     with np.errstate(invalid="ignore", over="ignore"):
-        whole, in_percent = (
-            np.mean(positive & (abs(rows.sum(1) / x - 1) < 0.03)) for x in (1, 100)
-        )
+        sums = rows.sum(axis=1)
+    sum_to_1 = np.mean(positive & (abs(sums - 1) < 0.03)) >= 0.75
+    sum_to_100 = np.mean(positive & (abs(sums - 100) < 3)) >= 0.75
     is_large = is_lone and positive.mean() > 0.98 and np.mean(rows > 1) > 0.25
     may_scale = kind == "probs" or (kind is None and has_classes and not is_lone)
-    if may_scale and (is_large and 10 < rows.max() <= 100 if is_lone else in_percent >= 0.75):
+    is_percent = (is_large and 10 < rows.max() <= 100) if is_lone else sum_to_100
+    if may_scale and is_percent:
         return "percent"
     if kind is not None:
         return kind
-    if has_classes and in_range and (is_lone or whole >= 0.75):
+    if has_classes and in_range and (is_lone or sum_to_1):
         return "probs"
-    if is_large or (in_percent >= 0.75 and not is_lone):
+    if is_large or (sum_to_100 and not is_lone):
         doubt = "percentages; give `kind=percent`"
     elif is_lone and rows.max() <= 0 and (rows.max() > -0.1 or len(rows) >= 30):
         doubt = "logarithms; give `kind=log_probs`"
@@ -168,9 +182,10 @@ def _are_ranks(table: Table, pair: Ranked, options: ReadOptions) -> bool:
     rows = [row for row in listed.tolist() if not all(map(cells.is_missing, row))]
     if not rows or any(len(set(row) - {""}) != found.shape[1] - row.count("") for row in rows):
         return False
-    name, steps = table.names[pair.classes[0]], np.diff(found)
+    steps = np.diff(found)
     is_sorted = not ((steps > 0).any() and (steps < 0).any())
-    is_numbers, is_said = cells.is_numeric(rows[0][0]), names.matches(names.RANKED, name)
+    is_numbers = cells.is_numeric(rows[0][0])
+    is_said = names.matches(names.RANKED, table.names[pair.classes[0]])
     is_one_hot = set(map(cells.number, np.ravel(rows))) == {0, 1}
     if is_numbers and (is_one_hot or len(rows) < _MANY_ROWS) and not options.labels:
         # Votes can look like ranks. They are votes if no other column holds the labels.

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import itertools
 import json
 import re
@@ -25,7 +26,7 @@ Changes = Mapping[int, np.ndarray]  # a column's new floats or texts: [rows], or
 
 @dataclasses.dataclass(frozen=True)
 class ReadOptions:
-    """`read_predictions` explains them. All but the last three are flags of the commands."""
+    """All but the last three are flags of the commands."""
 
     kind: str | None = None
     score_columns: Sequence[str] = ()
@@ -75,7 +76,10 @@ class Table:
     order: pa.Array | None = None  # the rows to read, to match another file's
 
     def __init__(self, titles: Iterable[str], fields: Iterable[Any]) -> None:
-        self.fields, self.names, self.head, self.paths = list(fields), [], [], []
+        self.fields = list(fields)
+        self.names: list[str] = []
+        self.head: list[list[Any]] = []  # each column's first cells
+        self.paths: list[tuple[int, Any]] = []  # each column's field, and its key in the objects
         for field, (name, array) in enumerate(zip(titles, self.fields, strict=False)):
             first = _first_cells(array, min(200, 2**19 // len(self.fields)))
             # Objects in text may gain a key in any row.
@@ -182,7 +186,8 @@ class Table:
             flat = arrow.text_array(map(str, itertools.chain.from_iterable(lists)))
             lengths = np.array(list(map(len, lists)))
         else:
-            flat, lengths = pc.list_flatten(array), arrow.to_numpy(pc.list_value_length(array), int)
+            flat = pc.list_flatten(array)
+            lengths = arrow.to_numpy(pc.list_value_length(array), int)
         uneven = (lengths != length) & (lengths > 0)
         if uneven.any() and not ragged:
             cell = self._cell(column, uneven.argmax())
@@ -200,7 +205,8 @@ class Table:
         found = np.empty(len(flat))
         thousands = re.compile(rf"\s*[+-]?[1-9]\d?\d?([^\deE{self.decimal}]\d\d\d)+\s*")
         for index, cell in enumerate(flat.to_pylist()):
-            found[index], unclear = cells.number(cell), thousands.fullmatch(str(cell))
+            found[index] = cells.number(cell)
+            unclear = thousands.fullmatch(str(cell))
             if unclear or (np.isnan(found[index]) and not cells.is_missing(cell)):
                 row = index if lengths is None else np.sum(lengths.cumsum() <= index)
                 cause = "may be a decimal or thousands" if unclear else "is not a number"
@@ -265,7 +271,7 @@ def damaged(what: str, *spared: type[Exception]) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # each decoder has its own
-        if isinstance(error, (MemoryError, *spared)) or getattr(error, "errno", None) == 28:
+        if isinstance(error, (MemoryError, *spared)) or getattr(error, "errno", 0) == errno.ENOSPC:
             raise
         raise ValueError(f"{what} is truncated or damaged ({error})") from error
 

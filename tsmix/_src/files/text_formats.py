@@ -24,18 +24,22 @@ MAX_LINE = 2**24  # characters
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
 
-def open_text(file: IO[bytes], options: ReadOptions, progress: Callable) -> Table:
-    found = chardet.detect(file.read(2**26), max_bytes=2**26, include_encodings=_ENCODINGS)
-    detected = "utf-8" if found["encoding"] in (None, "ascii") else str(found["encoding"]).lower()
-    text = _Text(file, options.encoding or detected, progress)
+def open_text(file: IO[bytes], options: ReadOptions, progress: Callable | None) -> Table:
+    text = _Text(file, options.encoding or _encoding(file), progress)
     opening = next(filter(_is_content, text.lines(cut=True)), "").strip()
     if re.match(r"\{|\[\s*([\[{]|$)", opening):
         return JsonTable(text, is_array=opening[0] == "[")
     return DelimitedTable(text, options)
 
 
+def _encoding(file: IO[bytes]) -> str:
+    found = chardet.detect(file.read(2**26), max_bytes=2**26, include_encodings=_ENCODINGS)
+    # ASCII is UTF-8 too, which also serves for the rest of a long file, and for what is written.
+    return "utf-8" if found["encoding"] in (None, "ascii") else str(found["encoding"]).lower()
+
+
 class _Text:
-    def __init__(self, file: IO[bytes], encoding: str, progress: Callable) -> None:
+    def __init__(self, file: IO[bytes], encoding: str, progress: Callable | None) -> None:
         self.file, self.encoding, self._progress = file, encoding, progress
 
     def lines(self, most: int = MAX_LINE, *, cut: bool = False) -> Iterator[str]:
@@ -47,7 +51,7 @@ class _Text:
             for number, line in enumerate(iter(lambda: reader.readline(most), ""), 1):
                 if len(line) == most and not cut:
                     raise ValueError(f"line {number} reaches {most:,} characters, the limit")
-                if number % 4096 == 0:
+                if self._progress and number % 4096 == 0:
                     self._progress(self.file.tell() / size)
                 yield line
         except (UnicodeError, LookupError) as error:
@@ -75,17 +79,23 @@ class JsonTable(Table):
         super().__init__(fields, fields.values())
 
     def _records(self, number: type = str) -> Iterator[dict[str, Any]]:
-        decode, self._at = json.JSONDecoder(parse_float=number).decode, 1
-        items: Any = self._text.lines(2**30) if self._is_array else self._text.lines()
+        """`_at` is the number of the line or the item that is being read."""
+        decode = json.JSONDecoder(parse_float=number).decode
+        self._at = 1
         try:
-            for item in decode("".join(filter(_is_content, items))) if self._is_array else items:
+            items: Iterable[Any] = self._text.lines(2**30 if self._is_array else MAX_LINE)
+            if self._is_array:
+                items = decode("".join(filter(_is_content, items)))
+            for item in items:
                 if self._is_array or _is_content(item):
-                    yield (item if self._is_array else decode(item)) | {}
+                    record = item if self._is_array else decode(item)
+                    if not isinstance(record, dict):
+                        raise TypeError(f"it is a {type(record).__name__}")
+                    yield record
                 self._at += 1
         except (json.JSONDecodeError, RecursionError, TypeError) as error:
-            raise ValueError(
-                f"{self._unit} {self._at} is not a whole JSON object ({error})"
-            ) from None
+            place = f"{self._unit} {self._at}"
+            raise ValueError(f"{place} is not a whole JSON object ({error})") from None
 
     def _locate(self, row: int) -> str:
         next(itertools.islice(self._records(), row, None))
@@ -132,8 +142,8 @@ class DelimitedTable(Table):
         """Nothing, unless each line is a whole row: Arrow cannot pad one, or tell a comment."""
         types = {str(f): "float64" if f in floats else "string" for f in range(self._width)}
         reading = arrow_csv.ReadOptions(column_names=list(types), skip_rows=self._skip)
-        # In smaller blocks the columns interleave, and dropping one frees no memory.
-        reading.encoding, reading.block_size = self._text.encoding, 2**24
+        reading.encoding = self._text.encoding
+        reading.block_size = 2**24  # in less, columns interleave, and dropping one frees no memory
         converting = arrow_csv.ConvertOptions(column_types=types, decimal_point=self.decimal)
         parsing = arrow_csv.ParseOptions(delimiter=self._mark)
         self._text.file.seek(0)
@@ -158,7 +168,8 @@ class DelimitedTable(Table):
 
     def _records(self) -> Iterator[tuple[str, list[str], str | None]]:
         """Each record's text, its cells if it is data, and its quote mark."""
-        (lines,), mark, width = itertools.tee(self._text.lines(), 1), self._mark, self._width
+        mark, width = self._mark, self._width
+        (lines,) = itertools.tee(self._text.lines(), 1)  # which can be copied, to look ahead
         yield "".join(itertools.islice(lines, self._skip)), [], None
         self._line = self._skip
         for line in lines:
@@ -170,9 +181,8 @@ class DelimitedTable(Table):
                 if reader.line_num > 1:  # a quote that is never closed would swallow rows
                     next(csv.reader([line], reader.dialect, strict=True))
             except csv.Error as error:
-                raise ValueError(
-                    f"line {self._line + 1} is not CSV; check its quotes ({error})"
-                ) from error
+                message = f"line {self._line + 1} is not CSV; check its quotes ({error})"
+                raise ValueError(message) from error
             self._line += reader.line_num
             if not self._is_data(row):
                 yield line, [], quote
@@ -209,7 +219,8 @@ class DelimitedTable(Table):
             if not row:
                 out.write(text)
             elif next(keep):
-                line, quoted = text.rstrip("\r\n"), '(?:"(?:[^"]|"")*+"?)?' if quote else ""
+                line = text.rstrip("\r\n")
+                quoted = '(?:"(?:[^"]|"")*+"?)?' if quote else ""
                 typed = re.findall(f"( *+{quoted}[^{mark}]*)[{mark}]", line + mark)
                 for column, value in zip(changes, next(values), strict=True):
                     field, key = self.paths[column]

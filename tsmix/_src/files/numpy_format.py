@@ -1,0 +1,134 @@
+"""NumPy's .npz and .npy. Nothing is unpickled."""
+
+import math
+import types
+import warnings
+import zipfile
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.lib import format as npy
+
+from tsmix._src.files import arrow, cells, names
+from tsmix._src.files.table import (
+    Changes,
+    Columns,
+    ReadOptions,
+    Table,
+    damaged,
+    require_limit,
+    require_size,
+)
+
+
+class ArrayTable(Table):
+    """A lone array is named after its file. Scores `[batch, length, K]` are that many rows."""
+
+    def __init__(self, file: IO[bytes], lone_name: str | None, options: ReadOptions) -> None:
+        self.format = ".npz" if lone_name is None else ".npy"
+        self.suffixes = (self.format,)
+        size = file.seek(0, 2)
+        self._arrays = _archive(file) if lone_name is None else {lone_name: _array(file, size)}
+        for name, array in self._arrays.items():
+            if names.matches(names.CLASSES, name) and array.ndim == 1:
+                self.class_names = list(map(cells.label_text, array[:100_000]))
+            if array.ndim > 2 and (lone_name or name in options.score_columns or names.kind(name)):
+                self.shape = self.shape or array.shape
+        self.flatten(self.shape[:-1])
+
+    def has_masks(self, shape: tuple[int, ...]) -> bool:
+        found = self.matching("|".join(names.LABELS[:2])) if self.format == ".npz" else [0]
+        masks = self._arrays[self.names[found[0]]] if found else np.empty(0)
+        if masks.shape != shape or masks.dtype.kind not in "biuf":
+            return False
+        is_on = masks == (255 if (masks == 255).any() else 1)
+        is_one_hot = any((is_on.sum(axis) == 1).all() for axis in range(len(shape)))
+        is_binary = (is_on | (masks == 0)).all()
+        return bool(is_binary and not is_one_hot and is_on.sum(-1).max(initial=0) > 1)
+
+    def flatten(self, axes: tuple[int, ...]) -> None:
+        self.axes, self._rows = axes, dict(self._arrays)
+        for name, array in self._arrays.items():
+            if axes and array.shape[: len(axes)] == axes:
+                self._rows[name] = array.reshape(math.prod(axes), *array.shape[len(axes) :])
+        super().__init__(self._rows, map(_as_column, self._rows.values()))
+
+    def column(self, column: int) -> Any:
+        array, name = super().column(column), self.names[column]
+        if array.type == pa.null():
+            found = self._arrays[name]
+            raise ValueError(f"{name!r} is {found.dtype} of shape {found.shape}, not rows of reals")
+        return array
+
+    def numbers(self, columns: Columns, *, ragged: bool = False) -> np.ndarray:
+        array: Any = self._rows.get(self.names[columns[0]], np.empty(0))
+        is_ready = array.ndim == 2 and array.size and array.dtype in (np.float32, np.float64)
+        if is_ready and self.order is None and len(columns) == 1:
+            return array  # only scores are written over, and `rewrite` replaces those
+        return super().numbers(columns, ragged=ragged)
+
+    def rewrite(self, file: IO[bytes], changes: Changes, kept: np.ndarray) -> None:
+        arrays = dict(self._arrays)
+        if not kept.all():
+            arrays |= {name: x[kept] for name, x in self._rows.items() if x.shape[:1] == kept.shape}
+        for column, values in changes.items():
+            old = arrays[self.names[column]]
+            arrays[self.names[column]] = _typed_like(old, values).reshape(old.shape)
+        if self.format == ".npy":
+            npy.write_array(file, arrays[self.names[0]], allow_pickle=False)
+            return
+        # Without `seek`, which a gzip stream offers but cannot do.
+        forward: Any = types.SimpleNamespace(write=file.write, flush=file.flush)
+        with zipfile.ZipFile(forward, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    npy.write_array(member, array, allow_pickle=False)
+
+
+def _as_column(array: np.ndarray) -> pa.Array:
+    if array.ndim not in (1, 2) or array.dtype.kind not in "biufUS" or not array.size:
+        return pa.nulls(min(1, array.size))
+    flat = arrow.from_numpy(array.astype(np.float64) if array.dtype.char == "g" else array)
+    if len(flat) == len(array):
+        return flat
+    return pa.FixedSizeListArray.from_arrays(flat, array.shape[1])
+
+
+def _typed_like(old: np.ndarray, values: np.ndarray) -> np.ndarray:
+    if values.dtype != object:
+        is_narrow = old.dtype in (np.float16, np.float32)
+        return values.astype(np.float32 if is_narrow else np.float64, copy=False)
+    if old.dtype.kind == "U":
+        return values.astype(str)
+    if old.dtype.kind == "S":
+        return np.strings.encode(values.astype(str))
+    numbers = {text: cells.number(text) for text in set(values.flat)}
+    return np.array(list(map(numbers.get, values.flat)), old.dtype)
+
+
+def _archive(file: IO[bytes]) -> dict[str, np.ndarray]:
+    with damaged("it"):
+        archive = zipfile.ZipFile(file)
+        members = {x.filename: (archive.open(x), x.file_size) for x in archive.infolist()}
+    if any(name.endswith(".pkl") for name in members):
+        raise ValueError("it holds a pickle, which could run code; save with numpy.savez")
+    if not members or not all(name.endswith(".npy") for name in members):
+        raise ValueError("it is a zip archive, but not an .npz; unpack it, or save it as CSV")
+    require_size(file.seek(0, 2), sum(length for _, length in members.values()))
+    return {name[:-4]: _array(*member) for name, member in members.items()}
+
+
+def _array(file: IO[bytes], size: int) -> np.ndarray:
+    with damaged("it"), warnings.catch_warnings(action="ignore"):  # of a header that is no literal
+        file.seek(0)
+        first = npy.read_magic(file) == (1, 0)
+        shape, _, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(file)
+    if dtype.hasobject:
+        raise ValueError("it holds an object array, a pickle that could run code; use astype(str)")
+    require_limit(math.prod(shape), "values")
+    with damaged("it"), warnings.catch_warnings(action="ignore"):
+        if math.prod(shape) * max(1, dtype.itemsize) > size:
+            raise EOFError(f"too short for an array of shape {shape}")
+        file.seek(0)
+        return npy.read_array(file, allow_pickle=False)
