@@ -90,11 +90,19 @@ def test_a_failure_of_the_command_is_one_line_and_keeps_the_old_file(
     source, out, message, folder, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setitem(sys.modules, "ndonnx", None)
-    (tmp_path / "c.onnx").write_text("old")
+    old = b"\x08\x0a\x12\x05tsmix"  # how an earlier export begins, which may be replaced
+    (tmp_path / "c.onnx").write_bytes(old)
     assert main(["export", str(folder / source), "--out", str(tmp_path / out)]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [old]
+
+
+def test_the_command_replaces_its_own_export(folder, tmp_path, capsys):
+    pytest.importorskip("ndonnx")
+    for source in ("2-vector.json", "2-any-classes.json"):
+        assert main(["export", str(folder / source), "--out", str(tmp_path / "c.onnx")]) == 0
+    assert "float32 [batch, classes]" in " ".join(capsys.readouterr().out.split())
 
 
 def test_several_labels_are_exported_and_follow_the_documented_formula(

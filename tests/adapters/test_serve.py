@@ -16,7 +16,9 @@ def test_the_documented_formulas_give_our_numbers(case):
     assert_allclose(reference.softmax(case.expected[:-3]), reference.softmax(by_hand), atol=1e-5)
     wide = serve.load(case.path)(np.float64(case.logits[:-3]))
     assert wide.dtype == np.float64
-    assert_allclose(wide, by_hand, rtol=1e-6, atol=1e-6)
+    # Format 1's knots are probabilities, which are rounded again as they become log-odds.
+    atol = 5e-6 if case.path.stem == "1-isotonic" else 1e-6
+    assert_allclose(wide, by_hand, rtol=1e-6, atol=atol)
 
 
 def test_numpy(case):

@@ -9,6 +9,7 @@ from sklearn import get_config
 from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_selection import RFECV
+from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold, check_cv
 from sklearn.model_selection._search import BaseSearchCV
 from sklearn.pipeline import Pipeline
@@ -87,12 +88,11 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         check_classification_targets(y)
         X, y = indexable(X, y)
         weights = _checked_weights(sample_weight, len(y))
-        if params.get("groups") is not None:
-            arguments.require_shape(
-                "groups", observations.as_ids("groups", params["groups"]), y.shape
-            )
-        cases = observations.as_cases(params.get("groups"), y.shape)
-        frozen = scores.is_frozen(self.estimator)
+        groups = params.get("groups")
+        if groups is not None:
+            arguments.require_shape("groups", observations.as_ids("groups", groups), y.shape)
+        cases = observations.as_cases(groups, y.shape)
+        frozen = isinstance(self.estimator, FrozenEstimator)
         classes = scores.classes_of(self.estimator) if frozen else np.unique(y)
         labels = _encoded(y, classes)
         if frozen:

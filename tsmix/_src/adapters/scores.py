@@ -11,6 +11,8 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing, get_tags
 
+from tsmix._src.core.predictions import two_classes
+
 Split: TypeAlias = tuple[np.ndarray, np.ndarray]  # the numbers of the training and the test rows
 
 _MOST_LOST = 0.1  # of the test rows, to folds that lack their class
@@ -58,7 +60,7 @@ def logits_of(estimator: Any, inputs: Any, classes: np.ndarray) -> np.ndarray:
                 )
             scores = np.log(scores)
     if response == "decision_function" and scores.shape[1:] in ((), (1,)):
-        scores = np.column_stack([np.minimum(-scores, 0), np.minimum(scores, 0)])
+        scores = two_classes(scores.ravel())
     if scores.shape[1:] != (len(own),):
         raise ValueError(
             f"estimator.{response} gives the shape {scores.shape}, not a column for each of its "
@@ -79,9 +81,10 @@ def refuse_pairwise_margins(estimator: Any, inputs: Any) -> None:
     if len(estimator.classes_) != 3 or response_of(estimator) != "decision_function":
         return
     classes = classes_of(estimator)
-    margins, predicted = logits_of(estimator, inputs, classes), estimator.predict(inputs)
+    margins = logits_of(estimator, inputs, classes)
+    predicted = np.ravel(estimator.predict(inputs))
     votes = np.sign(margins) @ [[1, -1, 0], [1, 0, -1], [0, 1, -1]]
-    by_pairs, by_classes = (classes[x.argmax(1)] == np.ravel(predicted) for x in (votes, margins))
+    by_pairs, by_classes = (classes[x.argmax(1)] == predicted for x in (votes, margins))
     if by_pairs.mean() > max(by_classes.mean(), 0.9):
         raise TypeError(f"estimator.decision_function scores pairs of classes; {_ONE_VS_REST}")
 
@@ -103,7 +106,7 @@ def checked_splits(splits: Any, labels: np.ndarray, cases: np.ndarray | None) ->
         for label in np.flatnonzero(np.bincount(labels[train], minlength=len(counts)) == 0):
             lent = rows[labels == label][: math.ceil(share * counts[label])]
             if counts[label] > 1:  # no folds could test a lone row
-                lost += np.count_nonzero(labels[test] == label)
+                lost += int(np.sum(labels[test] == label))
             train = np.union1d(train, lent)
             test = test[(labels[test] != label) & ~np.isin(owners[test], owners[lent])]
         if len(test):
@@ -165,8 +168,4 @@ def _innermost(estimator: Any) -> Any:
     for name in ("best_estimator_", "final_estimator_", "estimator_"):
         if hasattr(estimator, name):
             return _innermost(getattr(estimator, name))
-    return _innermost(estimator.estimator) if is_frozen(estimator) else estimator
-
-
-def is_frozen(estimator: Any) -> bool:
-    return isinstance(estimator, FrozenEstimator)
+    return _innermost(estimator.estimator) if isinstance(estimator, FrozenEstimator) else estimator

@@ -66,7 +66,8 @@ class Served:
         self._calibrator = calibrator
         self._copies: dict[tuple, Params] = {}
         # A strict export keeps tensors as constants, and loses the values of NumPy's arrays.
-        self._tensors, torch = calibrator.params, sys.modules.get("torch")
+        self._tensors = calibrator.params
+        torch = sys.modules.get("torch")
         if torch is not None:
             with torch.inference_mode(False):
                 self._tensors = {name: torch.from_numpy(x) for name, x in self._tensors.items()}

@@ -138,10 +138,12 @@ def apply(flags: argparse.Namespace) -> None:
 
 
 def export(flags: argparse.Namespace) -> None:
+    from tsmix.serve import export_onnx
+
     require_output(flags, "out", "a calibrator in ONNX")
     calibrator = tsmix.load_calibrator(flags.calibrator)
     try:
-        tsmix.serve.export_onnx(calibrator, flags.out)
+        export_onnx(calibrator, flags.out)
     except ModuleNotFoundError as error:
         raise ValueError(error) from error
     print_report([export_note(calibrator.method, calibrator.num_classes, flags.out)])
