@@ -40,18 +40,17 @@ def test_fits_ask_for_full_precision(method):
     }
 
 
-def test_float64_stays_off_the_default_device(monkeypatch):
+def test_float64_stays_off_the_devices(monkeypatch):
     used, errors = set(), table.calibration_errors
 
     def spy(tallies):
         found = errors(tallies)
-        used.update((device, x.dtype.name) for x in found.values() for device in x.devices())
+        used.update(map(type, found.values()))
         return found
 
     monkeypatch.setattr(table, "calibration_errors", spy)
-    with jax.default_device(jax.devices()[5]):  # which stands in for a TPU
-        tsmix.audit(LOGITS, LABELS)
-    assert used == {(jax.devices("cpu")[0], "float64")}
+    tsmix.audit(*jax.device_put((LOGITS, LABELS), jax.devices()[5]))  # which stands in for a TPU
+    assert used == {np.float64}
 
 
 @pytest.fixture(scope="module")

@@ -42,7 +42,7 @@ def called_out(classes, rare, groups, rows, trials, sharper=1.0):
 
 def difference_coverage(classes, sharper, noise, rows, trials, keys=KEYS):
     """A calibrated model A, against a B that is `sharper` and has `noise` of its own."""
-    random, (a, labels) = np.random.default_rng(0), _pool(classes, False)
+    random, (a, _) = np.random.default_rng(0), _pool(classes, False)
     b = sharper * (a + noise * random.normal(size=a.shape))
     posterior = special.softmax(a, axis=1)
     # Against the posterior, the labels add no noise to the true values.

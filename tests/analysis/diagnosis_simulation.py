@@ -3,6 +3,7 @@
 `python -m tests.analysis.diagnosis_simulation` prints the table in docs/command-line.md.
 """
 
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -13,15 +14,17 @@ from tests.support import reference
 FRESH = 2000
 # Classes, rows a class, and trials.
 GRID = [
-    (2, 50, 100),
-    (2, 100, 100),
-    (10, 10, 100),
-    (10, 100, 60),
-    (100, 2, 60),
-    (100, 10, 40),
-    (100, 100, 4),
-    (1000, 2, 4),
-    (1000, 5, 2),
+    (2, 50, 200),
+    (2, 100, 200),
+    (2, 1000, 200),
+    (10, 10, 200),
+    (10, 200, 100),
+    (100, 2, 100),
+    (100, 10, 60),
+    (100, 100, 20),
+    (1000, 1, 100),
+    (1000, 2, 60),
+    (1000, 5, 20),
 ]
 
 
@@ -49,6 +52,7 @@ def trials(classes, rows, count):
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore")  # of classes that drew no row
     for classes, per_class, count in GRID:
         found = trials(classes, classes * per_class, count)
         gaps = found.optimism.values()

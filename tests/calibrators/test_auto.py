@@ -35,7 +35,7 @@ def test_it_costs_little_where_a_temperature_is_exact():
 
 def test_it_is_the_default_and_names_the_methods_that_can_be_traced():
     assert fit_calibrator(*biased(0)).method == "auto"
-    with pytest.raises(TypeError, match="on the host.*'temperature', 'temperature_bias', 'curve'"):
+    with pytest.raises(TypeError, match=r"on the host.*'temperature', 'temperature_bias', 'curve'"):
         jax.jit(fit_calibrator)(*biased(0))
 
 

@@ -140,6 +140,7 @@ ON_HOST = {
     tsmix.audit: lambda b: tsmix.audit(b.logits, b.labels, mask=b.mask, groups=b.labels)["groups"],
     tsmix.compare: lambda b: tsmix.compare(b.logits, b.rivals, b.labels, mask=b.mask)["raw"],
     tsmix.evaluate: scored(tsmix.evaluate),
+    tsmix.try_calibrator: lambda b: scored(tsmix.try_calibrator, method="curve")(b)["after"],
     tsmix.find_neighbors: lambda b: vars(tsmix.find_neighbors(b.logits, b.labels)[b.labels]),
     tsmix.fit_temperature_from_batches: lambda b: tsmix.fit_temperature_from_batches(
         [(b.logits, b.labels), {"logits": b.rivals, "labels": b.labels, "mask": b.mask}]
@@ -185,7 +186,8 @@ CALLED_WITH_ANOTHER = {
     *(training.predict, training.reestimate_batch_stats, training.train),
 }
 TAKE_NO_BATCH = {
-    *("load", "save_report", "as_apply_fn"),
+    *("load", "save_report", "format_report", "as_apply_fn", "export_onnx"),
+    *("read_predictions", "pair_predictions", "rewrite_predictions"),
     *("init_metrics", "sample_simplex", "sample_gaussians", "sample_overlapping"),
     *("load_calibrator", "load_images", "load_predictions", "load_variables", "save_calibrator"),
     *("save_variables", "locked", "read_json", "replacing", "write_json", "overlapping_supports"),

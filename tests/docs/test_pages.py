@@ -10,6 +10,7 @@ import jax
 import pytest
 
 import tsmix
+from tests.support import reference
 from tsmix._src.cli.main import main
 
 ROOT = Path(__file__).parents[2]
@@ -56,7 +57,7 @@ def test_the_export_example(capsys):
 def test_the_calibrators_page():
     exec(blocks("docs/calibrators.md", "python"), names := {})
     guess = int(names["guesses"][0])
-    assert float(names["probs"][0, guess ^ 1]) == pytest.approx(1 / 3, abs=0.1)
+    assert reference.softmax(names["calibrated"])[0, guess ^ 1] == pytest.approx(1 / 3, abs=0.1)
 
 
 def test_the_shipping_page():

@@ -112,6 +112,8 @@ def audit(
         classes=classes,
     )
     options = AuditOptions.of(rows, mode, num_bins, Mode)
+    if fail_above and rows.source is not None:
+        _require_enough_rows(rows)
     if seed is not None or fail_above:
         seed = arguments.require_int("seed", seed, 0)
     found = summarise(rows, score_questions(rows, options), options, seed)
@@ -179,6 +181,16 @@ def require_limits(limits: Mapping[str, float]) -> None:
             raise ValueError(f"`fail_above` takes {', '.join(_LIMITED)}; not {key!r}")
         if not 0 <= limit < math.inf:
             raise ValueError(f"`fail_above` needs a limit from 0 up for {key}, not {limit}")
+
+
+def _require_enough_rows(rows: Predictions) -> None:
+    """Ignored labels may well be most of a file, as padding is. Missing cells may not."""
+    left, total = len(rows.scores), len(rows.source.kept)
+    if rows.source.dropped_missing > left or left < min(MIN_GROUP_ROWS, total / 2):
+        raise ValueError(
+            f"`fail_above` cannot judge a model by the {left:,} rows that are left of "
+            f"{total:,}; mend the others, or take them out of the file"
+        )
 
 
 def _for_the_event_too(

@@ -20,7 +20,6 @@ from tsmix._src.metrics.table import KEYS
 from tsmix._src.report.reading import export_note, reading_facts, reading_note, rewriting_note
 
 _JSON_FORMAT = 1
-_ROWS_FOR_A_LIMIT = 100
 
 
 def evaluate(flags: argparse.Namespace) -> int:
@@ -29,8 +28,6 @@ def evaluate(flags: argparse.Namespace) -> int:
     limits = dict(sorted(flags.fail_above or (), reverse=True))  # the strictest stays
     rows = _read(flags.file, flags, require_support=True)
     with _naming(rows):
-        if limits:
-            _require_enough_rows(rows)
         found = tsmix.audit(rows, fail_above=limits or None, seed=flags.seed, **_scoring(flags))
     mode = _mode(flags, rows)
     report = [reading_note(rows), *evaluation_report(found, rows, mode, flags.bins)]
@@ -182,16 +179,6 @@ def _show(flags: argparse.Namespace, facts: dict[str, Any], report: Report) -> N
         print(strict_json({"format": _JSON_FORMAT, **facts, "num_bins": flags.bins}))
     else:
         print_report(report, stderr=getattr(flags, "out", None) == STANDARD_STREAM)
-
-
-def _require_enough_rows(rows: tsmix.Predictions) -> None:
-    """Ignored labels may well be most of a file, as padding is. Missing cells may not."""
-    left, total = len(rows.scores), len(rows.source.kept)
-    if rows.source.dropped_missing > left or left < min(_ROWS_FOR_A_LIMIT, total / 2):
-        raise ValueError(
-            f"--fail-above cannot judge a model by the {left:,} rows that are left of "
-            f"{total:,}; mend the others, or take them out of the file"
-        )
 
 
 def _next_commands(flags: argparse.Namespace, method: str) -> list[str]:

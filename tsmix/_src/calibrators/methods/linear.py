@@ -77,9 +77,9 @@ def _fit(terms: tuple[str, ...], sample: Sample) -> Fit:
 
     def fit_round(state: tuple, number: Array) -> tuple[tuple, Array]:
         """A rough fit under the usual precisions gives the evidence for those of the second."""
-        (point, _, _), _ = state
+        (point, _, _), earlier = state
         precisions = xp.cond(
-            number > 0, lambda: model.evident_precisions(point, usual), lambda: usual
+            number > 0, lambda: model.evident_precisions(point, earlier), lambda: earlier
         )
         tolerance = xp.where(number > 0, newton.exact(sample.dtype), newton.NEARBY)
         bends = model.curvature(point)
