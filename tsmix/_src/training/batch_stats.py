@@ -27,7 +27,7 @@ from tsmix._src.training.forward import (
     mode_flags,
     one_pass,
 )
-from tsmix._src.training.step import CALLS, Recipe, Step, TrainState
+from tsmix._src.training.step import CALLS, Outcome, Recipe, Step, TrainState, recipe_of
 
 _HUGE = 2.0**50
 _MEAN, _VAR, _COUNTER, _OTHER = range(4)  # what a stored value is
@@ -92,11 +92,13 @@ class CleanStats:
     """Gives `train`'s states those statistics, if its first step shows that the inputs change."""
 
     def __init__(self, step: Step, inputs: Any, batch_size: int, *, is_wanted: bool) -> None:
-        self._step, self._inputs, self._batch_size = step, _own_rows(inputs), batch_size
+        self._step = step
+        self._inputs = _own_rows(inputs)
+        self._batch_size = batch_size
         self._recipe: Recipe | None = None  # of a step that changes the inputs
         self.awaits_a_step = is_wanted
 
-    def step(self, state: TrainState, batch: Any, key: jax.Array) -> tuple[TrainState, Any]:
+    def step(self, state: TrainState, batch: Any, key: jax.Array) -> Outcome:
         if not self.awaits_a_step:
             return self._step(state, batch, key)
         self.awaits_a_step = False
@@ -105,7 +107,7 @@ class CleanStats:
         context.run(CALLS.set, calls)
         state, metrics = context.run(self._step, state, batch, key)
         # A wrapper may hide the recipe, or prepare the batch. Under `jit`, its batch is not seen.
-        recipe, given = calls[0] if calls else (getattr(self._step, "tsmix_recipe", None), batch)
+        recipe, given = calls[0] if calls else (recipe_of(self._step), batch)
         if not all(map(arguments.is_concrete, jax.tree.leaves(given))):
             given = batch
         if recipe is not None and math.isfinite(metrics["loss"]):
@@ -178,7 +180,8 @@ def _require_same_scale(clean: jax.Array, changed: jax.Array) -> None:
 
 def _shuffled_batches(inputs: Any, batch_size: int) -> list[np.ndarray]:
     count = count_rows(inputs)
-    return np.array_split(np.random.default_rng(0).permutation(count), -(-count // batch_size))
+    order = np.random.default_rng(0).permutation(count)
+    return np.array_split(order, math.ceil(count / batch_size))
 
 
 def _reestimate(
@@ -209,8 +212,10 @@ def _measured(
 ) -> Variables:
     """The variables with those rows' statistics; the very same if the model updates no average."""
     program = one_pass(apply_fn, "batch_stats", devices, logits=False)
-    on_device, stats = replicate(variables, devices), variables["batch_stats"]
-    old, roles = _joined(stats), _joined(jax.tree.map(_roles, stats, is_leaf=_is_layer))
+    on_device = replicate(variables, devices)
+    stats = variables["batch_stats"]
+    old = _joined(stats)
+    roles = _joined(jax.tree.map(_roles, stats, is_leaf=_is_layer))
 
     def update(start: np.ndarray, rows: np.ndarray) -> np.ndarray:
         current = on_device | {"batch_stats": _split(start, stats)}

@@ -41,7 +41,9 @@ def make_feed(
 ) -> Callable[[np.ndarray], Any]:
     """A function from row indices to a batch, from the host or from a copy on the devices."""
     leaves, structure = jax.tree.flatten(dataset)
-    if not (_fits_accelerator(leaves, devices) if on_device is None else on_device):
+    if on_device is None:
+        on_device = _fits_accelerator(leaves, devices)
+    if not on_device:
         return functools.partial(take_rows, dataset)
     stored = [stored_form(x) if isinstance(x, NormalizedImages) else (x[:],) for x in leaves]
     resident = replicate(stored, devices)
@@ -59,10 +61,9 @@ def _fits_accelerator(leaves: list[Any], devices: tuple[jax.Device, ...]) -> boo
 
 @jax.jit
 def _take_stored(stored: list[tuple[jax.Array, ...]], rows: jax.Array) -> list[jax.Array]:
-    def take(values: jax.Array, *affine: jax.Array) -> jax.Array:
-        if not affine:
+    def take(values: jax.Array, gain: Any = None, shift: Any = None) -> jax.Array:
+        if gain is None:
             return values[rows]
-        gain, shift = (part[None] for part in affine)
-        return values[rows].astype(gain.dtype) * gain + shift
+        return values[rows].astype(gain.dtype) * gain[None] + shift[None]
 
     return [take(*parts) for parts in stored]

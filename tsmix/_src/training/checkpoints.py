@@ -1,6 +1,5 @@
 """Checkpoints, through Orbax. They hold host arrays, so they open on any number of devices."""
 
-import contextlib
 import errno
 import glob
 import json
@@ -10,7 +9,7 @@ import shutil
 import tempfile
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -93,10 +92,8 @@ def save_state(folder: Path, state: TrainState, settings: Settings) -> None:
         shutil.rmtree(old)
 
 
-def restore_state(
-    folder: Path, like: TrainState, admit: Callable[[TrainState, Settings], TrainState]
-) -> tuple[TrainState, Settings]:
-    """What `admit` makes of the newest undamaged state, and its settings; or else `like`."""
+def restore_state(folder: Path, like: TrainState) -> tuple[TrainState, Settings]:
+    """The newest undamaged state and its settings; or `like`, if the folder holds none."""
     _remove_unfinished(folder, "step-*")
     damaged: list[tuple[Path, Exception]] = []
     for path in _newest_first(folder):
@@ -105,7 +102,7 @@ def restore_state(
         except _DamagedError as error:
             damaged.append((path, error))
             continue
-        state = admit(_as_state(path, tree, like), settings)
+        state = _as_state(path, tree, like)
         for newer, reason in damaged:
             warnings.warn(f"{reason}; going on from {path.name}", stacklevel=2)
             shutil.rmtree(newer.with_suffix(".damaged"), ignore_errors=True)
@@ -132,11 +129,7 @@ def _save(path: Path, tree: dict[str, Any], settings: Settings) -> None:
     metadata = {"format": _FORMAT, "settings": settings, "crc32": _checksum(arrays)}
     try:
         _require_room(path.parent, sum(leaf.nbytes for leaf in jax.tree.leaves(arrays)))
-        if jax.process_count() > 1:
-            _save_without_the_others(path.resolve(), arrays, metadata)
-        else:
-            with _orbax() as orbax:
-                orbax.save(path.resolve(), arrays, custom_metadata=metadata)
+        _write(path.resolve(), arrays, metadata)
     except (ValueError, OSError) as error:  # TensorStore reports a full disk as a ValueError
         _remove_unfinished(path.parent, glob.escape(path.name))
         cause = re.search("|".join(map(os.strerror, _NO_ROOM)), str(error))
@@ -158,9 +151,9 @@ def _require_room(folder: Path, size: int) -> None:
                     raise
 
 
-def _save_without_the_others(path: Path, arrays: Any, metadata: dict[str, Any]) -> None:
-    """Orbax's v1 save always waits for every process. This writes the same layout through v0."""
-    from orbax import checkpoint as v0
+def _write(path: Path, arrays: Any, metadata: dict[str, Any]) -> None:
+    """Through Orbax's v0, which writes the same layout: v1 would wait for every process."""
+    from orbax import checkpoint as v0  # which is slow to import
 
     if jax.process_index() != 0:
         raise ValueError("of several processes, only process 0 can save")
@@ -174,6 +167,17 @@ def _save_without_the_others(path: Path, arrays: Any, metadata: dict[str, Any]) 
         checkpointer.save(path, args=state, custom_metadata=metadata)
 
 
+def _read(path: Path) -> dict[str, Any]:
+    from orbax.checkpoint import v1
+
+    context = v1.Context()
+    if jax.process_count() > 1:  # wait for no other process
+        context.multiprocessing.primary_host = jax.process_index()
+        context.multiprocessing.active_processes = {jax.process_index()}
+    with context:
+        return v1.load(path)
+
+
 def _load(path: Path) -> tuple[dict[str, Any], Settings]:
     # Orbax reports these two files alike whether they are missing or could not be read just now.
     metadata = _read_index(path, "_CHECKPOINT_METADATA").get("custom_metadata")
@@ -182,8 +186,7 @@ def _load(path: Path) -> tuple[dict[str, Any], Settings]:
     require_format(path, metadata, "a tsmix checkpoint", _FORMAT)
     _read_index(path, "state/_METADATA")
     try:
-        with _orbax() as orbax:
-            tree = orbax.load(path.resolve())
+        tree = _read(path.resolve())
     except MemoryError:
         raise
     except Exception as error:  # Orbax raises many types, the plain one among them
@@ -231,25 +234,13 @@ def _checksum(arrays: Any) -> int:
     return checksum
 
 
-@contextlib.contextmanager
-def _orbax() -> Iterator[Any]:
-    """Orbax, set to wait for no other process. It is slow to import, so not before it is needed."""
-    from orbax.checkpoint import v1 as orbax
-
-    context = orbax.Context()
-    if jax.process_count() > 1:
-        context.multiprocessing.primary_host = jax.process_index()
-        context.multiprocessing.active_processes = {jax.process_index()}
-    with context:
-        yield orbax
-
-
 def _as_state(path: Path, tree: dict[str, Any], like: TrainState) -> TrainState:
     def shapes(arrays: Any) -> dict[str, Any]:
         leaves = jax.tree.leaves_with_path(arrays)
         return {jax.tree_util.keystr(key): (leaf.shape, str(leaf.dtype)) for key, leaf in leaves}
 
-    saved, wanted = shapes(tree), shapes(serialization.to_state_dict(vars(like)))
+    saved = shapes(tree)
+    wanted = shapes(serialization.to_state_dict(vars(like)))
     for name in sorted(saved | wanted, reverse=True):  # the variables come first
         if saved.get(name) != wanted.get(name):
             raise ValueError(

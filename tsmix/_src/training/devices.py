@@ -7,6 +7,7 @@ only the first touches files.
 import dataclasses
 import functools
 import json
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -46,9 +47,10 @@ def replicated_map(
         on_a_mesh = isinstance(getattr(leaf, "sharding", None), jax.sharding.NamedSharding)
         return replicate(leaf, devices) if on_a_mesh else leaf
 
-    return lambda first, *rest: mapped(
-        replicate(first, devices), jax.tree.map(moved, rest), indices
-    )
+    def call(first: Any, *rest: Any) -> Any:
+        return mapped(replicate(first, devices), jax.tree.map(moved, rest), indices)
+
+    return call
 
 
 def outside_mesh(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -121,7 +123,7 @@ class Share:
         )
 
     def _positions(self) -> jax.Array:
-        size = -(-self.count // self.num_devices)
+        size = math.ceil(self.count / self.num_devices)
         return jax.lax.axis_index(AXIS) * size + jnp.arange(size)
 
 
@@ -198,6 +200,6 @@ def largest(team: Team, *values: int) -> list[int]:
 
 def _announce(team: Team, message: dict[str, Any]) -> dict[str, Any]:
     text = json.dumps(message).encode()
-    size = -(-largest(team, len(text))[0] // 1024) * 1024  # few sizes, few compilations
+    size = 1024 * math.ceil(largest(team, len(text))[0] / 1024)  # few sizes, few compilations
     codes = np.frombuffer(text.ljust(size), np.uint8).astype(np.int32)
     return json.loads(bytes(from_leader(team, codes).tolist()))

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import functools
 import math
 import os
 import signal
@@ -11,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -33,7 +32,7 @@ from tsmix._src.training.devices import (
     outside_mesh,
 )
 from tsmix._src.training.resuming import CHANGEABLE, admit, describe_run
-from tsmix._src.training.step import Recipe, Step, TrainState
+from tsmix._src.training.step import Step, TrainState, recipe_of
 
 _ACCELERATOR_LEAD = 64  # steps that the host may queue before it waits for one
 _BATCHES_EACH_EPOCH = 10  # that give `on_epoch` its statistics
@@ -141,113 +140,157 @@ def train(
     for name in may_change:
         arguments.require_choice("may_change", name, CHANGEABLE)
     arguments.require_choice("batch_stats", batch_stats, ("clean", "running"))
-    folder, labels = None if checkpoint_dir is None else Path(checkpoint_dir), np.asarray(labels)
+    labels = np.asarray(labels)
     count = count_rows((inputs, labels))
-    recipe: Recipe | None = getattr(step, "tsmix_recipe", None)
+    recipe = recipe_of(step)
     if recipe:
         _require_valid_labels(labels, recipe.num_classes)
-    steps_per_epoch = -(-count // batch_size)
+    devices = recipe.devices if recipe else as_devices(None)
+    team = Team(devices)
+    steps_per_epoch = math.ceil(count / batch_size)
     total = epochs * steps_per_epoch
     order_key, step_key = jax.random.split(key)
-
-    devices = recipe.devices if recipe else as_devices(None)
-    team, lead = Team(devices), 1 if devices[0].platform == "cpu" else _ACCELERATOR_LEAD
+    lead = 1 if devices[0].platform == "cpu" else _ACCELERATOR_LEAD
     losses = _Losses(total, steps_per_epoch, on_progress)
     feed = make_feed((inputs, labels), devices, data_on_device)
     is_wanted = batch_stats == "clean" and has_batch_stats(state.variables)
     stats = CleanStats(step, inputs, batch_size, is_wanted=is_wanted)
 
     with contextlib.ExitStack() as stack:
-        stop = _DeferredStop()
-        if folder is not None:
-            settings = describe_run(key, recipe, state, (inputs, labels), batch_size, total)
-            check = functools.partial(admit, folder, state, settings, may_change)
-            state, losses.of_epoch = _resume(folder, state, check, team, stack)
-            stack.enter_context(stop)
+        saver = None
+        if checkpoint_dir is not None:
+            settings = describe_run(key, recipe, state, inputs, labels, batch_size, total)
+            saver = _Saver(Path(checkpoint_dir), settings, checkpoint_seconds, team)
+            state, losses.of_epoch = saver.resume(state, may_change, stack)
         if int(state.step) > total:
             raise ValueError(f"the run is at step {int(state.step)}, past its {epochs} epochs")
 
-        last_save = time.monotonic()
         for number, rows in _schedule(order_key, count, batch_size, int(state.step), total):
             state, metrics = stats.step(state, feed(rows), step_key)
             losses.add(number, metrics["loss"], lead)
-            last = number == total
+            is_last = number == total
             if on_epoch is not None and number % steps_per_epoch == 0:
                 progress = losses.close_epoch(number)
-                last |= bool(on_epoch(progress, stats.renew(state, _BATCHES_EACH_EPOCH)))
-            received, due = 0, int(last)
-            if folder is not None and (is_alone(team) or number % lead == 0):
-                overdue = team.leads and time.monotonic() - last_save >= checkpoint_seconds
-                received, due = largest(team, stop.received, due or overdue)
-            if received or due:
+                is_last |= bool(on_epoch(progress, stats.renew(state, _BATCHES_EACH_EPOCH)))
+            may_ask = is_alone(team) or number % lead == 0  # asking the others empties the queue
+            if (saver and may_ask and saver.is_due()) or is_last:
                 losses.report(0)
                 _require_finite(state)
-                if folder is not None:
-                    saved = settings | {_EPOCH_LOSSES: losses.of_epoch}
-                    team.decide(functools.partial(checkpoints.save_state, folder, state, saved))
-                    if received:
-                        stop.deliver(received)
-                last_save = time.monotonic()
-            if last:
+                if saver:
+                    saver.save(state, losses.of_epoch)
+            if is_last:
                 break
     if stats.awaits_a_step:  # the run was over already, so a copy takes one
-        copy, rows = jax.tree.map(jax.numpy.copy, state), np.arange(min(batch_size, count))
-        stats.step(copy, feed(rows), step_key)
+        first_batch = feed(np.arange(min(batch_size, count)))
+        stats.step(jax.tree.map(jax.numpy.copy, state), first_batch, step_key)
     return stats.renew(state)
 
 
+@dataclasses.dataclass
 class _Losses:
     """Reads each loss some steps late, so that the devices always have work queued."""
 
-    def __init__(
-        self, total: int, steps_per_epoch: int, on_progress: Callable[[Progress], None] | None
-    ) -> None:
-        self._total, self._steps_per_epoch, self._on_progress = total, steps_per_epoch, on_progress
-        self._waiting: collections.deque[tuple[int, jax.Array]] = collections.deque()
-        self.of_epoch = [0.0, 0]  # their sum and their number, so far
+    total_steps: int
+    steps_per_epoch: int
+    on_progress: Callable[[Progress], None] | None
+    of_epoch: tuple[float, int] = (0.0, 0)  # their sum and their number, so far
+    waiting: collections.deque = dataclasses.field(default_factory=collections.deque)
 
     def add(self, number: int, loss: jax.Array, lead: int) -> None:
-        self._waiting.append((number, loss))
+        self.waiting.append((number, loss))
         self.report(lead)
 
     def report(self, left: int) -> None:
-        while len(self._waiting) > left:
-            number, loss = self._waiting.popleft()
-            epoch = -(-number // self._steps_per_epoch)
-            progress = Progress(number, self._total, epoch, float(loss))
+        while len(self.waiting) > left:
+            number, loss = self.waiting.popleft()
+            epoch = math.ceil(number / self.steps_per_epoch)
+            progress = Progress(number, self.total_steps, epoch, float(loss))
             if not math.isfinite(progress.loss):
                 raise DivergenceError(
                     f"the loss became {progress.loss} at step {number} (epoch {epoch}); "
                     "lower the learning rate, and check that the inputs are finite"
                 )
-            total, count = self.of_epoch if (number - 1) % self._steps_per_epoch else (0.0, 0)
-            self.of_epoch = [total + progress.loss, count + 1]
-            if self._on_progress is not None:
-                self._on_progress(progress)
+            total, count = self.of_epoch if (number - 1) % self.steps_per_epoch else (0.0, 0)
+            self.of_epoch = total + progress.loss, count + 1
+            if self.on_progress is not None:
+                self.on_progress(progress)
 
     def close_epoch(self, number: int) -> Progress:
         self.report(0)
         total, count = self.of_epoch
-        return Progress(number, self._total, number // self._steps_per_epoch, total / count)
+        return Progress(number, self.total_steps, number // self.steps_per_epoch, total / count)
 
 
-def _resume(
-    folder: Path,
-    state: TrainState,
-    check: Callable[[TrainState, checkpoints.Settings], TrainState],
-    team: Team,
-    stack: contextlib.ExitStack,
-) -> tuple[TrainState, list[float]]:
-    """The newest saved state, if there is one, and its epoch's losses. `stack` keeps the lock."""
+@dataclasses.dataclass
+class _Saver:
+    """Keeps a run in its folder. Ctrl-C and SIGTERM wait for a save, unless a second one comes."""
 
-    def restore() -> tuple[int, list[float]]:
-        nonlocal state
-        stack.enter_context(locked(folder))
-        state, settings = checkpoints.restore_state(folder, state, check)
-        return int(state.step), settings.get(_EPOCH_LOSSES, [0.0, 0])
+    folder: Path
+    settings: checkpoints.Settings
+    seconds: float
+    team: Team
+    last_save: float = 0.0
+    own_signal: int = 0
+    team_signal: int = 0  # what any process had received, when they last compared
+    old_handlers: dict[int, Any] = dataclasses.field(default_factory=dict)
 
-    resumed, losses = team.decide(restore)
-    return from_leader(team, state) if resumed else state, losses
+    def resume(
+        self, state: TrainState, may_change: Collection[str], stack: contextlib.ExitStack
+    ) -> tuple[TrainState, tuple[float, int]]:
+        """The newest saved state, if any, and its epoch's losses. `stack` holds lock and signals."""
+
+        def restore() -> tuple[int, list[float]]:
+            nonlocal state
+            stack.enter_context(locked(self.folder))
+            saved, settings = checkpoints.restore_state(self.folder, state)
+            state = admit(self.folder, saved, settings, state, self.settings, may_change)
+            return int(state.step), settings.get(_EPOCH_LOSSES, [0.0, 0])
+
+        done, losses = self.team.decide(restore)
+        if done:
+            state = from_leader(self.team, state)
+        stack.enter_context(self._holding_signals())
+        self.last_save = time.monotonic()
+        return state, tuple(losses)
+
+    def is_due(self) -> bool:
+        is_overdue = self.team.leads and time.monotonic() - self.last_save >= self.seconds
+        self.team_signal, due = largest(self.team, self.own_signal, is_overdue)
+        return bool(due or self.team_signal)
+
+    def save(self, state: TrainState, epoch_losses: tuple[float, int]) -> None:
+        settings = self.settings | {_EPOCH_LOSSES: list(epoch_losses)}
+        self.team.decide(lambda: checkpoints.save_state(self.folder, state, settings))
+        if self.team_signal:
+            self._deliver(self.team_signal)
+        self.last_save = time.monotonic()
+
+    @contextlib.contextmanager
+    def _holding_signals(self) -> Iterator[None]:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self.old_handlers[number] = signal.signal(number, self._receive)
+        try:
+            yield
+        finally:
+            self._restore_handlers()
+        if self.own_signal:
+            self._deliver(self.own_signal)
+
+    def _receive(self, number: int, _: object) -> None:
+        self.own_signal = number
+        self._restore_handlers()
+
+    def _deliver(self, number: int) -> None:
+        """Runs the handler that was there before. If that lets the program go on, so be it."""
+        self._restore_handlers()
+        self.own_signal = self.team_signal = 0
+        signal.raise_signal(number)
+
+    def _restore_handlers(self) -> None:
+        while self.old_handlers:
+            signal.signal(*self.old_handlers.popitem())
 
 
 def _schedule(
@@ -256,19 +299,17 @@ def _schedule(
     """The number and rows of each step after `done`. Shuffling on the host waits for no step."""
     seed = np.asarray(jax.random.key_data(key)).tolist()
     for index in range(done, total):
-        epoch, batch = divmod(index, -(-count // batch_size))
+        epoch, batch = divmod(index, math.ceil(count / batch_size))
         if batch == 0 or index == done:
             order = np.random.RandomState([*seed, epoch]).permutation(count)  # a frozen stream
         yield index + 1, order[batch * batch_size : (batch + 1) * batch_size]
 
 
 def _require_valid_labels(labels: np.ndarray, num_classes: int) -> None:
-    shape = len(labels), num_classes
-    converted = as_labels(labels, shape, "(rows, num_classes)")
+    logits = np.broadcast_to(np.float32(0), (len(labels), num_classes))  # only their shape is used
+    converted = as_labels(labels, logits.shape, "(rows, num_classes)")
     valid = validity.valid_labels(converted, num_classes).all()
-    if not valid:
-        logits = np.broadcast_to(np.float32(0), shape)
-        checked((None, valid), Predictions(logits, converted, None, None, "logits"))
+    checked((None, valid), Predictions(logits, converted))
 
 
 def _require_finite(state: TrainState) -> None:
@@ -277,37 +318,3 @@ def _require_finite(state: TrainState) -> None:
             f"the model's variables are not finite after step {int(state.step)}; "
             "lower the learning rate, and check the scale of the inputs"
         )
-
-
-class _DeferredStop:
-    """Holds Ctrl-C and SIGTERM back until the block ends. A second one is delivered at once."""
-
-    def __init__(self) -> None:
-        self.received = 0
-        self._handlers: dict[int, Any] = {}
-
-    def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    self._handlers[number] = signal.signal(number, self._receive)
-        return self
-
-    def __exit__(self, error_type: type | None, *_: object) -> None:
-        if self.received and error_type is None:
-            self.deliver(self.received)
-        self._restore()
-
-    def deliver(self, number: int) -> None:
-        """Runs the handler that was there before. If that lets the program go on, so be it."""
-        self._restore()
-        self.received = 0
-        signal.raise_signal(number)
-
-    def _receive(self, number: int, _: object) -> None:
-        self.received = number
-        self._restore()
-
-    def _restore(self) -> None:
-        while self._handlers:
-            signal.signal(*self._handlers.popitem())

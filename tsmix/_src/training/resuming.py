@@ -6,9 +6,8 @@ store those numbers: a change to how they are made refuses every stored run.
 
 import dataclasses
 import functools
-import itertools
 import zlib
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -41,15 +40,15 @@ def describe_run(
     key: jax.Array,
     recipe: Recipe | None,
     state: TrainState,
-    data: tuple[Any, np.ndarray],
+    inputs: Any,
+    labels: np.ndarray,
     batch_size: int,
     steps: int,
 ) -> Settings:
-    (inputs, labels), checksum = data, 0
-
     def sample(count: int) -> Any:
         return take_rows(inputs, np.linspace(0, len(labels) - 1, count).astype(int))
 
+    checksum = 0
     for array in (labels, *jax.tree.leaves(sample(16))):
         checksum = zlib.crc32(np.asarray(array, "<f4").tobytes(), checksum)
     settings = {
@@ -69,16 +68,18 @@ def describe_run(
 
 def admit(
     folder: Path,
+    state: TrainState,
+    saved: Settings,
     fresh: TrainState,
     settings: Settings,
     may_change: Collection[str],
-    state: TrainState,
-    saved: Settings,
 ) -> TrainState:
     """The saved state, if it is of this run. What only one side states cannot be compared."""
     changes = {}
-    for name in (name for name in settings if name in saved):
-        old, new = saved[name], settings[name]
+    for name, new in settings.items():
+        old = saved.get(name)
+        if old is None:
+            continue
         if name in CHANGEABLE:
             if not agree(old, new):
                 changes[name] = CHANGEABLE[name]
@@ -113,7 +114,8 @@ def _with_hyperparameters(state: TrainState, fresh: TrainState) -> TrainState:
 def agree(saved: Probe, now: Probe) -> bool:
     """Schedules are compared as far as both go, so that a run can be given more epochs."""
     for name, values in now.items():
-        old, new = np.array(list(zip(saved[name], values, strict=False))).T
+        length = min(len(values), len(saved[name]))
+        old, new = saved[name][:length], values[:length]
         if not np.allclose(old, new, _TOLERANCE, _NOISE[name] * np.abs(old).max()):
             return False
     return True
@@ -132,19 +134,20 @@ def _probe_optimizer(
     optimizer: optax.GradientTransformation, params: Any, steps: int, shrink: Callable[[int], int]
 ) -> Probe:
     random = np.random.RandomState(0)  # a frozen stream
-    point, common, changing = (
-        jax.tree.map(
-            lambda x: jnp.asarray(random.normal(size=[*map(shrink, x.shape)]), "f4"), params
-        )
-        for _ in range(3)
-    )
+
+    def draw(leaf: jax.Array) -> jax.Array:
+        return jnp.asarray(random.normal(size=[shrink(size) for size in leaf.shape]), "f4")
+
+    trees = [jax.tree.map(draw, params) for _ in range(3)]  # a point and two gradients
 
     def sizes(trials: Iterable[tuple[int, float, float, float]]) -> np.ndarray:
+        """A trial is a step number, and a scale for each of the trees."""
         # Some optimisers subtract the point that they began at: were it near, rounding would rule.
-        state, done, rows = optimizer.init(jax.tree.map(jnp.zeros_like, point)), 0, []
+        state = optimizer.init(jax.tree.map(jnp.zeros_like, trees[0]))
+        done, rows = 0, []
         for count, *scales in trials:
-            numbers = np.array([done, count], np.int32), np.array(scales, np.float32)
-            state, row = _update(optimizer, state, (point, common, changing), *numbers)
+            counts = np.array([done, count], np.int32)
+            state, row = _update(optimizer, state, trees, counts, np.array(scales, np.float32))
             done = count + 1
             rows.append(row)
         return np.array(rows, np.float64)
@@ -152,20 +155,26 @@ def _probe_optimizer(
     # No gradient shows weight decay, tiny ones an epsilon, huge ones clipping, and turns momentum.
     scales = [0.0] * 4 + list(np.geomspace(1e-9, 1e4, _TRIALS - 4))
     rule = sizes((i, 10 ** (i % 4), x, x * np.cos(2 * i)) for i, x in enumerate(scales))
-    # Each of the first 100 steps, then steps 1% apart.
-    counts = itertools.accumulate(itertools.repeat(0), lambda count, _: count + 1 + count // 100)
-    schedule = sizes((i, 0.01, 1, 0) for i in itertools.takewhile(lambda i: i < steps, counts))
+    schedule = sizes((count, 0.01, 1, 0) for count in _probed_steps(steps))
     return {
         "rule": _as_list([*rule.sum(1), *rule[:4].sum(0), *rule.sum(0)]),
         "schedule": _as_list(schedule.sum(1)),
     }
 
 
+def _probed_steps(steps: int) -> Iterator[int]:
+    """Each of the first 100, then steps 1% apart."""
+    count = 0
+    while count < steps:
+        yield count
+        count += 1 + count // 100
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _update(
     optimizer: optax.GradientTransformation,
     state: optax.OptState,
-    trees: tuple[Any, Any, Any],
+    trees: list[Any],
     counts: jax.Array,
     scales: jax.Array,
 ) -> tuple[optax.OptState, jax.Array]:
@@ -184,18 +193,21 @@ def _update(
 @jax.default_matmul_precision("highest")
 def probe_objective(objective: Objective, key: jax.Array, inputs: Any, num_classes: int) -> Probe:
     """Random sums of what it makes of a batch of real inputs, with made-up labels and logits."""
-    random, count, sums = np.random.RandomState(0), count_rows(inputs), []
+    random = np.random.RandomState(0)
     weights = random.normal(size=4099)
 
     def random_sum(tree: Any) -> float:
         leaves = [np.asarray(x, np.float32).ravel() for x in jax.tree.leaves(tree)]
         return sum(float(x @ np.resize(weights, len(x))) for x in leaves)
 
+    count = count_rows(inputs)
+    sums = []
     for trial in range(_TRIALS):
         labels = random.permutation(np.arange(trial * count, (trial + 1) * count) % num_classes)
-        batch = _transform(objective, num_classes, key, trial, inputs, labels.astype(np.int32))
-        logits = random.normal(0, 2 ** (trial % 4), batch[1].shape).astype(np.float32)
-        sums.append([*map(random_sum, (*batch, *_loss(objective, logits, batch[1])))])
+        changed, targets = _transform(objective, num_classes, key, trial, inputs, np.int32(labels))
+        logits = random.normal(0, 2 ** (trial % 4), targets.shape).astype(np.float32)
+        losses, gradients = _loss(objective, logits, targets)
+        sums.append([random_sum(part) for part in (changed, targets, losses, gradients)])
     return dict(zip(_PARTS, map(_as_list, np.transpose(sums)), strict=True))
 
 

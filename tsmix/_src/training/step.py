@@ -115,7 +115,8 @@ def _init_state(
     return TrainState.create(module.init(key, inputs, **mode_flags(module, False)), optimizer)
 
 
-Step = Callable[[TrainState, tuple[Any, Any], jax.Array], tuple[TrainState, dict[str, jax.Array]]]
+Outcome = tuple[TrainState, dict[str, jax.Array]]
+Step = Callable[[TrainState, tuple[Any, Any], jax.Array], Outcome]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,6 +133,10 @@ class Recipe:
 
 # To a list that `train` sets here, a step adds its recipe and batch, however it is wrapped.
 CALLS: contextvars.ContextVar[list[tuple[Recipe, Any]]] = contextvars.ContextVar("calls")
+
+
+def recipe_of(step: Step) -> Recipe | None:
+    return getattr(step, "tsmix_recipe", None)
 
 
 def make_train_step(
@@ -204,13 +209,12 @@ def make_train_step(
     else:
         objective = Objective(hashable(objective.transform), hashable(objective.loss))
         keywords, family = {}, ()
-    apply_fn, classes = as_apply_fn(model), arguments.require_int("num_classes", num_classes, 2)
+    apply_fn = as_apply_fn(model)
+    classes = arguments.require_int("num_classes", num_classes, 2)
     recipe = Recipe(apply_fn, optimizer, objective, keywords, classes, as_devices(devices))
 
     @outside_mesh
-    def step(
-        state: TrainState, batch: tuple[Any, Any], key: jax.Array
-    ) -> tuple[TrainState, dict[str, jax.Array]]:
+    def step(state: TrainState, batch: tuple[Any, Any], key: jax.Array) -> Outcome:
         CALLS.get([]).append((recipe, batch))
         inputs, labels = batch
         labels = as_batch_labels(labels, count_rows(inputs), classes)
@@ -232,9 +236,7 @@ def _program(
     num_classes: int,
     devices: tuple[jax.Device, ...],
 ) -> Callable[..., Any]:
-    def step(
-        state: TrainState, inputs: Any, labels: jax.Array, key: jax.Array, branch: jax.Array
-    ) -> tuple[TrainState, dict[str, jax.Array]]:
+    def step(state: TrainState, inputs: Any, labels: Any, key: jax.Array, branch: Any) -> Outcome:
         batch_key, model_key = jax.random.split(jax.random.fold_in(key, state.step))
         transforms = [functools.partial(transformed, objective) for objective in branches]
         inputs, targets = jax.lax.switch(
