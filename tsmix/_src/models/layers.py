@@ -5,7 +5,6 @@ see the same buffer as a matrix: no activation is transposed.
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -100,9 +99,10 @@ def _unrolled(maps: jax.Array, kernel: jax.Array, stride: int, groups: int) -> j
 
 def _from_patches(maps: jax.Array, kernel: jax.Array, stride: int, groups: int) -> jax.Array:
     size, _, fan_in, _ = kernel.shape
-    rows = _windows(maps, 1, size, stride)
-    shifted = itertools.chain.from_iterable(_windows(row, 2, size, stride) for row in rows)
-    patches = jnp.stack(list(shifted), axis=1).reshape(groups, fan_in * size**2, -1)
+    taps = []
+    for row in _windows(maps, 1, size, stride):
+        taps += _windows(row, 2, size, stride)
+    patches = jnp.stack(taps, axis=1).reshape(groups, fan_in * size**2, -1)
     matrices = kernel.reshape(size**2, fan_in, groups, -1).transpose(2, 3, 1, 0)
     return matrices.reshape(groups, -1, fan_in * size**2) @ patches
 

@@ -1,12 +1,14 @@
 """ResNeXt (Xie et al., arXiv 1611.05431) in its ImageNet form."""
 
 import functools
+import math
 from typing import Any, Literal
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from tsmix._src.core import arguments
 from tsmix._src.models import layers
 
 
@@ -83,10 +85,7 @@ class ResNeXt(nn.Module):
         return layers.dense(pooled.T if matmul else pooled, self.num_classes, "head")
 
     def _uses_matmul(self, images: jax.Array) -> bool:
-        if self.convolutions not in ("auto", "matmul", "native"):
-            raise ValueError(
-                f"convolutions must be 'auto', 'matmul' or 'native', not {self.convolutions!r}"
-            )
+        arguments.require_choice("convolutions", self.convolutions, ("auto", "matmul", "native"))
         if self.convolutions == "auto":
             # The products merge the batch axis with others, which an Explicit mesh refuses.
             return jax.default_backend() == "cpu" and not any(jax.typeof(images).sharding.spec)
@@ -123,42 +122,31 @@ class _ConvNorm(nn.Module):
 
     @nn.compact
     def __call__(self, maps: jax.Array) -> jax.Array:
-        conv: nn.Module
-        norm: Any
-        fan_in = maps.shape[0 if self.matmul else -1] // self.groups * self.size**2
-        initialize = layers.uniform_by_fan_in(fan_in)
+        channels = maps.shape[0 if self.matmul else -1] // self.groups
+        shape = (self.size, self.size, channels, self.features)
+        kernel = _Kernel(shape, name="conv")().astype(maps.dtype)
+        norm: Any = layers.ExamplesLastBatchNorm
         if self.matmul:
-            conv = _MatmulConv(
-                self.features, self.size, self.stride, self.groups, initialize, name="conv"
-            )
-            norm = layers.ExamplesLastBatchNorm
+            maps = layers.convolve(maps, kernel, stride=self.stride, groups=self.groups)
         else:
-            conv = nn.Conv(
-                self.features,
-                (self.size, self.size),
-                self.stride,
-                padding=self.size // 2,
+            maps = jax.lax.conv_general_dilated(
+                maps,
+                kernel,
+                (self.stride, self.stride),
+                [(self.size // 2, self.size // 2)] * 2,
+                dimension_numbers=("NHWC", "HWIO", "NHWC"),
                 feature_group_count=self.groups,
-                use_bias=False,
-                dtype=maps.dtype,
-                kernel_init=initialize,
-                name="conv",
             )
             norm = functools.partial(nn.BatchNorm, use_fast_variance=False, dtype=maps.dtype)
-        return norm(not self.train, momentum=0.9, axis_name=self.axis_name, name="norm")(conv(maps))
+        return norm(not self.train, momentum=0.9, axis_name=self.axis_name, name="norm")(maps)
 
 
-class _MatmulConv(nn.Module):
-    features: int
-    size: int
-    stride: int
-    groups: int
-    kernel_init: nn.initializers.Initializer
+class _Kernel(nn.Module):
+    """A module of its own, so that the variables are laid out as `nn.Conv`'s are."""
+
+    shape: tuple[int, ...]
 
     @nn.compact
-    def __call__(self, maps: jax.Array) -> jax.Array:
-        shape = (self.size, self.size, len(maps) // self.groups, self.features)
-        kernel = self.param("kernel", self.kernel_init, shape, jnp.float32)
-        return layers.convolve(
-            maps, kernel.astype(maps.dtype), stride=self.stride, groups=self.groups
-        )
+    def __call__(self) -> jax.Array:
+        initialize = layers.uniform_by_fan_in(math.prod(self.shape[:-1]))
+        return self.param("kernel", initialize, self.shape, jnp.float32)
