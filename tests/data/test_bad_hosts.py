@@ -9,8 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tsmix._src.data import official
-from tsmix._src.data.official import OfficialFile
+from tsmix._src.data import sources
+from tsmix._src.data.sources import OfficialFile
 
 CONTENT = gzip.compress(random.Random(0).randbytes(30_000))
 
@@ -59,13 +59,13 @@ class Handler(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def waits(monkeypatch):
     seconds = []
-    monkeypatch.setattr(official, "time", SimpleNamespace(sleep=seconds.append))
+    monkeypatch.setattr(sources, "time", SimpleNamespace(sleep=seconds.append))
     return seconds
 
 
 @pytest.fixture
 def fetch(tmp_path, monkeypatch, waits):
-    monkeypatch.setattr(official, "_RETRIES", official._RETRIES.new(backoff_factor=0))
+    monkeypatch.setattr(sources, "_RETRIES", sources._RETRIES.new(backoff_factor=0))
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.over = threading.Event()
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -75,9 +75,9 @@ def fetch(tmp_path, monkeypatch, waits):
     def fetch(*acts):
         """Where each request asked to start."""
         if {"silent", "stall"} & set(acts):
-            monkeypatch.setattr(official, "_ANSWER_SECONDS", 2)
+            monkeypatch.setattr(sources, "_ANSWER_SECONDS", 2)
         server.acts, server.starts = list(acts), []
-        (path,) = official.obtain([file], tmp_path)
+        (path,) = sources.obtain([file], tmp_path)
         assert path.read_bytes() == CONTENT and list(tmp_path.iterdir()) == [path]
         return server.starts
 

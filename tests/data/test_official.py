@@ -13,14 +13,14 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from tests.support import archives
-from tsmix._src.data import official
-from tsmix._src.data.official import CATALOGUE, OfficialFile
+from tsmix._src.data import sources
+from tsmix._src.data.sources import CATALOGUE, OfficialFile
 from tsmix.data import load_images
 
 
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
-    monkeypatch.setattr(official, "_RETRIES", official._RETRIES.new(backoff_factor=0))
+    monkeypatch.setattr(sources, "_RETRIES", sources._RETRIES.new(backoff_factor=0))
 
 
 @pytest.fixture
@@ -105,7 +105,7 @@ def test_a_bad_download_leaves_nothing_and_a_retry_works(damage, message, host, 
 
 @pytest.mark.parametrize("listening", [False, True], ids=["refused", "silent"])
 def test_offline_says_which_files_to_put_where(listening, host, tmp_path, monkeypatch):
-    monkeypatch.setattr(official, "_ANSWER_SECONDS", 0.3)
+    monkeypatch.setattr(sources, "_ANSWER_SECONDS", 0.3)
     manual = tmp_path / "tfds" / "downloads" / "manual"
     with socket.socket() as dead:
         dead.bind(("127.0.0.1", 0))

@@ -1,17 +1,11 @@
 """Finds an image data set by name, prepares it with TFDS once, and loads it."""
 
-import hashlib
 import importlib.util
 import os
-import re
-from collections.abc import Callable
 from pathlib import Path
 
 from tsmix._src.core import arguments
-from tsmix._src.data import layouts
 from tsmix._src.data.dataset import ImageDataset
-from tsmix._src.data.layouts import checked_splits
-from tsmix._src.data.official import CATALOGUE, obtain, sha256
 
 
 def load_images(
@@ -57,42 +51,10 @@ def load_images(
             "image data needs the package array_record, which exists for Linux and Apple-silicon "
             "macOS: pip install array_record"
         )
-    from tsmix._src.data import tfds  # which is slow to import
-
-    official = CATALOGUE.get(name)
-
-    def prepare(fingerprint: str, read: Callable[[], layouts.Splits]) -> str:
-        classes = official.num_classes if official else None
-        return tfds.prepare(root, name, fingerprint, lambda: checked_splits(read(), classes))
+    from tsmix._src.data import sources, tfds  # which are slow to import
 
     if source is not None:
-        name = prepare(*_find_in_folder(name, Path(source).expanduser()))
-    elif official:
-        folder = root / "downloads" / "manual"
-        name = prepare("official", lambda: official.read(obtain(official.files, folder)))
+        name = tfds.prepare(root, sources.in_folder(name, Path(source).expanduser()))
+    elif name in sources.CATALOGUE:
+        name = tfds.prepare(root, sources.from_host(name, root / "downloads" / "manual"))
     return tfds.read_prepared(name, root, image_size)
-
-
-def _find_in_folder(name: str, source: Path) -> tuple[str, Callable[[], layouts.Splits]]:
-    """The fingerprint of the set's files, and a function that reads them."""
-    if not re.fullmatch(r"[^/\\\x00-\x1f]+", name):
-        raise ValueError(f"the data set's name must be part of a file name, not {name!r}")
-    if not source.is_dir():
-        raise FileNotFoundError(f"`source` {source} is not a folder")
-    official = CATALOGUE.get(name)
-    arrays = [source / f"{name}_{split}.npz" for split in ("train", "test")]
-    archives = [source / file.name for file in official.files] if official else []
-    if official and all(path.is_file() for path in archives):
-        paths, read = archives, official.read
-    elif all(path.is_file() for path in arrays):
-        paths, read = arrays, layouts.read_npz
-    else:
-        choices = (
-            " and ".join(path.name for path in paths) for paths in (arrays, archives) if paths
-        )
-        raise FileNotFoundError(f"`source` {source} must hold {', or else '.join(choices)}")
-
-    digests = [sha256(path) for path in paths]
-    is_official = official is not None and digests == [file.sha256 for file in official.files]
-    fingerprint = hashlib.sha256(" ".join([name, *digests]).encode()).hexdigest()[:16]
-    return "official" if is_official else fingerprint, lambda: read(paths)

@@ -13,9 +13,9 @@ import numpy as np
 _MAX_MEMBER_BYTES = 2**31
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Split:
-    """Images and labels as a file gave them, not yet checked."""
+    """Images and labels as a file gave them, until `checked_splits` has seen them."""
 
     path: Path
     images: np.ndarray
@@ -123,10 +123,10 @@ def _reading(path: Path) -> Iterator[None]:
 
 def checked_splits(splits: Splits, num_classes: int | None) -> Splits:
     """Uint8 images `[N, H, W, C]`, int32 labels `[N]` and class names, or a `ValueError`."""
-    train, test = (
-        dataclasses.replace(split, images=_images(split), labels=_labels(split)) for split in splits
-    )
-    for split in (train, test):
+    train, test = splits
+    for split in splits:
+        split.images = _images(split)
+        split.labels = _labels(split)
         if len(split.images) != len(split.labels):
             raise ValueError(
                 f"{split.path} has {len(split.labels)} labels for {len(split.images)} images"
@@ -137,17 +137,16 @@ def checked_splits(splits: Splits, num_classes: int | None) -> Splits:
             f"but the training images have {train.images.shape[1:]}"
         )
     names = _class_names(train, test, num_classes)
-
-    def finish(split: Split) -> Split:
+    for split in splits:
         bad = np.flatnonzero((split.labels < 0) | (split.labels >= len(names)))
         if bad.size:
             raise ValueError(
                 f"{split.path} has label {split.labels[bad[0]]:g} in row {bad[0]}, "
                 f"but there are {len(names)} classes, 0 to {len(names) - 1}"
             )
-        return dataclasses.replace(split, labels=split.labels.astype(np.int32), class_names=names)
-
-    return finish(train), finish(test)
+        split.labels = split.labels.astype(np.int32)
+        split.class_names = names
+    return splits
 
 
 def _images(split: Split) -> np.ndarray:

@@ -7,7 +7,7 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +21,11 @@ from tensorflow_datasets.core import read_only_builder
 from tsmix._src.console.command import note
 from tsmix._src.console.progress import stage
 from tsmix._src.data.dataset import ImageDataset
-from tsmix._src.data.layouts import Split, Splits
-from tsmix._src.data.official import CATALOGUE
+from tsmix._src.data.layouts import Split, Splits, checked_splits
+from tsmix._src.data.sources import CATALOGUE, Source
 
-_BUILDER, _VERSION = "tsmix_images", "1.0.0"
+_BUILDER = "tsmix_images"
+_VERSION = "1.0.0"
 _SIDE_FOR_MIXED_SIZES = 32
 _CHUNK = 256
 
@@ -71,20 +72,17 @@ class TsmixImages(tfds.core.GeneratorBasedBuilder):
         )
 
     def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
-        return dict(zip(("train", "test"), map(self._generate_examples, self._given), strict=True))
+        train, test = self._given
+        return {"train": self._generate_examples(train), "test": self._generate_examples(test)}
 
     def _generate_examples(self, split: Split) -> Iterator[tuple[int, dict[str, Any]]]:
         for index, (image, label) in enumerate(zip(split.images, split.labels, strict=True)):
-            pixels = np.ascontiguousarray(image[..., 0] if image.shape[-1] == 1 else image)
-            yield index, {"image": Image.fromarray(pixels), "label": int(label)}
+            yield index, {"image": _as_picture(image), "label": int(label)}
 
 
-def prepare(root: Path, name: str, fingerprint: str, read: Callable[[], Splits]) -> str:
-    """The TFDS name of an entry, which is written if need be. A second process waits for that.
-
-    `fingerprint` is "official", or a hash of the files: other data never shares an entry.
-    """
-    config = f"{re.sub('[^a-z0-9]+', '_', name.lower())[:40]}_{fingerprint}"
+def prepare(root: Path, source: Source) -> str:
+    """The TFDS name of an entry, which is written if need be. A second process waits for that."""
+    config = f"{re.sub('[^a-z0-9]+', '_', source.name.lower())[:40]}_{source.fingerprint}"
     folder = root / _BUILDER / config
     if not (folder / _VERSION).exists():  # TFDS renames a finished entry into place
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -92,17 +90,19 @@ def prepare(root: Path, name: str, fingerprint: str, read: Callable[[], Splits])
             for unfinished in folder.glob("*incomplete*"):
                 shutil.rmtree(unfinished)
             if not (folder / _VERSION).exists():
-                _write(root, config, read(), {"name": name, "official": fingerprint == "official"})
+                _write(root, config, source)
     return f"{_BUILDER}/{config}:{_VERSION}"
 
 
 @_without_advice()
-def _write(root: Path, config: str, splits: Splits, facts: dict[str, Any]) -> None:
+def _write(root: Path, config: str, source: Source) -> None:
+    official = CATALOGUE.get(source.name)
+    splits = checked_splits(source.read(), official.num_classes if official else None)
     count = sum(len(split.labels) for split in splits)
     note(f"Preparing {count:,} images with TFDS in {root}, once")
     builder = TsmixImages(
         splits=splits,
-        facts=facts,
+        facts={"name": source.name, "official": source.fingerprint == "official"},
         data_dir=root,
         config=tfds.core.BuilderConfig(name=config, version=_VERSION),
         file_format="array_record",  # TFDS's parquet writer drops rows
@@ -246,6 +246,9 @@ def _pixels(image: np.ndarray, channels: int, side: int | None) -> np.ndarray:
     image = np.atleast_3d(image)
     if side is None and image.shape[-1] == channels:
         return image
-    picture = Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
-    picture = picture.convert({1: "L", 4: "RGBA"}.get(channels, "RGB"))
+    picture = _as_picture(image).convert({1: "L", 4: "RGBA"}.get(channels, "RGB"))
     return np.atleast_3d(np.asarray(ImageOps.fit(picture, (side, side)) if side else picture))
+
+
+def _as_picture(image: np.ndarray) -> Image.Image:
+    return Image.fromarray(np.ascontiguousarray(image[..., 0] if image.shape[-1] == 1 else image))

@@ -1,4 +1,4 @@
-"""The official image sets, and their download.
+"""Where an image set's files come from: a user's folder, or the official hosts.
 
 `official.tsv` pins the sizes and checksums that TFDS registers. TFDS's own downloader has no
 timeout, and retries for minutes offline.
@@ -9,6 +9,7 @@ import dataclasses
 import gzip
 import hashlib
 import importlib.resources
+import re
 import time
 import zlib
 from collections.abc import Callable, Sequence
@@ -22,12 +23,14 @@ from tsmix._src.console.progress import stage
 from tsmix._src.core.storage import replacing
 from tsmix._src.data import layouts
 
-_CONNECT_SECONDS, _ANSWER_SECONDS = 5, 60
+_CONNECT_SECONDS = 5
+_ANSWER_SECONDS = 60
 # A host that cannot be reached gets a few seconds, and one that is busy two minutes in all.
 _RETRIES = urllib3.Retry(
     None, connect=2, read=2, other=0, backoff_factor=1, respect_retry_after_header=False
 )
-_BUSY, _PATIENCE_SECONDS = (429, 500, 502, 503, 504), 130
+_BUSY = (429, 500, 502, 503, 504)
+_PATIENCE_SECONDS = 130
 _FRUITLESS_TRIES = 3
 
 
@@ -63,6 +66,43 @@ CATALOGUE = {
 }
 
 
+@dataclasses.dataclass(frozen=True)
+class Source:
+    name: str
+    fingerprint: str  # "official", or a hash of the files: other data never shares an entry
+    read: Callable[[], layouts.Splits]
+
+
+def from_host(name: str, folder: Path) -> Source:
+    official = CATALOGUE[name]
+    return Source(name, "official", lambda: official.read(obtain(official.files, folder)))
+
+
+def in_folder(name: str, folder: Path) -> Source:
+    if not re.fullmatch(r"[^/\\\x00-\x1f]+", name):
+        raise ValueError(f"the data set's name must be part of a file name, not {name!r}")
+    if not folder.is_dir():
+        raise FileNotFoundError(f"`source` {folder} is not a folder")
+    official = CATALOGUE.get(name)
+    files = official.files if official else ()
+    archives = [folder / file.name for file in files]
+    arrays = [folder / f"{name}_{split}.npz" for split in ("train", "test")]
+    if official and all(path.is_file() for path in archives):
+        paths, read = archives, official.read
+    elif all(path.is_file() for path in arrays):
+        paths, read = arrays, layouts.read_npz
+    else:
+        others = ", or else " + " and ".join(file.name for file in files) if files else ""
+        raise FileNotFoundError(
+            f"`source` {folder} must hold {name}_train.npz and {name}_test.npz{others}"
+        )
+
+    digests = [_sha256(path) for path in paths]
+    fingerprint = hashlib.sha256(" ".join([name, *digests]).encode()).hexdigest()[:16]
+    is_official = digests == [file.sha256 for file in files]
+    return Source(name, "official" if is_official else fingerprint, lambda: read(paths))
+
+
 def obtain(files: Sequence[OfficialFile], folder: Path) -> list[Path]:
     """The files in `folder`, verified; those that are not there yet are downloaded."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -83,7 +123,7 @@ def obtain(files: Sequence[OfficialFile], folder: Path) -> list[Path]:
     return [folder / file.name for file in files]
 
 
-def sha256(path: Path) -> str:
+def _sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -104,8 +144,9 @@ def _download(file: OfficialFile, path: Path) -> None:
     part = path.with_name(f"{path.name}.part")
     resumed = part.exists()
     note(f"Downloading {file.url} ({file.size / 1e6:.0f} MB)")
+    may_be_packed = _fetch(file, part)
     # Some hosts compress whatever they send; others only call a .gz file "encoded".
-    if _fetch(file, part) == "gzip" and sha256(part) != file.sha256:
+    if may_be_packed and _sha256(part) != file.sha256:
         with contextlib.suppress(EOFError, gzip.BadGzipFile, zlib.error):
             with gzip.open(part) as packed:
                 content = packed.read(file.size + 1)
@@ -121,8 +162,8 @@ def _download(file: OfficialFile, path: Path) -> None:
     part.replace(path)
 
 
-def _fetch(file: OfficialFile, part: Path) -> str | None:
-    """Asks for the rest for as long as that brings more. The last reply's content encoding."""
+def _fetch(file: OfficialFile, part: Path) -> bool:
+    """Asks for the rest for as long as that brings more. True if the bytes may be compressed."""
     most, fruitless = _size(part), 0
     with requests.Session() as session, stage(file.name) as show:
         for scheme in ("http://", "https://"):
@@ -131,7 +172,7 @@ def _fetch(file: OfficialFile, part: Path) -> str | None:
             try:
                 with _request(session, file.url, _size(part)) as reply:
                     if reply.status_code == 416:  # nothing is left
-                        return "gzip"
+                        return True
                     with part.open("ab" if reply.status_code == 206 else "wb") as output:
                         for chunk in iter(lambda: reply.raw.read1(2**16, False), b""):
                             output.write(chunk)
@@ -140,7 +181,7 @@ def _fetch(file: OfficialFile, part: Path) -> str | None:
                                 break
                 # Where a reply states no length, a dropped connection looks like its end.
                 if not most < _size(part) < file.size or "Content-Encoding" in reply.headers:
-                    return reply.headers.get("Content-Encoding")
+                    return reply.headers.get("Content-Encoding") == "gzip"
             except urllib3.exceptions.HTTPError:  # within the body, which `Retry` does not cover
                 fruitless = 0 if _size(part) > most else fruitless + 1
                 if fruitless == _FRUITLESS_TRIES:
@@ -150,7 +191,8 @@ def _fetch(file: OfficialFile, part: Path) -> str | None:
 
 def _request(session: requests.Session, url: str, start: int) -> requests.Response:
     headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
-    timeout, waited = (_CONNECT_SECONDS, _ANSWER_SECONDS), 0.0
+    timeout = _CONNECT_SECONDS, _ANSWER_SECONDS
+    waited = 0.0
     while True:
         reply = session.get(url, stream=True, timeout=timeout, headers=headers)
         seconds = max(waited, 1)  # unless the host asks for more, each wait doubles the total
@@ -172,7 +214,7 @@ def _size(path: Path) -> int:
 
 
 def _verify(file: OfficialFile, path: Path, what: str) -> None:
-    size, digest = _size(path), sha256(path)
+    size, digest = _size(path), _sha256(path)
     if size < file.size:
         raise ValueError(f"{what} is truncated, with {size} of {file.size} bytes; fetch it again")
     if digest != file.sha256:
