@@ -1,6 +1,6 @@
 """Data-parallel training of any Flax model, with Mixup or your own objective, and checkpoints."""
 
-from tsmix._src.mixing.objective import Objective
+from tsmix._src.mixing.losses import Objective
 from tsmix._src.training.batch_stats import reestimate_batch_stats
 from tsmix._src.training.checkpoints import load_variables, save_variables
 from tsmix._src.training.devices import Team

@@ -1,6 +1,8 @@
 """Progress on stderr: a bar on a terminal, plain lines elsewhere."""
 
 import contextlib
+import dataclasses
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -11,49 +13,45 @@ from tsmix._src.console.command import note
 _SECONDS_BETWEEN_LINES = 15
 
 
+@dataclasses.dataclass
 class Meter:
-    def __init__(self, total: int, bar: Any) -> None:
-        self._total, self._bar = total, bar
-        self._done = self._timed = 0
-        self._first_time: float | None = None
-        self._last_line = -float("inf")
-        if bar is not None:
-            self._task = bar.add_task("Starting", total=total, left="")
+    total: int
+    bar: Any = None  # rich's, with one task
+    done: int = 0
+    timed: int = 0  # the units since `first_time`
+    first_time: float | None = None
+    last_line: float = -math.inf
 
     def extend(self, units: int) -> None:
-        self._total += units
+        self.total += units
 
     def skip(self, units: int) -> None:
         """Counts work that an earlier process did, which tells nothing of the speed."""
-        self._done += units
+        self.done += units
 
     def advance(self, description: str, units: int = 1) -> None:
         now = time.monotonic()
-        self._done += units
+        self.done += units
         left = ""
-        if self._first_time is None:
-            self._first_time = now  # the first unit includes compilation
+        if self.first_time is None:
+            self.first_time = now  # the first unit includes compilation
         else:
-            self._timed += units
-            seconds = (now - self._first_time) / self._timed * (self._total - self._done)
+            self.timed += units
+            seconds = (now - self.first_time) / self.timed * (self.total - self.done)
             left = f"about {duration(seconds)} left"
-        if self._bar is not None:
-            self._bar.update(
-                self._task,
-                total=self._total,
-                completed=self._done,
-                description=description,
-                left=left,
-            )
-        elif now - self._last_line >= _SECONDS_BETWEEN_LINES:
-            self._last_line = now
-            note(f"[{self._done / self._total:4.0%}] {description}" + (f"; {left}" if left else ""))
+        if self.bar is not None:
+            (task,) = self.bar.task_ids
+            counts = {"total": self.total, "completed": self.done}
+            self.bar.update(task, description=description, left=left, **counts)
+        elif now - self.last_line >= _SECONDS_BETWEEN_LINES:
+            self.last_line = now
+            note(f"[{self.done / self.total:4.0%}] {description}" + (f"; {left}" if left else ""))
 
 
 @contextlib.contextmanager
 def meter(total: int) -> Iterator[Meter]:
     if not sys.stderr.isatty():
-        yield Meter(total, None)
+        yield Meter(total)
         return
     import rich.console  # which is slow, and only a terminal needs it
     import rich.progress
@@ -67,24 +65,24 @@ def meter(total: int) -> Iterator[Meter]:
         refresh_per_second=2,
         transient=True,
     ) as bar:
+        bar.add_task("Starting", total=total, left="")
         yield Meter(total, bar)
 
 
 @contextlib.contextmanager
 def stage(title: str) -> Iterator[Callable[[float], None]]:
     """Takes the share that is done. It shows nothing unless the stage turns out to be slow."""
-    start, shown, done = time.monotonic(), None, 0
+    start = time.monotonic()
+    shown = None
     patience = 0.3 if sys.stderr.isatty() else _SECONDS_BETWEEN_LINES
     with contextlib.ExitStack() as stack:
 
         def update(share: float) -> None:
-            nonlocal shown, done
+            nonlocal shown
             if shown is None and time.monotonic() - start > patience:
                 shown = stack.enter_context(meter(1000))
-            units = int(1000 * share) - done
-            if shown is not None and units > 0:
-                shown.advance(title, units)
-                done += units
+            if shown is not None and int(1000 * share) > shown.done:
+                shown.advance(title, int(1000 * share) - shown.done)
 
         yield update
 

@@ -1,4 +1,8 @@
-"""The cross-entropy."""
+"""What training minimises: the cross-entropy, or the loss of any `Objective`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -56,15 +60,12 @@ def _softmax_cross_entropy(examples: Predictions, smoothing: jax.Array | None) -
         share = smoothing.astype(targets.dtype)
         labels = (1 - share) * targets + share / examples.num_classes
         valid &= (share >= 0) & (share <= 1)
-    losses = validity.poison(cross_entropy(logits, labels), valid)
-    return losses if examples.mask is None else jnp.where(examples.mask, losses, 0)
-
-
-def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """The bare formula, with a quicker gradient."""
     if arguments.is_floating(labels):
-        return formulas.cross_entropy(logits, labels)
-    return _of_hard_labels(arguments.widen(logits), labels)
+        losses = formulas.cross_entropy(logits, labels)
+    else:
+        losses = _of_hard_labels(arguments.widen(logits), labels)
+    losses = validity.poison(losses, valid)
+    return losses if examples.mask is None else jnp.where(examples.mask, losses, 0)
 
 
 _of_hard_labels = jax.custom_jvp(formulas.cross_entropy)
@@ -79,3 +80,71 @@ def _of_hard_labels_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax
     (norm,) = row_sums(masses)
     slope = masses * (1 / norm)[..., None] - soft_labels(labels, logits.shape[-1], logits.dtype)
     return jnp.log(norm) + label_gap(logits, top, labels), jnp.sum(slope * tangents[0], axis=-1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """A training method: change the batch, apply the model, and minimise the mean loss of its rows.
+
+    The default is ERM. Both functions are traced by JAX, and see the whole batch on any number of
+    devices.
+
+    Attributes:
+      transform: `(key, inputs, soft_labels) -> (inputs, soft_labels)`, with soft labels
+        `[N, ..., K]` and a new key at each step. It may change the number of rows. None changes
+        nothing.
+      loss: `(logits, soft_labels) -> losses`, one for each soft label that `transform` returned.
+
+    Raises:
+      TypeError: If either cannot be called.
+
+    Example:
+      >>> import functools, jax, tsmix
+      >>> def brier(logits, soft_labels):
+      ...     return ((jax.nn.softmax(logits) - soft_labels) ** 2).sum(-1)
+      >>> mix = functools.partial(tsmix.mixup, num_classes=10, d=4)
+      >>> objective = tsmix.training.Objective(mix, brier)
+    """
+
+    transform: Callable[[jax.Array, Any, jax.Array], tuple[Any, jax.Array]] | None = None
+    loss: Callable[[jax.Array, jax.Array], jax.Array] = softmax_cross_entropy
+
+    def __post_init__(self) -> None:
+        if not (self.transform is None or callable(self.transform)) or not callable(self.loss):
+            raise TypeError(f"transform and loss must be functions, not as in {self!r}")
+
+
+def transformed(
+    objective: Objective, key: jax.Array, inputs: Any, targets: jax.Array
+) -> tuple[Any, jax.Array]:
+    if objective.transform is None:
+        return inputs, targets
+    batch = objective.transform(key, inputs, targets)
+    count, *rest = targets.shape
+    if isinstance(batch, tuple | list) and len(batch) == 2:
+        inputs, targets = jax.tree.map(jnp.asarray, batch[0]), jnp.asarray(batch[1])
+        fitting = {(*leaf.shape[:1], *rest) for leaf in jax.tree.leaves(inputs)}
+        has_rows = targets.ndim > len(rest) and (targets.size > 0 or count == 0)
+        if has_rows and fitting == {targets.shape}:
+            return inputs, targets if arguments.is_floating(targets) else arguments.widen(targets)
+    raise ValueError(
+        "the objective's transform must return inputs [M, ...] and soft labels "
+        f"[M, {', '.join(map(str, rest))}], with M > 0, not shapes {jax.tree.map(jnp.shape, batch)}"
+    )
+
+
+def row_losses(objective: Objective, logits: jax.Array, targets: jax.Array) -> jax.Array:
+    if logits.shape != targets.shape:
+        hint = "; give the labels of exactly num_classes tokens as jax.nn.one_hot of them"
+        raise ValueError(
+            f"the model's logits must have shape {targets.shape}, (rows, num_classes), "
+            f"not {logits.shape}" + (hint if logits.shape[:-1] == targets.shape else "")
+        )
+    losses = objective.loss(arguments.widen(logits), targets)
+    if getattr(losses, "shape", None) != targets.shape[:-1]:
+        raise ValueError(
+            f"the objective's loss must return one loss a row, of shape {targets.shape[:-1]}, not "
+            f"{jax.tree.map(jnp.shape, losses)}; sum over the classes, but not over the rows"
+        )
+    # A loss that takes the labels' argmax would hide a bad one.
+    return validity.poison(arguments.widen(losses), ~jnp.isnan(targets).any(-1))

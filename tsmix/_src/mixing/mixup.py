@@ -1,6 +1,5 @@
 """Mixup and d-Mixup: convex combinations of examples and of their labels."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +12,7 @@ from tsmix._src.core.formulas import soft_labels
 from tsmix._src.core.intake import as_labels
 from tsmix._src.core.predictions import blank_masked
 from tsmix._src.core.sharding import kernel
-from tsmix._src.mixing.losses import softmax_cross_entropy
-from tsmix._src.mixing.objective import Objective, row_losses, transformed
+from tsmix._src.mixing.losses import Objective, row_losses, softmax_cross_entropy, transformed
 from tsmix._src.mixing.simplex import as_concentration, draw_weights
 
 _REGMIXUP_ALPHA = 10.0  # its authors use 10 to 20, which mixes near the middle
@@ -197,9 +195,10 @@ def mixup_objective(
     copies = 2 if regmixup else 1
 
     def transform(key: jax.Array, inputs: Any, targets: jax.Array) -> tuple[Any, jax.Array]:
-        clean = jax.tree.map(lambda leaf: _zero_masked(leaf, mask), inputs), targets
-        mix = functools.partial(mixup, d=d, alpha=alpha, per_example=per_example, mask=mask)
-        mixed = mix(key, inputs, targets, num_classes=targets.shape[-1]) if d else clean
+        clean = mixed = _zero_masked(inputs, mask), targets
+        if d:
+            options: Any = {"d": d, "alpha": alpha, "per_example": per_example, "mask": mask}
+            mixed = mixup(key, inputs, targets, num_classes=targets.shape[-1], **options)
         return jax.tree.map(lambda *x: jnp.concatenate(x), clean, mixed) if regmixup else mixed
 
     def loss(logits: jax.Array, targets: jax.Array) -> jax.Array:
@@ -227,7 +226,6 @@ def _mixup(
     weights = draw_weights(weight_key, alpha, (count if per_example else 1, d + 1))
     kept_rows = None if mask is None else mask.any(tuple(range(1, mask.ndim)))
     partners = _draw_partners(partner_key, count, d, kept_rows)
-    inputs = jax.tree.map(lambda leaf: _zero_masked(leaf, mask), inputs)
 
     def mix(leaf: jax.Array) -> jax.Array:
         def take(rows: jax.Array) -> jax.Array:
@@ -238,7 +236,7 @@ def _mixup(
         # The first term is the batch as it lies, so on an Auto mesh the sum keeps its sharding.
         return combine(leaf, take, partners, weights)
 
-    return jax.tree.map(mix, (inputs, as_targets(labels, num_classes, mask)))
+    return jax.tree.map(mix, (_zero_masked(inputs, mask), as_targets(labels, num_classes, mask)))
 
 
 @kernel(static_argnames="num_classes", like=lambda inputs, labels, *_: (inputs, labels))
@@ -280,12 +278,11 @@ def combine(
     def term(values: jax.Array, shares: jax.Array) -> jax.Array:
         return _leading(shares.astype(dtype), values) * values.astype(dtype)
 
-    total, _ = jax.lax.scan(
-        lambda total, column: (total + term(take(column[0]), column[1]), None),
-        term(first, weights[:, 0]),
-        (partners, weights.T[1:]),
-        unroll=4,
-    )
+    def add(total: jax.Array, partner: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        rows, shares = partner
+        return total + term(take(rows), shares), None
+
+    total, _ = jax.lax.scan(add, term(first, weights[:, 0]), (partners, weights.T[1:]), unroll=4)
     return total.astype(first.dtype)
 
 
@@ -305,8 +302,10 @@ def _leading(values: jax.Array, array: jax.Array) -> jax.Array:
     return values.reshape(values.shape + (1,) * (array.ndim - values.ndim))
 
 
-def _zero_masked(leaf: jax.Array, mask: jax.Array | None) -> jax.Array:
-    return leaf if mask is None else jnp.where(_leading(mask, leaf), leaf, jnp.zeros_like(leaf))
+def _zero_masked(tree: Any, mask: jax.Array | None) -> Any:
+    if mask is None:
+        return tree
+    return jax.tree.map(lambda x: jnp.where(_leading(mask, x), x, jnp.zeros_like(x)), tree)
 
 
 def _spread(mask: jax.Array, labels: jax.Array) -> jax.Array:

@@ -284,7 +284,8 @@ def _by_tree(points: np.ndarray, count: int) -> np.ndarray:
 def _by_blocks(name: str, arrays: Sequence[Any], count: int, size: int) -> np.ndarray:
     total = arrays[0].shape[0]
     blocks = [slice(start, min(start + size, total)) for start in range(0, total, size)]
-    nearest, distances = np.zeros((total, count), np.int32), np.full((total, count), np.inf)
+    nearest = np.zeros((total, count), np.int32)
+    distances = np.full((total, count), np.inf)
     # Far from the origin, |a|² + |b|² - 2ab would cancel.
     centre = np.median(_points(name, arrays, blocks[0]), axis=0)
 

@@ -182,8 +182,10 @@ def estimate_regularity(
     lipschitz = float(arguments.bounded_scalar("lipschitz", lipschitz, 0))
     arguments.require_int("num_samples", num_samples, 1)
     logits = _logits(predict, centres)
-    classes, needed = host.as_classes(labels, *logits.shape), 1 - 1 / logits.shape[1] - 1e-12
-    random, kept, smallest = host.generator(key), [], []
+    classes = host.as_classes(labels, *logits.shape)
+    needed = 1 - 1 / logits.shape[1] - 1e-12
+    random = host.generator(key)
+    kept, smallest = np.empty((2, len(centres)))
     for row, (centre, label) in enumerate(zip(centres, classes, strict=True)):
         points = centre + radius * _unit_ball(random, num_samples, centre.shape)
         weights = np.ones(num_samples)
@@ -192,9 +194,9 @@ def estimate_regularity(
         if weights.shape != (num_samples,) or weights.min() < 0 or not 0 < weights.sum() < np.inf:
             raise ValueError(f"density must give [M] weights, not all 0, but not near row {row}")
         slopes = _distance(_logits(predict, points)[:, label], logits[row, label]) / radius
-        kept.append(np.average(slopes <= lipschitz, weights=weights))
-        smallest.append(np.quantile(slopes, needed, weights=weights, method="inverted_cdf"))
-    return Regularity(float(np.mean(np.array(kept) >= needed)), np.array(kept), np.array(smallest))
+        kept[row] = np.average(slopes <= lipschitz, weights=weights)
+        smallest[row] = np.quantile(slopes, needed, weights=weights, method="inverted_cdf")
+    return Regularity(float(np.mean(kept >= needed)), kept, smallest)
 
 
 def check_mixup_interpolator(

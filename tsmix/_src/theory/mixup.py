@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import jax
 import numpy as np
-from scipy import sparse
 from scipy.spatial import KDTree
 
 from tsmix._src.core import arguments
@@ -20,6 +19,7 @@ _MAX_ENUMERATED = 10**8
 _MOST_DRAWN = 2**20
 _TRIAL_TUPLES = 200_000
 _MIN_ACCEPTANCE = 1e-4
+_SLACK = 1 + 1e-9  # so that rounding loses no point at the very limit
 
 
 def in_mixing_set(inputs: ArrayLike, indices: ArrayLike, *, max_distance: float) -> np.ndarray:
@@ -85,7 +85,8 @@ def sample_mixing_set(
     arguments.require_int("num_samples", num_samples, 1)
     d = arguments.require_int("d", d, 1)
     limit = host.as_limit("max_distance", max_distance)
-    random, candidates = host.generator(key), _Candidates(points, d, limit)
+    random = host.generator(key)
+    candidates = _Candidates(points, d, limit)
     if candidates.total <= _TRIAL_TUPLES:
         tuples = np.concatenate([np.empty((0, d + 1), np.intp), *candidates.every()])
         members = tuples[_members(points, tuples, limit)]
@@ -93,11 +94,14 @@ def sample_mixing_set(
             raise ValueError(f"the mixing set is empty at d={d}; raise max_distance, or lower d")
         return random.choice(members, num_samples).astype(np.int32)
 
-    found, accepted, tried, size = [], 0, 0, _TRIAL_TUPLES
+    found = []
+    accepted = tried = 0
+    size = _TRIAL_TUPLES
     while accepted < num_samples:
         tuples = candidates.draw(random, size)
         found.append(tuples[_members(points, tuples, limit)])
-        accepted, tried = accepted + len(found[-1]), tried + size
+        accepted += len(found[-1])
+        tried += size
         if accepted < _MIN_ACCEPTANCE * tried:
             raise ValueError(
                 f"the mixing set is empty or too thin to sample at d={d}: {accepted} of "
@@ -146,7 +150,7 @@ class _Candidates:
     """The tuples whose points lie within reach of their apex, which include all of M_d."""
 
     def __init__(self, points: np.ndarray, d: int, limit: float) -> None:
-        self._points, self._d, self._reach = points, d, limit * (1 + 1e-9)
+        self._points, self._d, self._reach = points, d, limit * _SLACK
         self._tree = KDTree(points) if np.linalg.norm(np.ptp(points, axis=0)) > limit else None
         counts = np.full(len(points), len(points))
         if self._tree is not None:
@@ -158,10 +162,8 @@ class _Candidates:
 
     def every(self) -> Iterator[np.ndarray]:
         for apex in np.flatnonzero(self._weights).tolist():
-            grids = np.meshgrid(
-                *[self._neighbours(apex)] * self._d, np.array([apex]), indexing="ij"
-            )
-            yield np.stack(grids, axis=-1).reshape(-1, self._d + 1)
+            choices = [self._neighbours(apex)] * self._d + [np.array([apex])]
+            yield np.stack(np.meshgrid(*choices, indexing="ij"), axis=-1).reshape(-1, self._d + 1)
 
     def draw(self, random: np.random.Generator, size: int) -> np.ndarray:
         """Uniform over the candidates, in the order of their apexes."""
@@ -260,11 +262,11 @@ def mixup_optimum(
 
     for rows, near in _neighbourhoods(tree, queries, limit):
         present, local_classes = np.unique(classes[near], return_inverse=True)
-        count = math.comb(len(near), train.shape[1] + 1)
         votes = _Votes(queries[rows] - queries[rows[0]], len(present), power)
-        sampled = random is not None and count > num_samples
         local = train[near] - queries[rows[0]]
-        for tuples in _tuples(local.shape, count, random if sampled else None, num_samples):
+        size = train.shape[1] + 1
+        sampled = random is not None and math.comb(len(near), size) > num_samples
+        for tuples in _tuples(len(near), size, random if sampled else None, num_samples):
             votes.add(local, local_classes, tuples, limit)
         reached[rows] = votes.reached
         probs[rows[votes.reached]] *= share
@@ -274,14 +276,15 @@ def mixup_optimum(
 
 
 def _near(tree: KDTree, point: np.ndarray, radius: float) -> np.ndarray:
-    return np.array(tree.query_ball_point(point, radius * (1 + 1e-9), return_sorted=True), np.intp)
+    return np.array(tree.query_ball_point(point, radius * _SLACK, return_sorted=True), np.intp)
 
 
 def _neighbourhoods(
     tree: KDTree, queries: np.ndarray, limit: float
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Groups of nearby queries, which share their simplices, with the inputs in their reach."""
-    query_tree, waiting = KDTree(queries), np.ones(len(queries), bool)
+    query_tree = KDTree(queries)
+    waiting = np.ones(len(queries), bool)
     for first in range(len(queries)):
         if waiting[first]:
             rows = _near(query_tree, queries[first], limit)
@@ -289,20 +292,20 @@ def _neighbourhoods(
             waiting[rows] = False
             near = _near(tree, queries[first], 2 * limit)
             distances, _ = KDTree(queries[rows]).query(tree.data[near])
-            near = near[distances <= limit * (1 + 1e-9)]
+            near = near[distances <= limit * _SLACK]
             if len(near) > queries.shape[1]:
                 yield rows, near
 
 
 def _tuples(
-    shape: tuple[int, ...], count: int, random: np.random.Generator | None, num_samples: int
+    num_points: int, size: int, random: np.random.Generator | None, num_samples: int
 ) -> Iterator[np.ndarray]:
-    num_points, size = shape[0], shape[1] + 1
     block = max(1, min(_TUPLES_PER_BLOCK, _BLOCK_ELEMENTS // size**2))
     if random is not None:
         for start in range(0, num_samples, block):
             yield random.integers(num_points, size=(min(block, num_samples - start), size))
         return
+    count = math.comb(num_points, size)
     if count > _MAX_ENUMERATED:
         raise ValueError(
             f"{num_points} nearby inputs in {size - 1} dimensions make too many simplices to "
@@ -354,19 +357,18 @@ class _Votes:
         if self._power:
             weights = weights * np.prod(np.maximum(len(shares) * shares, 1e-12) ** self._power, 0)
         classes = labels[simplex].T
-        of_class = np.sum(
-            [share * (classes == own) for share, own in zip(shares, classes, strict=True)], 0
-        )
-        cells = np.broadcast_to(point, classes.shape).ravel(), classes.ravel()
+        of_class = sum(share * (classes == own) for share, own in zip(shares, classes, strict=True))
+        cells = (point * self._sums.shape[-1] + classes).ravel()
         terms = weights * shares, weights**2 * shares, weights**2 * shares * of_class
         for sums, term in zip(self._sums[:, rows], terms, strict=True):
-            sums += sparse.coo_array((term.ravel(), cells), shape=sums.shape).toarray()
+            sums += np.bincount(cells, term.ravel(), sums.size).reshape(sums.shape)
 
     def probs(self) -> np.ndarray:
         return self._sums[0] / self._total()
 
     def error(self) -> np.ndarray:
-        probs, (_, cross, squares) = self.probs(), self._sums / self._total() ** 2
+        probs = self.probs()
+        _, cross, squares = self._sums / self._total() ** 2
         concentration = cross.sum(axis=1)  # one over the effective number of simplices
         variance = (squares - 2 * probs * cross + probs**2 * concentration[:, None]).max(axis=1)
         # A handful of simplices cannot show their own spread.

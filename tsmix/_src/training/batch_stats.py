@@ -13,9 +13,9 @@ import numpy as np
 from flax import nnx
 
 from tsmix._src.core import arguments
+from tsmix._src.mixing.losses import transformed
 from tsmix._src.mixing.mixup import as_batch_labels, as_targets
 from tsmix._src.mixing.neighbors import Neighborhoods
-from tsmix._src.mixing.objective import transformed
 from tsmix._src.training.batches import count_rows, take_rows
 from tsmix._src.training.devices import as_devices, outside_mesh, replicate
 from tsmix._src.training.forward import (

@@ -237,7 +237,7 @@ class _Saver:
     def resume(
         self, state: TrainState, may_change: Collection[str], stack: contextlib.ExitStack
     ) -> tuple[TrainState, tuple[float, int]]:
-        """The newest saved state, if any, and its epoch's losses. `stack` holds lock and signals."""
+        """The newest saved state, if any, and its epoch's losses. `stack` keeps the lock."""
 
         def restore() -> tuple[int, list[float]]:
             nonlocal state

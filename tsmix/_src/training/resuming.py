@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from tsmix._src.mixing.losses import Objective, row_losses, transformed
 from tsmix._src.mixing.mixup import as_targets
-from tsmix._src.mixing.objective import Objective, row_losses, transformed
 from tsmix._src.training.batches import count_rows, take_rows
 from tsmix._src.training.checkpoints import Settings
 from tsmix._src.training.step import Recipe, TrainState

@@ -13,8 +13,8 @@ import numpy as np
 import optax
 
 from tsmix._src.core import arguments
+from tsmix._src.mixing.losses import Objective, row_losses, transformed
 from tsmix._src.mixing.mixup import as_batch_labels, as_targets, default_alpha, mixup_objective
-from tsmix._src.mixing.objective import Objective, row_losses, transformed
 from tsmix._src.training.batches import count_rows, take_rows
 from tsmix._src.training.devices import AXIS, Share, as_devices, outside_mesh, replicated_map
 from tsmix._src.training.forward import (
