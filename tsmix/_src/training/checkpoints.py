@@ -1,5 +1,6 @@
 """Checkpoints, through Orbax. They hold host arrays, so they open on any number of devices."""
 
+import contextlib
 import errno
 import glob
 import json
@@ -129,7 +130,11 @@ def _save(path: Path, tree: dict[str, Any], settings: Settings) -> None:
     metadata = {"format": _FORMAT, "settings": settings, "crc32": _checksum(arrays)}
     try:
         _require_room(path.parent, sum(leaf.nbytes for leaf in jax.tree.leaves(arrays)))
-        _write(path.resolve(), arrays, metadata)
+        if jax.process_count() > 1:
+            _save_without_the_others(path.resolve(), arrays, metadata)
+        else:
+            with _orbax() as orbax:
+                orbax.save(path.resolve(), arrays, custom_metadata=metadata)
     except (ValueError, OSError) as error:  # TensorStore reports a full disk as a ValueError
         _remove_unfinished(path.parent, glob.escape(path.name))
         cause = re.search("|".join(map(os.strerror, _NO_ROOM)), str(error))
@@ -151,9 +156,9 @@ def _require_room(folder: Path, size: int) -> None:
                     raise
 
 
-def _write(path: Path, arrays: Any, metadata: dict[str, Any]) -> None:
-    """Through Orbax's v0, which writes the same layout: v1 would wait for every process."""
-    from orbax import checkpoint as v0  # which is slow to import
+def _save_without_the_others(path: Path, arrays: Any, metadata: dict[str, Any]) -> None:
+    """Orbax's v1 save always waits for every process. This writes the same layout through v0."""
+    from orbax import checkpoint as v0
 
     if jax.process_index() != 0:
         raise ValueError("of several processes, only process 0 can save")
@@ -167,17 +172,6 @@ def _write(path: Path, arrays: Any, metadata: dict[str, Any]) -> None:
         checkpointer.save(path, args=state, custom_metadata=metadata)
 
 
-def _read(path: Path) -> dict[str, Any]:
-    from orbax.checkpoint import v1
-
-    context = v1.Context()
-    if jax.process_count() > 1:  # wait for no other process
-        context.multiprocessing.primary_host = jax.process_index()
-        context.multiprocessing.active_processes = {jax.process_index()}
-    with context:
-        return v1.load(path)
-
-
 def _load(path: Path) -> tuple[dict[str, Any], Settings]:
     # Orbax reports these two files alike whether they are missing or could not be read just now.
     metadata = _read_index(path, "_CHECKPOINT_METADATA").get("custom_metadata")
@@ -186,7 +180,8 @@ def _load(path: Path) -> tuple[dict[str, Any], Settings]:
     require_format(path, metadata, "a tsmix checkpoint", _FORMAT)
     _read_index(path, "state/_METADATA")
     try:
-        tree = _read(path.resolve())
+        with _orbax() as orbax:
+            tree = orbax.load(path.resolve())
     except MemoryError:
         raise
     except Exception as error:  # Orbax raises many types, the plain one among them
@@ -232,6 +227,19 @@ def _checksum(arrays: Any) -> int:
     for leaf in jax.tree.leaves(arrays):
         checksum = zlib.crc32(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data, checksum)
     return checksum
+
+
+@contextlib.contextmanager
+def _orbax() -> Iterator[Any]:
+    """Orbax, set to wait for no other process. It is slow to import, so not before it is needed."""
+    from orbax.checkpoint import v1 as orbax
+
+    context = orbax.Context()
+    if jax.process_count() > 1:
+        context.multiprocessing.primary_host = jax.process_index()
+        context.multiprocessing.active_processes = {jax.process_index()}
+    with context:
+        yield orbax
 
 
 def _as_state(path: Path, tree: dict[str, Any], like: TrainState) -> TrainState:
