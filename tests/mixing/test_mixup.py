@@ -151,7 +151,8 @@ def test_the_default_alpha_is_each_methods_own(key, regmixup, alpha):
 @pytest.mark.parametrize("differentiate", [jax.jacfwd, jax.jacrev])
 def test_masked_rows_get_no_gradient_and_spoil_none(key, differentiate):
     def loss(w, x, y, mask):
-        return tsmix.mixup_loss(key, lambda x: x @ w, x, y, num_classes=4, mask=mask, regmixup=True)
+        options = {"num_classes": 4, "alpha": 1, "mask": mask, "regmixup": True}
+        return tsmix.mixup_loss(key, lambda x: x @ w, x, y, **options)
 
     x, y = reference.predictions(0, rows=6)
     x[4:], y[4:] = np.nan, -100

@@ -12,7 +12,7 @@ from tsmix._src.models.layers import ExamplesLastBatchNorm
 from tsmix.models import MLP, ResNeXt
 
 WIDE = {"depths": (2, 2, 2, 2)}  # every shape of layer that ResNeXt-50 has
-SMALL = {"depths": (2, 1, 1, 1), "groups": 4, "group_width": 2, "stem_width": 4}
+SMALL = {"groups": 4, "group_width": 2, "stem_width": 4}
 
 
 def random_variables(model, images):
@@ -51,7 +51,14 @@ def test_resnext50_has_the_standard_parameters_in_both_formulations():
 
 @pytest.mark.parametrize(
     ("size", "options"),
-    [((10, 10), WIDE), ((32, 32), SMALL), ((7, 13), SMALL), ((45, 37), SMALL), ((1, 5), SMALL)],
+    [
+        ((10, 10), WIDE),
+        ((32, 32), SMALL | {"depths": (1, 1, 1, 1)}),
+        # Later stages would only repeat the sizes of map that the others have.
+        ((7, 13), SMALL | {"depths": (1, 1, 1)}),
+        ((45, 37), SMALL | {"depths": (1, 1, 1)}),
+        ((1, 5), SMALL | {"depths": (1, 1)}),
+    ],
 )
 def test_tuned_model_equals_the_feature_group_count_model(size, options):
     """In float64, where no ReLU flips by rounding and the agreement can be held tight."""
@@ -105,7 +112,7 @@ def test_mlp_is_relu_layers_on_the_flattened_input():
 
 @pytest.mark.parametrize(
     "model",
-    [ResNeXt(3, convolutions=kind, **SMALL | {"depths": (1,)}) for kind in ("matmul", "native")]
+    [ResNeXt(3, depths=(1,), convolutions=kind, **SMALL) for kind in ("matmul", "native")]
     + [MLP(3)],
 )
 def test_bfloat16_keeps_parameters_statistics_and_logits_in_float32(model):

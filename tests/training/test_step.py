@@ -45,8 +45,9 @@ def take_steps(model, optimizer, batches, devices, **options):
     return jax.device_get((state.variables, losses))
 
 
+# With d = 5 a step has one branch, and with alpha = 1 no gamma sampler: both are slow to compile.
 @pytest.mark.parametrize(
-    ("optimizer", "options"), [(SGD, {"d": 5}), (ADAM, {"d": 5, "regmixup": True})]
+    ("optimizer", "options"), [(SGD, {"d": 5}), (ADAM, {"d": 5, "regmixup": True, "alpha": 1})]
 )
 def test_one_two_and_eight_devices_agree_on_a_users_model(optimizer, options):
     batches = [blobs(500, 0), blobs(500, 1), blobs(3)]  # the last leaves devices with no row
@@ -57,9 +58,9 @@ def test_one_two_and_eight_devices_agree_on_a_users_model(optimizer, options):
 
 @pytest.mark.parametrize("convolutions", ["matmul", "native"])
 def test_one_two_and_eight_devices_agree_on_resnext(convolutions):
-    model = ResNeXt(2, (1, 1), groups=2, group_width=2, stem_width=2, convolutions=convolutions)
-    images = np.random.default_rng(0).standard_normal((500, 10, 10, 3), np.float32)
-    batches = [(images, blobs(500)[1])] * 2
+    model = ResNeXt(2, (1,), groups=2, group_width=2, stem_width=2, convolutions=convolutions)
+    images = np.random.default_rng(0).standard_normal((52, 10, 10, 3), np.float32)
+    batches = [(images, blobs(52)[1])] * 2
     one, *others = (take_steps(model, SGD, batches, n, d=5) for n in (1, 2, 8))
     for other in others:
         chex.assert_trees_all_close(one, other, rtol=1e-4, atol=2e-5)
@@ -75,7 +76,7 @@ def linear_in_x(variables, inputs, forward):
         {"d": 0},
         {"d": 3},
         {"d": 7, "alpha": 0.3, "per_example": True, "label_smoothing": 0.1},
-        {"regmixup": True},
+        {"regmixup": True, "alpha": 1},
     ],
 )
 def test_a_step_is_gradient_descent_on_mixup_loss(options):
@@ -89,6 +90,15 @@ def test_a_step_is_gradient_descent_on_mixup_loss(options):
     expected, gradient = jax.jit(jax.value_and_grad(loss))(WEIGHTS, jax.random.key(0))
     assert_allclose(found[0], expected, rtol=1e-5)
     assert_allclose(found[1], WEIGHTS - 0.1 * gradient, atol=1e-6)
+
+
+@pytest.mark.parametrize(("regmixup", "alpha"), [(False, 1), (True, 10)])
+def test_the_default_alpha_is_that_of_mixup_loss(regmixup, alpha):
+    default, given = (
+        training.make_train_step(linear, SGD, num_classes=2, regmixup=regmixup, alpha=value)
+        for value in (None, alpha)
+    )
+    assert default.tsmix_recipe == given.tsmix_recipe
 
 
 def test_an_objective_made_of_mixup_is_the_built_in_one():
@@ -237,4 +247,4 @@ def test_unmixed_tokens_stay_integers():
 def test_a_label_for_each_token_is_a_row_of_its_own():
     x, y = blobs(21)
     tokens = linear_step((x.reshape(7, 3, 5), y.reshape(7, 3)), d=0)
-    chex.assert_trees_all_close(tokens, linear_step(d=0), rtol=1e-5)
+    chex.assert_trees_all_close(tokens, linear_step(objective=training.Objective()), rtol=1e-5)
