@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import gzip
 import hashlib
-import importlib.resources
 import re
 import time
 import zlib
@@ -53,7 +52,7 @@ class OfficialSet:
 
 
 def _files(name: str) -> tuple[OfficialFile, ...]:
-    table = importlib.resources.files(__package__).joinpath("official.tsv").read_text()
+    table = Path(__file__).with_name("official.tsv").read_text()
     rows = [line.split() for line in table.splitlines()]
     return tuple(OfficialFile(url, int(size), sha) for of, url, size, sha in rows if of == name)
 

@@ -1,12 +1,12 @@
 """Writes image sets into a TFDS data folder, and decodes prepared ones into memory."""
 
 import contextlib
+import io
 import json
 import logging
 import re
 import shutil
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -107,19 +107,15 @@ def _write(root: Path, config: str, source: Source) -> None:
         config=tfds.core.BuilderConfig(name=config, version=_VERSION),
         file_format="array_record",  # TFDS's parquet writer drops rows
     )
-    with contextlib.ExitStack() as stack:
-        # TFDS reports on stdout, and draws its bars on stderr even where that is a file.
-        stack.enter_context(contextlib.redirect_stdout(None))
-        if not sys.stderr.isatty():
-            quiet = stack.enter_context(tempfile.TemporaryFile("w"))
-            stack.enter_context(contextlib.redirect_stderr(quiet))
-        builder.download_and_prepare(
-            download_config=tfds.download.DownloadConfig(try_download_gcs=False)
-        )
+    offline = tfds.download.DownloadConfig(try_download_gcs=False)
+    # TFDS reports on stdout, and draws its bars on stderr even where that is a file.
+    bars = sys.stderr if sys.stderr.isatty() else io.StringIO()
+    with contextlib.redirect_stdout(None), contextlib.redirect_stderr(bars):
+        builder.download_and_prepare(download_config=offline)
 
 
 class _MixedSizesError(Exception):
-    pass
+    """Reading starts again, with one size for all images."""
 
 
 @_without_advice()

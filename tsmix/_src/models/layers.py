@@ -1,13 +1,10 @@
-"""Initialisation, and ResNeXt's layers as matrix products on maps laid out `[C, H, W, N]`.
+"""ResNeXt's layers as matrix products on maps laid out `[C, H, W, N]`.
 
 With channels first and examples last, a 1x1 convolution, a grouped convolution and batch norm all
 see the same buffer as a matrix: no activation is transposed.
 """
 
 import functools
-import math
-from collections.abc import Callable
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -17,26 +14,6 @@ import numpy as np
 # Unrolling multiplies by zeros, the more the larger the map; past this many
 # pixels per kernel tap, copying patches is cheaper.
 _MAX_UNROLLED_PIXELS_PER_TAP = 8
-
-
-def uniform_by_fan_in(fan_in: int) -> Callable[..., jax.Array]:
-    """Uniform within ±1/sqrt(fan_in)."""
-    return functools.partial(_uniform, 1 / math.sqrt(fan_in))
-
-
-@jax.jit(static_argnums=(0, 2, 3))  # Flax traces it again on each call of a layer, for its shape
-def _uniform(
-    bound: float, key: jax.Array, shape: tuple[int, ...], dtype: Any = jnp.float32
-) -> jax.Array:
-    # XLA compiles a flat draw far faster than one of rank four.
-    return jax.random.uniform(key, (math.prod(shape),), dtype, -bound, bound).reshape(shape)
-
-
-def dense(inputs: jax.Array, features: int, name: str, dtype: Any = None) -> jax.Array:
-    """A dense layer of the calling module, initialised in that way."""
-    initialize = uniform_by_fan_in(inputs.shape[-1])
-    layer = nn.Dense(features, dtype=dtype, kernel_init=initialize, bias_init=initialize, name=name)
-    return layer(inputs)
 
 
 @jax.jit(static_argnames=("stride", "groups"))  # layers of one shape are then traced once

@@ -1,4 +1,4 @@
-"""ResNeXt (Xie et al., arXiv 1611.05431) in its ImageNet form."""
+"""ResNeXt (Xie et al., arXiv 1611.05431) in its ImageNet form, and a multilayer perceptron."""
 
 import functools
 import math
@@ -82,7 +82,7 @@ class ResNeXt(nn.Module):
             # JAX 0.12's CPU compiler gives garbage if it fuses this cast into the mean.
             maps = jax.lax.optimization_barrier(maps.astype(jnp.float32))
         pooled = maps.mean(axis=(1, 2))
-        return layers.dense(pooled.T if matmul else pooled, self.num_classes, "head")
+        return _dense(pooled.T if matmul else pooled, self.num_classes, "head")
 
     def _uses_matmul(self, images: jax.Array) -> bool:
         arguments.require_choice("convolutions", self.convolutions, ("auto", "matmul", "native"))
@@ -148,5 +148,49 @@ class _Kernel(nn.Module):
 
     @nn.compact
     def __call__(self) -> jax.Array:
-        initialize = layers.uniform_by_fan_in(math.prod(self.shape[:-1]))
+        initialize = functools.partial(_uniform, math.prod(self.shape[:-1]))
         return self.param("kernel", initialize, self.shape, jnp.float32)
+
+
+class MLP(nn.Module):
+    """Maps inputs `[N, ...]`, flattened, to logits through ReLU layers of the given widths.
+
+    Attributes:
+      num_classes: The number of logits.
+      widths: The units of each hidden layer.
+      dtype: Of the hidden layers, as for `ResNeXt`.
+
+    Example:
+      >>> import jax, numpy as np, tsmix
+      >>> model, inputs = tsmix.models.MLP(10), np.ones((8, 300))
+      >>> logits, _ = jax.eval_shape(model.init_with_output, jax.random.key(0), inputs)
+      >>> logits.shape
+      (8, 10)
+    """
+
+    num_classes: int
+    widths: tuple[int, ...] = (256, 256)
+    dtype: Any = None
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array, *, train: bool = False) -> jax.Array:
+        hidden = inputs.reshape(len(inputs), -1)
+        hidden = hidden.astype(jnp.promote_types(hidden.dtype, jnp.float32))
+        for layer, width in enumerate(self.widths):
+            hidden = nn.relu(_dense(hidden, width, f"hidden{layer + 1}", self.dtype))
+        return _dense(hidden, self.num_classes, "head")
+
+
+def _dense(inputs: jax.Array, features: int, name: str, dtype: Any = None) -> jax.Array:
+    """A dense layer of the calling module."""
+    initialize = functools.partial(_uniform, inputs.shape[-1])
+    layer = nn.Dense(features, dtype=dtype, kernel_init=initialize, bias_init=initialize, name=name)
+    return layer(inputs)
+
+
+@jax.jit(static_argnums=(0, 2, 3))  # Flax traces it again on each call of a layer, for its shape
+def _uniform(fan_in: int, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    """Every weight starts uniform within ±1/sqrt(fan_in)."""
+    bound = 1 / math.sqrt(fan_in)
+    # XLA compiles a flat draw far faster than one of rank four.
+    return jax.random.uniform(key, (math.prod(shape),), dtype, -bound, bound).reshape(shape)
