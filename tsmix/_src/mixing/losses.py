@@ -135,7 +135,7 @@ def transformed(
 
 def row_losses(objective: Objective, logits: jax.Array, targets: jax.Array) -> jax.Array:
     if logits.shape != targets.shape:
-        hint = "; give the labels of exactly num_classes tokens as jax.nn.one_hot of them"
+        hint = "; pass the labels of exactly num_classes tokens through jax.nn.one_hot"
         raise ValueError(
             f"the model's logits must have shape {targets.shape}, (rows, num_classes), "
             f"not {logits.shape}" + (hint if logits.shape[:-1] == targets.shape else "")
