@@ -10,7 +10,7 @@ import shutil
 import tempfile
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -93,10 +93,8 @@ def save_state(folder: Path, state: TrainState, settings: Settings) -> None:
         shutil.rmtree(old)
 
 
-def restore_state(
-    folder: Path, like: TrainState, admit: Callable[[TrainState, Settings], TrainState]
-) -> tuple[TrainState, Settings]:
-    """What `admit` makes of the newest undamaged state, and its settings; or else `like`."""
+def restore_state(folder: Path, like: TrainState) -> tuple[TrainState, Settings]:
+    """The newest undamaged state and its settings; or `like`, if the folder holds none."""
     _remove_unfinished(folder, "step-*")
     damaged: list[tuple[Path, Exception]] = []
     for path in _newest_first(folder):
@@ -105,7 +103,7 @@ def restore_state(
         except _DamagedError as error:
             damaged.append((path, error))
             continue
-        state = admit(_as_state(path, tree, like), settings)
+        state = _as_state(path, tree, like)
         for newer, reason in damaged:
             warnings.warn(f"{reason}; going on from {path.name}", stacklevel=2)
             shutil.rmtree(newer.with_suffix(".damaged"), ignore_errors=True)
@@ -249,7 +247,8 @@ def _as_state(path: Path, tree: dict[str, Any], like: TrainState) -> TrainState:
         leaves = jax.tree.leaves_with_path(arrays)
         return {jax.tree_util.keystr(key): (leaf.shape, str(leaf.dtype)) for key, leaf in leaves}
 
-    saved, wanted = shapes(tree), shapes(serialization.to_state_dict(vars(like)))
+    saved = shapes(tree)
+    wanted = shapes(serialization.to_state_dict(vars(like)))
     for name in sorted(saved | wanted, reverse=True):  # the variables come first
         if saved.get(name) != wanted.get(name):
             raise ValueError(

@@ -1,12 +1,14 @@
-"""ResNeXt (Xie et al., arXiv 1611.05431) in its ImageNet form."""
+"""ResNeXt (Xie et al., arXiv 1611.05431) in its ImageNet form, and a multilayer perceptron."""
 
 import functools
+import math
 from typing import Any, Literal
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from tsmix._src.core import arguments
 from tsmix._src.models import layers
 
 
@@ -80,13 +82,10 @@ class ResNeXt(nn.Module):
             # JAX 0.12's CPU compiler gives garbage if it fuses this cast into the mean.
             maps = jax.lax.optimization_barrier(maps.astype(jnp.float32))
         pooled = maps.mean(axis=(1, 2))
-        return layers.dense(pooled.T if matmul else pooled, self.num_classes, "head")
+        return _dense(pooled.T if matmul else pooled, self.num_classes, "head")
 
     def _uses_matmul(self, images: jax.Array) -> bool:
-        if self.convolutions not in ("auto", "matmul", "native"):
-            raise ValueError(
-                f"convolutions must be 'auto', 'matmul' or 'native', not {self.convolutions!r}"
-            )
+        arguments.require_choice("convolutions", self.convolutions, ("auto", "matmul", "native"))
         if self.convolutions == "auto":
             # The products merge the batch axis with others, which an Explicit mesh refuses.
             return jax.default_backend() == "cpu" and not any(jax.typeof(images).sharding.spec)
@@ -123,42 +122,75 @@ class _ConvNorm(nn.Module):
 
     @nn.compact
     def __call__(self, maps: jax.Array) -> jax.Array:
-        conv: nn.Module
-        norm: Any
-        fan_in = maps.shape[0 if self.matmul else -1] // self.groups * self.size**2
-        initialize = layers.uniform_by_fan_in(fan_in)
+        channels = maps.shape[0 if self.matmul else -1] // self.groups
+        shape = (self.size, self.size, channels, self.features)
+        kernel = _Kernel(shape, name="conv")().astype(maps.dtype)
+        norm: Any = layers.ExamplesLastBatchNorm
         if self.matmul:
-            conv = _MatmulConv(
-                self.features, self.size, self.stride, self.groups, initialize, name="conv"
-            )
-            norm = layers.ExamplesLastBatchNorm
+            maps = layers.convolve(maps, kernel, stride=self.stride, groups=self.groups)
         else:
-            conv = nn.Conv(
-                self.features,
-                (self.size, self.size),
-                self.stride,
-                padding=self.size // 2,
+            maps = jax.lax.conv_general_dilated(
+                maps,
+                kernel,
+                (self.stride, self.stride),
+                [(self.size // 2, self.size // 2)] * 2,
+                dimension_numbers=("NHWC", "HWIO", "NHWC"),
                 feature_group_count=self.groups,
-                use_bias=False,
-                dtype=maps.dtype,
-                kernel_init=initialize,
-                name="conv",
             )
             norm = functools.partial(nn.BatchNorm, use_fast_variance=False, dtype=maps.dtype)
-        return norm(not self.train, momentum=0.9, axis_name=self.axis_name, name="norm")(conv(maps))
+        return norm(not self.train, momentum=0.9, axis_name=self.axis_name, name="norm")(maps)
 
 
-class _MatmulConv(nn.Module):
-    features: int
-    size: int
-    stride: int
-    groups: int
-    kernel_init: nn.initializers.Initializer
+class _Kernel(nn.Module):
+    """A module of its own, so that the variables are laid out as `nn.Conv`'s are."""
+
+    shape: tuple[int, ...]
 
     @nn.compact
-    def __call__(self, maps: jax.Array) -> jax.Array:
-        shape = (self.size, self.size, len(maps) // self.groups, self.features)
-        kernel = self.param("kernel", self.kernel_init, shape, jnp.float32)
-        return layers.convolve(
-            maps, kernel.astype(maps.dtype), stride=self.stride, groups=self.groups
-        )
+    def __call__(self) -> jax.Array:
+        initialize = functools.partial(_uniform, math.prod(self.shape[:-1]))
+        return self.param("kernel", initialize, self.shape, jnp.float32)
+
+
+class MLP(nn.Module):
+    """Maps inputs `[N, ...]`, flattened, to logits through ReLU layers of the given widths.
+
+    Attributes:
+      num_classes: The number of logits.
+      widths: The units of each hidden layer.
+      dtype: Of the hidden layers, as for `ResNeXt`.
+
+    Example:
+      >>> import jax, numpy as np, tsmix
+      >>> model, inputs = tsmix.models.MLP(10), np.ones((8, 300))
+      >>> logits, _ = jax.eval_shape(model.init_with_output, jax.random.key(0), inputs)
+      >>> logits.shape
+      (8, 10)
+    """
+
+    num_classes: int
+    widths: tuple[int, ...] = (256, 256)
+    dtype: Any = None
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array, *, train: bool = False) -> jax.Array:
+        hidden = inputs.reshape(len(inputs), -1)
+        hidden = hidden.astype(jnp.promote_types(hidden.dtype, jnp.float32))
+        for layer, width in enumerate(self.widths):
+            hidden = nn.relu(_dense(hidden, width, f"hidden{layer + 1}", self.dtype))
+        return _dense(hidden, self.num_classes, "head")
+
+
+def _dense(inputs: jax.Array, features: int, name: str, dtype: Any = None) -> jax.Array:
+    """A dense layer of the calling module."""
+    initialize = functools.partial(_uniform, inputs.shape[-1])
+    layer = nn.Dense(features, dtype=dtype, kernel_init=initialize, bias_init=initialize, name=name)
+    return layer(inputs)
+
+
+@jax.jit(static_argnums=(0, 2, 3))  # Flax traces it again on each call of a layer, for its shape
+def _uniform(fan_in: int, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    """Every weight starts uniform within ±1/sqrt(fan_in)."""
+    bound = 1 / math.sqrt(fan_in)
+    # XLA compiles a flat draw far faster than one of rank four.
+    return jax.random.uniform(key, (math.prod(shape),), dtype, -bound, bound).reshape(shape)
