@@ -35,6 +35,7 @@ _MEMBERS = {
     ("isotonic",): (2, 10),
 }
 _MIN_ROWS = 20
+_ROWS_FOR_A_FREE_CURVE = 4000  # of two classes, it then finds noisy labels as well as a map does
 ENOUGH_HELD = 3500  # a few shares need no more held-out rows than this
 # Members that the rows cannot tell apart are averaged, which does better than to pick one.
 _PRIOR_ROWS = 0.5  # that speak for each member
@@ -87,6 +88,8 @@ def _choose(folds: Any, usable: list[int]) -> dict[Chain, float]:
         for chain, (fewest, most) in _MEMBERS.items()
         if fewest <= size <= most and all(methods.find_method(x).serves(total, size) for x in chain)
     ]
+    if size == 2 and total >= _ROWS_FOR_A_FREE_CURVE:
+        chains.remove(("curve", "overlap"))
     if total < _MIN_ROWS or not usable:
         return {chains[0]: 1.0}
     held = np.cumsum([folds.held[fold].total for fold in usable])
