@@ -52,7 +52,7 @@ def run_comparison(
         for prefix, package in _PEER_PACKAGES.items()
         if any(name.startswith(prefix) for name in fitters)
     }
-    config: folder.Config = {"experiment": "calibrators", "files": list(sources), **sizes}
+    config: dict[str, Any] = {"experiment": "calibrators", "files": list(sources), **sizes}
     config |= {"methods": list(fitters), "seed": seed, "peers": peers, "floor": FLOOR}
     for path in files:  # a bad file stops the run before any work
         _read(path)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from experiments._study.outputs import BLUE, GREY, RED, Outputs
+from experiments._study.outputs import BLUE, GREY, RED, Outputs, new_figure
 from tsmix._src.console.command import printable
 from tsmix._src.console.tables import Report, Table
 
@@ -50,7 +50,7 @@ def comparison_outputs(results: Mapping[str, Any]) -> Outputs:
         "probmetrics-svs is structured vector scaling, or affine scaling.",
         *(f"{name} refused {x['file']}: {x['refused']}." for name, x in refusals.items()),
     ]
-    return Outputs(report, {"nll": lambda: _plot(cells)})
+    return Outputs(report, {"figures/nll": lambda: _plot(cells)})
 
 
 def summary_table(cells: Cells) -> Table:
@@ -88,23 +88,18 @@ def detail_table(cells: Cells, key: str = "nll") -> Table:
 
 
 def _win_table(cells: Cells) -> Table:
-    methods = cells.methods
-    body = [
-        [
-            f"{number}. {method}",
-            *("" if x == method else str(cells.wins(method, x)) for x in methods),
-        ]
-        for number, method in enumerate(methods, 1)
-    ]
-    title = (
-        f"Cells of {len(cells.keys)} in which the row's method has a lower NLL than the column's"
-    )
-    return Table(title, ["", *(str(n + 1) for n in range(len(methods)))], body)
+    body = []
+    for number, method in enumerate(cells.methods, 1):
+        wins = ["" if x == method else str(cells.wins(method, x)) for x in cells.methods]
+        body.append([f"{number}. {method}", *wins])
+    count = len(cells.keys)
+    title = f"Cells of {count} in which the row's method has a lower NLL than the column's"
+    return Table(title, ["", *(str(n + 1) for n in range(len(body)))], body)
 
 
 def _plot(cells: Cells) -> Figure:
     methods = [method for method in cells.methods if method != BASELINE][::-1]
-    figure = Figure(figsize=(8, 1.4 + 0.32 * len(methods)), layout="constrained")
+    figure = new_figure(8, 1.4 + 0.32 * len(methods))
     ax = figure.subplots()
     ax.axvline(0, color=GREY, lw=1)
     labels = []

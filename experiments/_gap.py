@@ -1,22 +1,19 @@
 """The logit gap on spheres around training points, from the weights that a study saved."""
 
 import functools
-import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 from matplotlib.figure import Figure
 
-from experiments._study import folder, own_code
-from experiments._study.folder import Config
-from experiments._study.outputs import Outputs
+from experiments._study import folder, own_code, published
+from experiments._study.outputs import Outputs, new_figure
 from experiments._study.problems import image_problem
 from experiments._study.protocols import Row
-from experiments._study.published import image_caption
 from experiments._study.recipes import build_model
+from experiments._study.settings import Config
 from experiments._study.summary import method_label, percent, spread
 from tsmix import data, training
 from tsmix._src.console.command import note
@@ -84,12 +81,14 @@ def _curve(
     problem = image_problem(dataset, study, config["noise"], config["seed"])
     code = own_code.fingerprints(study | {"methods": []}, [problem])  # only the model is run
     own_code.require_same_code(run.parents[1], code)
-    model = build_model(study["model"], problem.num_classes, study.get("precision", "float32"))
+    model = build_model(study, problem.num_classes)
     variables = jax.device_put(training.load_variables(run / "weights"))
     predict = functools.partial(training.predict, model, variables, batch_size=_BATCH)
 
     images, labels = problem.train  # in a random order already
-    random, radii, gaps = np.random.default_rng(config["seed"]), config["radii"], []
+    random = np.random.default_rng(config["seed"])
+    radii = config["radii"]
+    gaps = []
     for row in range(min(config["points"], len(labels))):
         gaps.append(mean_gaps(predict, images[row], labels[row], radii, config["samples"], random))
         progress.advance(f"{study['dataset']}: point {row + 1}")
@@ -101,7 +100,7 @@ def _curve(
     ]
 
 
-def gap_outputs(results: Mapping[str, Any]) -> Outputs:
+def gap_outputs(results: folder.Results) -> Outputs:
     config, rows = results["config"], results["rows"]
     length = len(config["radii"])
     curves = [rows[start : start + length] for start in range(0, len(rows), length)]
@@ -109,33 +108,23 @@ def gap_outputs(results: Mapping[str, Any]) -> Outputs:
         f"{method_label(config['method'])} at {percent(config['noise'])} label noise, "
         f"{rows[0]['points']} points, {config['samples']} samples each"
     )
-    captions = [image_caption(study) for study in config["studies"]]
-    figure = functools.partial(_figure, title, curves, captions)
-    return Outputs([_table(title, curves), *captions], {"logit-gap": figure})
-
-
-def _name(curve: list[Row]) -> str:
-    return f"{curve[0]['dataset']}, {curve[0]['model']}"
-
-
-def _table(title: str, curves: list[list[Row]]) -> Table:
+    captions = [published.caption(study) for study in config["studies"]]
+    names = [f"{study['dataset']}, {study['model']}" for study in config["studies"]]
     body = [
-        [f"{rows[0]['radius']:g}", *(spread(row["gap"], row["gap_std"], 2) for row in rows)]
-        for rows in zip(*curves, strict=True)
+        [f"{at[0]['radius']:g}", *(spread(row["gap"], row["gap_std"], 2) for row in at)]
+        for at in zip(*curves, strict=True)
     ]
-    header = ["Radius", *map(_name, curves)]
-    return Table(f"Logit gap ± its spread over points: {title}", header, body)
+    table = Table(f"Logit gap ± its spread over points: {title}", ["Radius", *names], body)
 
+    def draw() -> Figure:
+        figure = new_figure(7, 3.9 + 0.5 * len(captions), caption="\n".join(captions))
+        ax = figure.subplots()
+        for curve in curves:
+            ax.plot(config["radii"], [row["gap"] for row in curve], "o-", markersize=4)
+        ax.set(xlabel="Distance from the training point", ylabel="Mean logit gap", title=title)
+        ax.set_ylim(bottom=min(0, ax.get_ylim()[0]))
+        for text in ax.legend(ax.lines, names, frameon=False).get_texts():
+            text.set_parse_math(False)
+        return figure
 
-def _figure(title: str, curves: list[list[Row]], captions: list[str]) -> Figure:
-    caption = "\n".join(textwrap.fill(text, 125) for text in captions)
-    figure = Figure(figsize=(7, 4 + 0.13 * caption.count("\n")), layout="constrained")
-    ax = figure.subplots()
-    for curve in curves:
-        ax.plot([row["radius"] for row in curve], [row["gap"] for row in curve], "o-", markersize=4)
-    ax.set(xlabel="Distance from the training point", ylabel="Mean logit gap", title=title)
-    ax.set_ylim(bottom=min(0, ax.get_ylim()[0]))
-    for text in ax.legend(ax.lines, map(_name, curves), frameon=False).get_texts():
-        text.set_parse_math(False)
-    figure.supxlabel(caption, size="x-small", parse_math=False)
-    return figure
+    return Outputs([table, *captions], {"figures/logit-gap": draw})

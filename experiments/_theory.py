@@ -1,6 +1,5 @@
 """Measures each point of the theory's grid: predictors that need no training, and trained MLPs."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -34,50 +33,52 @@ _REGULARITY_POINTS = 32
 FREQUENCIES, WIDTHS, BATCH, LEARNING_RATE = 128, (128, 128), 256, 3e-3
 STEPS, ERM_MAX_STEPS = 1000, 5000
 _TUPLES = 2**14
-_LIMITS = {"k": 16_384, "trained_k": 1024}  # at that k, the test logits are half a gigabyte
 _WORKERS = 2  # a cell is mostly NumPy, which keeps one core busy
 _TRAINED = "erm_trained"
+_TRAINING_COST = 8  # for the time left, where the other parts of a cell cost 1
 
 
 def run_theory_study(out: Path, grid: dict[str, Any]) -> None:
-    for name, limit in _LIMITS.items():
-        if max(grid[name], default=0) > limit:
-            flag = name.replace("_", "-")
-            raise ValueError(
-                f"--{flag} goes up to {limit}, for memory's sake; not {max(grid[name])}"
-            )
     config = {"experiment": "theory", **grid, "test_size": TEST_POINTS}
     with folder.opened(out, config, "seeds") as saved:
-        config["seeds"], rows = max(grid["seeds"], saved["config"]["seeds"]), saved["rows"]
-        pending, finished = _pending(grid, rows)
+        config["seeds"] = max(grid["seeds"], saved["config"]["seeds"])
+        rows = saved["rows"]
+        lacking = _lacking(grid, rows)
+        pending = {place: parts for place, parts in lacking.items() if parts}
         note(
-            f"{len(pending)} data sets to go, {finished} finished; networks are trained on "
-            f"{sum(_TRAINED in parts for parts in pending.values())}.\nOutput: {out}"
+            f"{len(pending)} data sets to go, {len(lacking) - len(pending)} finished; networks are "
+            f"trained on {sum(_TRAINED in parts for parts in pending.values())}.\nOutput: {out}"
         )
-        costs = [sum(_PARTS[part][1] for part in parts) for parts in pending.values()]
-        with meter(sum(costs)) as progress, contextlib.ExitStack() as stack:
-            pool = ThreadPoolExecutor(_WORKERS)
-            stack.callback(pool.shutdown, cancel_futures=True)
-            made = pool.map(lambda x: _rows(Cell(grid["per_class"], *x), pending[x]), pending)
-            for new, cost in zip(made, costs, strict=True):
-                rows += new
-                folder.write_results(out, folder.new_results(config, rows))
-                title = "{dim}-d, k = {k}, α = {alpha}, seed {seed}".format(**new[0])
-                progress.advance(title, cost)
+        pool = ThreadPoolExecutor(_WORKERS)
+        try:
+            with meter(sum(map(_cost, pending.values()))) as progress:
+                made = pool.map(lambda x: _rows(Cell(grid["per_class"], *x), pending[x]), pending)
+                for new, parts in zip(made, pending.values(), strict=True):
+                    rows += new
+                    folder.write_results(out, folder.new_results(config, rows))
+                    title = "{dim}-d, k = {k}, α = {alpha}, seed {seed}".format(**new[0])
+                    progress.advance(title, _cost(parts))
+        finally:
+            pool.shutdown(cancel_futures=True)
         outputs = theory_outputs({"config": config, "rows": rows})
         outputs.write(out)
     outputs.show(out)
 
 
-def _pending(grid: dict[str, Any], rows: list[Row]) -> tuple[dict[tuple, list[str]], int]:
-    """The parts that each unfinished cell lacks, and the number of finished cells."""
+def _lacking(grid: dict[str, Any], rows: list[Row]) -> dict[tuple, list[str]]:
+    """The parts that are still to do at each dimension, k, α and seed."""
     done = {(row["dim"], row["k"], row["alpha"], row["seed"], row["method"]) for row in rows}
     lacking = {}
-    for cell in itertools.product(grid["dims"], grid["k"], grid["alpha"], range(grid["seeds"])):
-        trains = cell[1] in grid["trained_k"] and cell[2] == grid["alpha"][0]
-        lacking[cell] = [x for x in _PARTS if (*cell, x) not in done and (trains or x != _TRAINED)]
-    pending = {cell: parts for cell, parts in lacking.items() if parts}
-    return pending, len(lacking) - len(pending)
+    for place in itertools.product(grid["dims"], grid["k"], grid["alpha"], range(grid["seeds"])):
+        _, k, alpha, _ = place
+        trains = k in grid["trained_k"] and alpha == grid["alpha"][0]
+        wanted = [part for part in _PARTS if trains or part != _TRAINED]
+        lacking[place] = [part for part in wanted if (*place, part) not in done]
+    return lacking
+
+
+def _cost(parts: list[str]) -> int:
+    return sum(_TRAINING_COST if part == _TRAINED else 1 for part in parts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,7 +136,7 @@ class Cell:
 
 def _rows(cell: Cell, parts: list[str]) -> list[Row]:
     keys = {"dim": cell.dim, "k": cell.k, "alpha": cell.alpha, "seed": cell.seed}
-    return [keys | row for part in parts for row in _PARTS[part][0](cell)]
+    return [keys | row for part in parts for row in _PARTS[part](cell)]
 
 
 def untrained_rows(cell: Cell) -> list[Row]:
@@ -202,7 +203,9 @@ class _Network:
     """An MLP on a cell's data, scored with the oracle temperature."""
 
     def __init__(self, cell: Cell) -> None:
-        self.cell, self.steps, optimizer = cell, 0, adam(LEARNING_RATE)
+        self.cell = cell
+        self.steps = 0
+        optimizer = adam(LEARNING_RATE)
         self._model = models.MLP(cell.k, WIDTHS)
         self._step = training.make_train_step(self._model, optimizer, num_classes=cell.k, d=0)
         # From one turn over all the data to one turn between neighbouring points, ten times over.
@@ -245,7 +248,8 @@ def trained_rows(cell: Cell) -> list[Row]:
 
 def _erm(cell: Cell) -> Row:
     inputs, labels = cell.train
-    network, rows = _Network(cell), np.arange(STEPS * BATCH // 2) % len(labels)
+    network = _Network(cell)
+    rows = np.arange(STEPS * BATCH // 2) % len(labels)
     while True:
         network.train(inputs[rows], np.eye(cell.k)[labels[rows]])
         share = theory.check_erm_interpolator(network.logits(inputs), labels).share
@@ -272,9 +276,5 @@ def _mixup(cell: Cell) -> Row:
     return network.score() | {"interpolated": float(close.mean()) if close.size else None}
 
 
-# The parts of a cell, by a method that each gives a row for; and their cost, for the time left.
-_PARTS = {
-    "erm_oracle": (untrained_rows, 1),
-    "erm_overlap": (calibrated_rows, 1),
-    _TRAINED: (trained_rows, 8),
-}
+# The parts of a cell, by a method that each gives a row for.
+_PARTS = {"erm_oracle": untrained_rows, "erm_overlap": calibrated_rows, _TRAINED: trained_rows}

@@ -1,8 +1,9 @@
 """The tables and plots of the theory experiment, and the paper's Figure 1."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy import special
 
-from experiments._study.outputs import BLUE, GREY, RED, Outputs
+from experiments._study.outputs import BLUE, GREY, RED, Outputs, new_figure
 from experiments._study.protocols import Row
-from experiments._study.summary import select, spread
+from experiments._study.settings import Config
+from experiments._study.summary import counted, select, spread
 from tsmix import theory
 from tsmix._src.console.tables import Report, Table
 
@@ -51,7 +53,8 @@ def curve(rows: Sequence[Row], value: str = "kl", against: str = "k", **keys: ob
     chosen = select(rows, **keys)
     x = sorted({row[against] for row in chosen})
     groups = [np.array([row[value] for row in chosen if row[against] == at], float) for at in x]
-    return Curve(*map(np.array, (x, [g.mean() for g in groups], [g.std() for g in groups])))
+    means = np.array([group.mean() for group in groups])
+    return Curve(np.array(x), means, np.array([group.std() for group in groups]))
 
 
 def known_answer(k: np.ndarray, alpha: float) -> np.ndarray:
@@ -61,23 +64,23 @@ def known_answer(k: np.ndarray, alpha: float) -> np.ndarray:
     return entropy + (1 - right) * np.log(k - 1) - (1 - alpha) * np.log(2)
 
 
-def theory_outputs(results: Mapping[str, Any]) -> Outputs:
+def theory_outputs(results: dict[str, Any]) -> Outputs:
     config, rows = results["config"], results["rows"]
     figures = {
-        "intervals": lambda: _intervals(config["alpha"][0]),
-        "kl-against-k": lambda: _against_k(config, rows, config["alpha"], UNTRAINED),
-        "mended": lambda: _mended(config, rows),
-        "kl-against-alpha": lambda: _against_alpha(config, rows),
+        "figures/intervals": lambda: _intervals(config["alpha"][0]),
+        "figures/kl-against-k": lambda: _against_k(config, rows, config["alpha"], UNTRAINED),
+        "figures/mended": lambda: _mended(config, rows),
+        "figures/kl-against-alpha": lambda: _against_alpha(config, rows),
     }
     if config["trained_k"]:
         near = [row for row in rows if row["k"] in config["trained_k"]]
         alphas = config["alpha"][:1]
         methods = [method for method in UNTRAINED + TRAINED if method != "erm_overlap"]
-        figures["trained"] = lambda: _against_k(config, near, alphas, methods)
+        figures["figures/trained"] = lambda: _against_k(config, near, alphas, methods)
     return Outputs(_report(config, rows), figures)
 
 
-def _report(config: Mapping[str, Any], rows: Sequence[Row]) -> Report:
+def _report(config: Config, rows: Sequence[Row]) -> Report:
     report: list[Table | str] = [_untrained_table(config, rows), _premises_table(config, rows)]
     if config["trained_k"]:
         report.append(_trained_table(config, rows))
@@ -92,13 +95,12 @@ def _report(config: Mapping[str, Any], rows: Sequence[Row]) -> Report:
     ]
 
 
-def caption(config: Mapping[str, Any]) -> str:
-    seeds = "1 seed" if config["seeds"] == 1 else f"{config['seeds']} seeds"
+def caption(config: Config) -> str:
     points = f"{config['per_class']} training points per class"
-    return f"{points}; mean and standard deviation over {seeds}."
+    return f"{points}; mean and standard deviation over {counted(config['seeds'], 'seed')}."
 
 
-def _untrained_table(config: Mapping[str, Any], rows: Sequence[Row]) -> Table:
+def _untrained_table(config: Config, rows: Sequence[Row]) -> Table:
     ks = np.array(config["k"])
     shown = np.unique(np.geomspace(1, len(ks), 4).round().astype(int) - 1)
     body = []
@@ -116,54 +118,50 @@ def _untrained_table(config: Mapping[str, Any], rows: Sequence[Row]) -> Table:
     return Table("Expected KL to the true posterior; ERM has the oracle temperature", header, body)
 
 
-def _premises_table(config: Mapping[str, Any], rows: Sequence[Row]) -> Table:
-    owners = {
-        "regular": "erm_oracle",
-        "reached": "mixup_optimum",
-        "sampling_error": "mixup_optimum",
-    }
+def _premises_table(config: Config, rows: Sequence[Row]) -> Table:
     body = []
     for dim in config["dims"]:
-        curves = (curve(rows, key, dim=dim, method=method) for key, method in owners.items())
-        body.append([f"{dim}-d", *(f"{x.mean.mean():.3f}" for x in curves)])
+        regular = curve(rows, "regular", dim=dim, method="erm_oracle")
+        reached = curve(rows, "reached", dim=dim, method="mixup_optimum")
+        error = curve(rows, "sampling_error", dim=dim, method="mixup_optimum")
+        body.append([f"{dim}-d", *(f"{x.mean.mean():.3f}" for x in (regular, reached, error))])
     header = ("", "Regular", "Reached", "Optimum's standard error")
     return Table("Premises, averaged over k and α", header, body)
 
 
-def _trained_table(config: Mapping[str, Any], rows: Sequence[Row]) -> Table:
+def _trained_table(config: Config, rows: Sequence[Row]) -> Table:
     body = []
     for dim, (index, k) in itertools.product(config["dims"], enumerate(config["trained_k"])):
         cells = [f"{dim}-d, k = {k}"]
         for method in TRAINED:
-            scaled, unscaled, share = (
-                curve(rows, key, dim=dim, method=method)
-                for key in ("kl", "unscaled_kl", "interpolated")
-            )
-            cells.append(scaled.cell(index))
-            cells += [f"{unscaled.mean[index]:.3f}", f"{share.mean[index]:.2f}"]
+            at = functools.partial(curve, rows, dim=dim, method=method)
+            cells.append(at("kl").cell(index))
+            cells.append(f"{at('unscaled_kl').mean[index]:.3f}")
+            cells.append(f"{at('interpolated').mean[index]:.2f}")
         body.append(cells)
-    header = ["", *(x for name in ("ERM", "Mixup") for x in (name, "T = 1", "Interpolated"))]
+    header = ["", "ERM", "T = 1", "Interpolated", "Mixup", "T = 1", "Interpolated"]
     title = f"Trained MLPs at α = {config['alpha'][0]}: KL at the oracle temperature"
     return Table(title, header, body)
 
 
 def _against_k(
-    config: Mapping[str, Any], rows: Sequence[Row], alphas: Sequence[float], methods: Sequence[str]
+    config: Config, rows: Sequence[Row], alphas: Sequence[float], methods: Sequence[str]
 ) -> Figure:
     figure, grid = _panels(config, len(alphas))
     for (down, across), ax in np.ndenumerate(grid):
         dim, alpha = config["dims"][across], alphas[down]
         for method in methods:
             found = curve(rows, dim=dim, alpha=alpha, method=method)
-            slope = "" if found.slope is None else f": slope {round(found.slope, 2) + 0:.2f}"
+            slope = "" if found.slope is None else f": slope {found.slope:z.2f}"
             _draw(ax, found, method, NAMES[method] + slope)
         _finish(ax, f"{dim}-d, α = {alpha}", "Classes k (slopes are in ln k)", log=True)
     return figure
 
 
-def _mended(config: Mapping[str, Any], rows: Sequence[Row]) -> Figure:
-    figure = Figure(figsize=(7, 3.1), layout="constrained")
-    ax, dim, alpha = figure.subplots(), config["dims"][0], config["alpha"][0]
+def _mended(config: Config, rows: Sequence[Row]) -> Figure:
+    figure = new_figure(7, 3.1)
+    ax = figure.subplots()
+    dim, alpha = config["dims"][0], config["alpha"][0]
     for method, label in (
         ("erm_oracle", "An interpolating model with the best temperature"),
         ("erm_overlap", f"The same model with an overlap map ({FITTED_PER_CLASS} labels a class)"),
@@ -175,7 +173,7 @@ def _mended(config: Mapping[str, Any], rows: Sequence[Row]) -> Figure:
     return figure
 
 
-def _against_alpha(config: Mapping[str, Any], rows: Sequence[Row]) -> Figure:
+def _against_alpha(config: Config, rows: Sequence[Row]) -> Figure:
     figure, grid = _panels(config, 1)
     k = config["k"][-1]
     for dim, ax in zip(config["dims"], grid[0], strict=True):
@@ -186,10 +184,9 @@ def _against_alpha(config: Mapping[str, Any], rows: Sequence[Row]) -> Figure:
     return figure
 
 
-def _panels(config: Mapping[str, Any], down: int) -> tuple[Figure, np.ndarray]:
+def _panels(config: Config, down: int) -> tuple[Figure, np.ndarray]:
     across = len(config["dims"])
-    figure = Figure(figsize=(max(5.5, 3.7 * across), 1 + 2.6 * down), layout="constrained")
-    figure.supxlabel(caption(config), size="small")
+    figure = new_figure(max(5.5, 3.7 * across), 1 + 2.6 * down, caption=caption(config))
     return figure, figure.subplots(down, across, sharex=True, sharey=True, squeeze=False)
 
 
@@ -210,7 +207,7 @@ def _finish(ax: Axes, title: str, xlabel: str, *, log: bool = False) -> None:
 
 
 def _intervals(alpha: float) -> Figure:
-    figure = Figure(figsize=(7, 2.1), layout="constrained")
+    figure = new_figure(7, 2.1)
     ax = figure.subplots()
     for label, (start,) in enumerate(theory.overlapping_supports(num_classes=4, alpha=alpha)):
         colour = (RED, BLUE, "#1b7837", "#e08214")[label]

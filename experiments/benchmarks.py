@@ -53,30 +53,26 @@ def main(argv: Sequence[str] | None = None) -> int:
     execution.add_flags(parser)
     flags = parser.parse_args(argv)
     flags.noise = sorted(set(flags.noise))
-    return run_command(parser, lambda: _study(flags, settings.resolve_training(flags, _QUICK)))
+    return run_command(parser, lambda: _study(flags))
 
 
-def _study(flags: argparse.Namespace, training: settings.Training) -> None:
+def _study(flags: argparse.Namespace) -> None:
     # Imported here, so that --help and a bad flag need not wait for JAX.
     from experiments._study.grid import Study
     from experiments._study.problems import image_problem, split_sizes
-    from experiments._study.published import image_caption
+    from experiments._study.published import caption
     from tsmix.data import load_images
 
     dataset = load_images(
         flags.dataset, source=flags.source, data_dir=flags.data_dir, image_size=flags.image_size
     )
-    execution.start(flags)
     limit = flags.train_size or (_QUICK_IMAGES if flags.preset == "quick" else None)
-    config: dict[str, object] = {"experiment": "benchmarks"}
-    config |= {x: vars(flags)[x] for x in ("dataset", "noise", "clean_calibration", "image_size")}
-    if flags.test_labels != "clean":  # a configuration that names none means clean ones
-        config["test_labels"] = flags.test_labels
+    chosen = ("dataset", "noise", "clean_calibration", "image_size", "test_labels")
+    config = {"experiment": "benchmarks"} | {name: getattr(flags, name) for name in chosen}
     config |= {"data": dataset.description, "official": dataset.official, "tfds": dataset.tfds_name}
-    config |= split_sizes(dataset, limit) | training.as_config()
-    out = flags.out or settings.default_folder(_stem(flags), training)
+    config |= split_sizes(dataset, limit) | settings.training_config(flags, quick=_QUICK)
     load = functools.partial(image_problem, dataset, config)
-    Study(out, config, training, flags, load).run(image_caption(config))
+    Study(flags, config, _stem(flags), load).run(caption(config))
 
 
 def _stem(flags: argparse.Namespace) -> str:
@@ -88,7 +84,8 @@ def _stem(flags: argparse.Namespace) -> str:
         f"{flags.train_size}images": flags.train_size,
         f"{flags.image_size}px": flags.image_size,
     }
-    return "-".join([re.sub(r"[^\w.]+", "_", flags.dataset), *filter(departures.get, departures)])
+    words = [word for word, applies in departures.items() if applies]
+    return "-".join([re.sub(r"[^\w.]+", "_", flags.dataset), *words])
 
 
 if __name__ == "__main__":

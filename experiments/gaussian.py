@@ -15,21 +15,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     settings.add_training_flags(parser, ("erm", "mixup", "2-mixup", "4-mixup"))
     execution.add_flags(parser)
     flags = parser.parse_args(argv)
-    training = settings.resolve_training(flags, {"epochs": 20, "seeds": 1})
-    mus = sorted(set(flags.mu), reverse=True)
-    out = flags.out or settings.default_folder(f"gaussian-mu{'_'.join(map(str, mus))}", training)
 
     def study() -> None:
         # Imported here, so that --help and a bad flag need not wait for JAX.
         from experiments._study.grid import Study
         from experiments._study.problems import GAUSSIAN_SIZES, gaussian_problem
 
-        execution.start(flags)
-        config = {"experiment": "gaussian", "mu": mus} | GAUSSIAN_SIZES | training.as_config()
-        Study(out, config, training, flags, gaussian_problem).run(
+        mus = sorted(set(flags.mu), reverse=True)
+        config = {"experiment": "gaussian", "mu": mus} | GAUSSIAN_SIZES
+        config |= settings.training_config(flags, quick={"epochs": 20, "seeds": 1})
+        Study(flags, config, f"gaussian-mu{'_'.join(map(str, mus))}", gaussian_problem).run(
             f"Two Gaussians in 300 dimensions, μ = {', '.join(map(str, mus))}: "
-            "{train_size:,} training, {calibration_size} calibration and {test_size:,} test "
-            "points.".format(**config)
+            f"{config['train_size']:,} training, {config['calibration_size']} calibration and "
+            f"{config['test_size']:,} test points."
         )
 
     return run_command(parser, study)

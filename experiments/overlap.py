@@ -22,18 +22,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         ("train_size", integer(30), "training points"),
     ):
         settings.add_number(parser, f"--{name.replace('_', '-')}", kind, _DATA[name], text)
-    settings.add_training_flags(parser, _METHODS, calibrators=["auto"])
+    settings.add_training_flags(parser, _METHODS, calibrators=["temperature", "auto"])
     execution.add_flags(parser)
     flags = parser.parse_args(argv)
-    training = settings.resolve_training(flags, _TRAINING)
-    data = {name: getattr(flags, name) for name in _DATA}
-    data |= {name: sorted(set(data[name])) for name in ("classes", "overlap")}
-    changed = [
-        name.replace("_", "") + "_".join(map(str, x if isinstance(x, list) else [x]))
-        for name, x in data.items()
-        if x != _DATA[name]
-    ]
-    out = flags.out or settings.default_folder("-".join(["overlap", *changed]), training)
 
     def study() -> None:
         # Imported here, so that --help and a bad flag need not wait for JAX.
@@ -41,15 +32,25 @@ def main(argv: Sequence[str] | None = None) -> int:
         from experiments._study.problems import paired_problem
         from experiments._study.retrain_or_recalibrate import caption
 
-        execution.start(flags)
-        if training.model in settings.MODELS.keys() - {"mlp"}:
-            raise ValueError(f"--model {training.model} takes images; here, choose mlp or your own")
-        sizes = {"dim": _DIM, "calibration_size": flags.train_size // 3, "test_size": _TEST_SIZE}
-        config = {"experiment": "overlap", **data, **sizes, **training.as_config()}
+        if flags.model in settings.MODELS.keys() - {"mlp"}:
+            raise ValueError(f"--model {flags.model} takes images; here, choose mlp or your own")
+        flags.classes, flags.overlap = sorted(set(flags.classes)), sorted(set(flags.overlap))
+        config = {"experiment": "overlap"} | {name: getattr(flags, name) for name in _DATA}
+        config |= {"dim": _DIM, "calibration_size": flags.train_size // 3, "test_size": _TEST_SIZE}
+        config |= settings.training_config(flags, quick=_TRAINING)
         load = functools.partial(paired_problem, config)
-        Study(out, config, training, flags, load).run(caption(config))
+        Study(flags, config, _stem(config), load).run(caption(config))
 
     return run_command(parser, study)
+
+
+def _stem(config: settings.Config) -> str:
+    parts = ["overlap"]
+    for name, usual in _DATA.items():
+        if config[name] != usual:
+            values = config[name] if isinstance(usual, list) else [config[name]]
+            parts.append(name.replace("_", "") + "_".join(map(str, values)))
+    return "-".join(parts)
 
 
 if __name__ == "__main__":

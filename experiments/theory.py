@@ -9,27 +9,22 @@ from experiments._study.settings import add_number
 from tsmix._src.console.command import Parser, integer, number, run_command
 from tsmix._src.console.process import start_devices
 
-_K, _TRAINED_K = [2**power for power in range(1, 11)], (2, 8, 32)
+_K = [2**power for power in range(1, 11)]
+_TRAINED_K = {2, 8, 32}
+_MAX_K, _MAX_TRAINED_K = 16_384, 1024  # at that k, the test logits are half a gigabyte
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("python -m experiments.theory", __doc__)
     add = parser.add_argument
-    add(
-        "--dims",
-        nargs="+",
-        type=int,
-        choices=(1, 2, 3),
-        default=[1, 2, 3],
-        help="input dimensions (default: all three)",
-    )
-    add_number(parser, "--k", integer(2), _K, "numbers of classes")
+    add_number(parser, "--dims", integer(1, 3), [1, 2, 3], "input dimensions")
+    add_number(parser, "--k", integer(2, _MAX_K), _K, "numbers of classes")
     text = "the share of a class that does not overlap"
     add_number(parser, "--alpha", number(0, 1), [0.25, 0.5, 0.75], text)
     add(
         "--trained-k",
         nargs="*",
-        type=integer(2),
+        type=integer(2, _MAX_TRAINED_K),
         metavar="K",
         help="train MLPs at these k and the smallest alpha (default: those of 2 8 32 in --k)",
     )
@@ -37,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add_number(parser, "--per-class", integer(20), 100, "training points")
     add("--out", type=Path, default=Path("runs/theory"), metavar="DIR", help="default: runs/theory")
     flags = parser.parse_args(argv)
-    trained = set(flags.k) & set(_TRAINED_K) if flags.trained_k is None else set(flags.trained_k)
+    trained = set(flags.k) & _TRAINED_K if flags.trained_k is None else set(flags.trained_k)
 
     def study() -> None:
         # Imported here, so that --help and a bad flag need not wait for JAX.

@@ -33,15 +33,19 @@ _OUTPUTS = {
     "theory": theory_outputs,
     "calibrators": comparison_outputs,
 }
-_NEEDED: tuple[str, ...] = (
-    "gaussian",
+_NEEDED = (
+    *DATASETS,
+    FITTED_RUN,
     LONG_RUN,
+    "gaussian",
+    "gaussian-mlp",
+    "cifar10-mlp",
+    "overlap",
+    "overlap-crowded",
     "theory",
     "calibrators",
     "calibrators-own-models",
-    *DATASETS,
 )
-_NEEDED += (FITTED_RUN, "gaussian-mlp", "cifar10-mlp", "overlap", "overlap-crowded")
 _PLACE = re.compile(r"(?s)<!-- table: ([\w-]+) -->\n.*?<!-- end -->")
 # Pixels change with matplotlib's version, so a figure instead records what it was drawn from.
 _DIGEST = "results-sha256"
@@ -61,11 +65,13 @@ def stale_files(root: Path, *, redraw: bool = False) -> Stale:
     results, folder = read_all_results(root), root / "docs" / "results"
     reports = tables(results)
     texts = {page: _filled(page, reports) for page in (root / "README.md", *root.glob("docs/*.md"))}
+    # The digests are of the files as they are stored, so a new default redraws nothing.
+    stored = {name: json.loads((folder / name / "results.json").read_bytes()) for name in results}
     figures: dict[Path, tuple[Callable[[], Figure], Any]] = {
-        folder / "table-2.png": (lambda: table_2_figure(results), results["gaussian"]),
+        folder / "table-2.png": (lambda: table_2_figure(results), stored["gaussian"]),
         folder / "label-noise.png": (
             lambda: label_noise_figure(results),
-            [results[name] for name in DATASETS],
+            [stored[name] for name in DATASETS],
         ),
     }
     for name, own in results.items():
@@ -74,7 +80,7 @@ def stale_files(root: Path, *, redraw: bool = False) -> Stale:
         page = f"# Results: {name}\n\n{markdown(outputs.report)}{pictures}"
         texts[folder / name / "table.md"] = page
         for stem, draw in outputs.drawings.items():
-            figures[folder / name / f"{stem}.png"] = draw, own
+            figures[folder / name / f"{stem}.png"] = draw, stored[name]
 
     strays = sorted(set(folder.rglob("*.png")) - set(figures))
     if strays:

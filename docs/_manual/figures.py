@@ -18,7 +18,7 @@ from docs._manual.scores import (
 )
 from docs._manual.tables import TABLE_2_MODELS
 from experiments._study.outputs import BLUE, GREY, RED
-from experiments._study.published import gaussian_caption
+from experiments._study.published import caption
 
 _COLOURS = {"erm+ts": RED, "mixup": BLUE, "2-mixup": "#67a9cf", "4-mixup": "#1b7837"}
 
@@ -40,10 +40,10 @@ def table_2_figure(results: Results) -> Figure:
     panels[0].minorticks_off()
     panels[0].set_ylabel("Test NLL")
     panels[-1].legend(loc="upper left", frameon=False, ncols=2)
-    caption = gaussian_caption(results["gaussian"]["config"])
+    reduced = caption(results["gaussian"]["config"])
     figure.supxlabel(
         "ResNeXt-50. In the first two panels only ERM has a temperature; in the third, all do.\n"
-        f"{caption} Bars are standard deviations over seeds.",
+        f"{reduced} Bars are standard deviations over seeds.",
         size="small",
     )
     return figure

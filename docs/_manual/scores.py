@@ -6,14 +6,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from experiments._study import published
-from experiments._study.protocols import ACE, Row, calibrator_of
-from experiments._study.summary import method_label, spread
+from experiments._study.protocols import ACE, Row
+from experiments._study.published import PUBLISHED
+from experiments._study.summary import method_label, select, spread
 
 # A value of μ, or a data set with its label noise.
 Setting: TypeAlias = float | tuple[str, float]
 # Each results.json, by the name of its folder.
-Results: TypeAlias = Mapping[str, Mapping[str, Any]]
+Results: TypeAlias = Mapping[str, dict[str, Any]]
 
 LONG_RUN, FITTED_RUN = "gaussian-200-epochs", "svhn-resnext50"
 SOURCE_TITLES = "Published", "Ours, as the authors' code", "Ours, converged temperature"
@@ -79,13 +79,12 @@ Scores: TypeAlias = Callable[[Setting, str, str], Estimate]
 
 
 def published_score(setting: Setting, model: str, metric: str) -> Estimate:
-    if isinstance(setting, tuple) and metric.startswith("train_"):
-        largest, second = published.TRAINING_LOGITS[setting[0]]
-        return Estimate.exactly({"train_max_logit": largest, "train_second_logit": second}[metric])
-    tables: dict[Any, published.Published] = {**published.GAUSSIAN, **published.IMAGES}
-    method, calibrator = _parse(model)
-    theirs = tables[setting][method, calibrator != "none"]
-    figures = dict(zip(("nll", "ece", "ace"), theirs, strict=True))
+    if not isinstance(setting, tuple):
+        figures = PUBLISHED["gaussian"][str(setting)][model_label(model)]
+    elif metric.startswith("train_"):
+        return Estimate.exactly(PUBLISHED["training_logits"][setting[0]][metric])
+    else:
+        figures = PUBLISHED["images"][setting[0]][str(setting[1])][model_label(model)]
     if metric not in figures:
         raise NotPublishedError(metric)
     mean, deviation = figures[metric]
@@ -104,14 +103,14 @@ class Measured:
 
     def rows(self, setting: Setting, model: str) -> list[Row]:
         """One for each seed, in order."""
+        keys: Row
         if isinstance(setting, tuple):
             name, keys = setting[0], {"noise": setting[1]}
         else:
             name, keys = self.gaussian, {"mu": setting}
         method, calibrator = _parse(model)
-        wanted = {**keys, "method": method, "protocol": self.protocol}
-        rows = [row for row in self.results[name]["rows"] if wanted.items() <= row.items()]
-        rows = [row for row in rows if calibrator_of(row) == calibrator]
+        keys |= {"method": method, "calibrator": calibrator, "protocol": self.protocol}
+        rows = select(self.results[name]["rows"], **keys)
         rows.sort(key=lambda row: row["seed"])
         if [row["seed"] for row in rows] != list(range(self.results[name]["config"]["seeds"])):
             raise ValueError(

@@ -26,7 +26,7 @@ from docs._manual.scores import (
     sources,
 )
 from experiments._calibrators_report import Cells, detail_table, summary_table
-from experiments._study.published import by_test_labels_table, gaussian_caption, image_caption
+from experiments._study.published import by_test_labels_table, caption
 from experiments._study.retrain_or_recalibrate import answer, choices_of, choices_table
 from experiments._study.summary import Line, conditions, lines, method_label
 from experiments._theory_report import curve, known_answer
@@ -36,11 +36,11 @@ TABLE_2_MODELS = ("erm+ts", "mixup", "2-mixup", "4-mixup")
 
 
 def tables(results: Results) -> dict[str, Report]:
-    reduced = gaussian_caption(results["gaussian"]["config"])
+    reduced = caption(results["gaussian"]["config"])
     return {
         "tally": [tally(results)],
         "mlp": [_mlp(results)],
-        "fitted-run": [_fitted_run(results), image_caption(results[FITTED_RUN]["config"])],
+        "fitted-run": [_fitted_run(results), caption(results[FITTED_RUN]["config"])],
         "overlap": _overlap(results["overlap"]),
         "overlap-crowded": _overlap(results["overlap-crowded"]),
         "overlap-methods": [_overlap_methods(results)],
@@ -77,14 +77,14 @@ def _mlp(results: Results) -> Table:
 
 
 def _fitted_run(results: Results) -> Table:
-    table = by_test_labels_table({0.25: results[FITTED_RUN]["rows"]})
+    table = by_test_labels_table(results[FITTED_RUN]["rows"])
     body = [[name.partition(", ")[2], *cells] for name, *cells in table.rows]
     title = "ResNeXt-50 on SVHN at 25% noise, on clean and on noisy test labels"
     return Table(title, ["", *table.header[1:]], body)
 
 
 def _overlap(study: Mapping[str, Any]) -> Report:
-    choices = choices_of(study)
+    choices = choices_of(study["config"], study["rows"])
     return [choices_table(choices), *answer(choices)]
 
 
@@ -113,7 +113,7 @@ def _runs(results: Results) -> Table:
         erm = [row for row in rows if row["method"] == "erm"]
         fewest, most = (pick(row["epochs"] for row in erm) for pick in (min, max))
         epochs = str(config["epochs"])
-        if config.get("until_fit"):
+        if config["until_fit"]:
             epochs = f"{most}, until ERM fits"
         elif most > config["epochs"]:
             epochs += f"; ERM {fewest} to {most}"

@@ -3,7 +3,6 @@
 import functools
 import json
 import math
-import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -16,7 +15,15 @@ import numpy as np
 import optax
 
 import tsmix
-from experiments._speed.timing import installed, overconfident_model, race, run_python, torch_device
+from experiments._speed.timing import (
+    COMPARED,
+    compared,
+    installed,
+    overconfident_model,
+    race,
+    run_python,
+    torch_device,
+)
 from tsmix._src.console.command import note
 from tsmix._src.console.tables import Table
 
@@ -45,17 +52,12 @@ def time_library(num_rows: int, num_classes: int, repeats: int) -> list[Table]:
     for task, ours in _OURS.items():
         contenders: Contenders = {"tsmix": functools.partial(ours, *on_device), **peers[task]}
         turns = repeats if task == "fit_temperature" else 3 * repeats
-        timings = race(f"{task} at {size}", contenders, turns)
-        answers = {name: float(jax.tree.leaves(t.answer)[0]) for name, t in timings.items()}
-        for name, timing in timings.items():
-            # torchmetrics' float32 sums drift by about 3e-4 at a million rows.
-            if not math.isclose(answers[name], answers["tsmix"], abs_tol=1e-3):
-                raise FloatingPointError(f"the answers of {task} at {size} differ: {answers}")
-            ratio = timing.seconds / timings["tsmix"].seconds
-            times = f"{timing.first:.2f}", f"{timing.seconds:.4f}", f"{ratio:.2f}"
-            rows.append((task if name == "tsmix" else "", name, *times, f"{answers[name]:.5f}"))
-    header = ("Task", "Library", "First call, s", "Time, s", "Time / tsmix", "Answer")
-    return [Table(f"{size} logits", header, rows), _growth(size, *on_device, repeats)]
+        title = f"{task} at {size}"
+        # torchmetrics' float32 sums drift by about 3e-4 at a million rows.
+        rows += [
+            [task, *row] for row in compared(title, race(title, contenders, turns), abs_tol=1e-3)
+        ]
+    return [Table(f"{size} logits", ("Task", *COMPARED), rows), _growth(size, *on_device, repeats)]
 
 
 def _growth(size: str, logits: jax.Array, labels: jax.Array, repeats: int) -> Table:
@@ -125,23 +127,15 @@ def time_language_model(repeats: int) -> list[Table]:
     rows = []
     for task, contenders in _TASKS.items():
         note(f"Timing {task} of distilgpt2: {', '.join(contenders)}")
-        turns = [{name: _in_own_process(task, name) for name in contenders} for _ in range(repeats)]
-        runs = {
-            name: {key: statistics.median(x[name][key] for x in turns) for key in turns[0][name]}
-            for name in contenders
-        }
-        for name, run in runs.items():
-            if not math.isclose(run["answer"], runs["tsmix"]["answer"], rel_tol=1e-3):
-                raise FloatingPointError(f"the answers of {task} differ: {runs}")
-            cells = []
-            for key in ("loop", "own", "own_cpu"):
-                cells += [f"{run[key]:.1f}", f"{run[key] / runs['PyTorch'][key]:.2f}"]
-            rows.append((task if name == "tsmix" else "", name, *cells, f"{run['answer']:.5f}"))
-    header = ["Task", "Library"]
-    for title in ("With the model, s", "Without it, s", "Without it, CPU s"):
-        header += [title, "/ PyTorch"]
-    title = f"distilgpt2, {_BATCHES} batches, {runs['tsmix']['tokens']:,.0f} tokens, the first call"
-    return [Table(title, (*header, "Answer"), rows)]
+        turns = [[_in_own_process(task, name) for name in contenders] for _ in range(repeats)]
+        (ours, answer, tokens), (theirs, their_answer, _) = np.median(turns, axis=0)
+        if not math.isclose(answer, their_answer, rel_tol=1e-3):
+            raise FloatingPointError(f"the answers of {task} differ: {answer} and {their_answer}")
+        rows.append((task, f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}", f"{answer:.5f}"))
+    title = (
+        f"distilgpt2, {_BATCHES} batches, {tokens:,.0f} tokens; first calls, less the model's time"
+    )
+    return [Table(title, ("Task", "tsmix, s", "Plain PyTorch, s", "Ours / its", "Answer"), rows)]
 
 
 def _our_metrics(batches: Batches) -> float:
@@ -202,12 +196,12 @@ _TASKS: dict[str, dict[str, Callable[[Batches], float]]] = {
 }
 
 
-def _in_own_process(task: str, name: str) -> dict[str, float]:
+def _in_own_process(task: str, name: str) -> list[float]:
     return json.loads(run_python(["-m", __name__, task, name]).last_line)
 
 
-def _measure(task: str, name: str) -> dict[str, float]:
-    """Imports and the loading of the model are not counted. Compiling is."""
+def _measure(task: str, name: str) -> tuple[float, float, int]:
+    """The seconds, the answer and the tokens. Compiling counts; imports and the model do not."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -220,25 +214,24 @@ def _measure(task: str, name: str) -> dict[str, float]:
     model = AutoModelForCausalLM.from_pretrained(_MODEL)
     paragraphs = (" ".join(x.split()) for text in topics.values() for x in text.split("\n\n"))
     texts = list(dict.fromkeys(x for x in paragraphs if 150 < len(x) < 500))
-    in_model = {"wall": 0.0, "cpu": 0.0, "tokens": 0}
+    model_seconds = 0.0
+    tokens = 0
 
     def batches() -> Batches:
+        nonlocal model_seconds, tokens
         for start in range(0, _BATCHES * _TEXTS, _TEXTS):
-            wall, cpu = time.perf_counter(), time.process_time()
+            started = time.perf_counter()
             inputs = tokenizer(texts[start : start + _TEXTS], padding=True, return_tensors="pt")
             with torch.no_grad():
                 logits = model(**inputs).logits[:, :-1]
             labels = inputs.input_ids.masked_fill(inputs.attention_mask == 0, -100)[:, 1:]
-            in_model["tokens"] += int((labels != -100).sum())
-            in_model["wall"] += time.perf_counter() - wall
-            in_model["cpu"] += time.process_time() - cpu
+            tokens += int((labels != -100).sum())
+            model_seconds += time.perf_counter() - started
             yield logits, labels
 
-    wall, cpu = time.perf_counter(), time.process_time()
+    started = time.perf_counter()
     answer = _TASKS[task][name](batches())
-    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-    times = {"loop": wall, "own": wall - in_model["wall"], "own_cpu": cpu - in_model["cpu"]}
-    return times | {"answer": answer, "tokens": in_model["tokens"]}
+    return time.perf_counter() - started - model_seconds, answer, tokens
 
 
 if __name__ == "__main__":

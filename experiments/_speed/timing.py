@@ -17,6 +17,7 @@ import numpy as np
 
 from tsmix._src.console.command import note
 
+COMPARED = "Library", "First call, s", "Time, s", "Time / tsmix", "Answer"
 # A child starts with its parent's peak memory, so a small process stands in between.
 _MEASURE = """
 import resource, subprocess, sys, time
@@ -62,6 +63,20 @@ def race(
         name: Timing(first, statistics.median(later[name]), answer)
         for name, (first, answer) in firsts.items()
     }
+
+
+def compared(title: str, timings: Mapping[str, Timing], **tolerance: float) -> list[list[str]]:
+    """A row of `COMPARED` for each contender. Each one's answer must be close to ours."""
+    answers = {name: float(jax.tree.leaves(x.answer)[0]) for name, x in timings.items()}
+    if not all(math.isclose(x, answers["tsmix"], **tolerance) for x in answers.values()):
+        raise FloatingPointError(f"the answers of {title} differ: {answers}")
+    rows = []
+    for name, x in timings.items():
+        ratio = x.seconds / timings["tsmix"].seconds
+        rows.append(
+            [name, f"{x.first:.2f}", f"{x.seconds:.4f}", f"{ratio:.2f}", f"{answers[name]:.5f}"]
+        )
+    return rows
 
 
 def run_python(arguments: Sequence[object], checkout: Path | None = None) -> Process:

@@ -10,12 +10,13 @@ from torch import nn
 
 
 class _Bottleneck(nn.Module):
-    def __init__(self, params: Mapping[str, Any], stride: int, groups: int) -> None:
+    def __init__(self, params: Mapping[str, Any], stride: int) -> None:
         super().__init__()
+        *_, group_width, width = params["grouped"]["conv"]["kernel"].shape
         self.branch = nn.Sequential(
             _conv_norm(params["reduce"]),
             nn.ReLU(inplace=True),
-            _conv_norm(params["grouped"], stride, groups),
+            _conv_norm(params["grouped"], stride, groups=width // group_width),
             nn.ReLU(inplace=True),
             _conv_norm(params["expand"]),
         )
@@ -26,12 +27,11 @@ class _Bottleneck(nn.Module):
         return self.branch(maps).add_(self.shortcut(maps)).relu_()
 
 
-def torch_resnext(params: Mapping[str, Any], depths: tuple[int, ...], groups: int) -> nn.Module:
-    blocks = [
-        _Bottleneck(params[f"stage{stage}_block{block}"], 2 if stage > 1 == block else 1, groups)
-        for stage, depth in enumerate(depths, 1)
-        for block in range(1, depth + 1)
-    ]
+def torch_resnext(params: Mapping[str, Any]) -> nn.Module:
+    blocks = []
+    for name in sorted(name for name in params if name.startswith("stage")):  # stage1_block1, ...
+        halves = name.endswith("_block1") and not name.startswith("stage1_")
+        blocks.append(_Bottleneck(params[name], stride=2 if halves else 1))
     head = nn.Linear(*params["head"]["kernel"].shape)
     head.weight = _parameter(params["head"]["kernel"].T)
     head.bias = _parameter(params["head"]["bias"])
@@ -40,20 +40,15 @@ def torch_resnext(params: Mapping[str, Any], depths: tuple[int, ...], groups: in
 
 
 def torch_step(
-    model: nn.Module,
-    images: np.ndarray,
-    labels: np.ndarray,
-    *,
-    channels_last: bool,
-    device: str = "cpu",
+    model: nn.Module, images: np.ndarray, labels: np.ndarray, name: str, device: str = "cpu"
 ) -> Callable[[], float]:
+    """The contender's name says whether its layout is channels-last."""
     torch.set_float32_matmul_precision("highest" if device == "cpu" else "high")  # as JAX's
     torch.backends.cudnn.benchmark = True  # XLA tunes its kernels too
-    layout = torch.channels_last if channels_last else torch.contiguous_format
+    layout = torch.channels_last if "channels-last" in name else torch.contiguous_format
     model = model.to(device, memory_format=layout)
-    inputs = (
-        torch.tensor(images, device=device).permute(0, 3, 1, 2).contiguous(memory_format=layout)
-    )
+    inputs = torch.tensor(images, device=device).permute(0, 3, 1, 2)
+    inputs = inputs.contiguous(memory_format=layout)
     targets = torch.tensor(labels, dtype=torch.int64, device=device)
     optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True)  # its fastest Adam
 
@@ -76,8 +71,7 @@ def lone_step(
         leaves = [key for key in node if isinstance(node[key], list)]
         return node | {key: np.broadcast_to(np.float32(0.01), node[key]) for key in leaves}
 
-    model = torch_resnext(json.loads(shapes, object_hook=filled), (3, 4, 6, 3), 32)
-    return torch_step(model, images, labels, channels_last="channels-last" in name)
+    return torch_step(torch_resnext(json.loads(shapes, object_hook=filled)), images, labels, name)
 
 
 def _conv_norm(params: Mapping[str, Any], stride: int = 1, groups: int = 1) -> nn.Module:
@@ -91,6 +85,4 @@ def _conv_norm(params: Mapping[str, Any], stride: int = 1, groups: int = 1) -> n
 
 
 def _parameter(array: Any) -> nn.Parameter:
-    return nn.Parameter(
-        torch.tensor(np.asarray(array)).clone(memory_format=torch.contiguous_format)
-    )
+    return nn.Parameter(torch.from_numpy(np.array(array, order="C")))

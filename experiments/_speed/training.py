@@ -16,7 +16,7 @@ import jax.extend
 import jax.numpy as jnp
 import numpy as np
 
-from experiments._speed.timing import installed, race, run_python, torch_device
+from experiments._speed.timing import COMPARED, compared, installed, race, run_python, torch_device
 from experiments._study.problems import gaussian_problem
 from experiments._study.recipes import adam
 from tsmix import data, models, training
@@ -25,7 +25,8 @@ from tsmix._src.console.progress import meter
 from tsmix._src.console.tables import Table
 
 _TORCH_LAYOUTS = ("PyTorch, default", "PyTorch, channels-last")
-_ADAM, _EPOCHS, _BATCH = adam(1e-3), 20, 500
+_ADAM = adam(1e-3)
+_EPOCHS, _BATCH = 20, 500
 _IMAGES = 73_257  # as in SVHN
 # By the names that XLA gives its CPU kernels; the first match counts.
 _KINDS = {
@@ -84,27 +85,19 @@ def time_training_step(
         from experiments._speed.torch_resnext import torch_resnext, torch_step
 
         params = jax.tree.map(np.array, tuned.state.variables["params"])
-        for name, channels_last in zip(_TORCH_LAYOUTS, (False, True), strict=True):
-            peer = torch_resnext(params, tuned.model.depths, tuned.model.groups)
-            contenders[name] = torch_step(
-                peer, images, labels, channels_last=channels_last, device=device
-            )
+        for name in _TORCH_LAYOUTS:
+            contenders[name] = torch_step(torch_resnext(params), images, labels, name, device)
     title = f"ResNeXt-50 step, {side}x{side} inputs, batch 500, float32"
     timings = race(title, contenders, repeats, warm=True)
     if stock_flax and jax.default_backend() == "cpu":  # elsewhere it is ours
         stock = Stepper(images, labels, num_classes, convolutions="native")
         timings |= race(title, {"Stock Flax": stock}, 1)
 
-    ours, rows = timings["tsmix"], []
-    for name, t in timings.items():
-        if not math.isclose(t.answer, ours.answer, rel_tol=5e-3):
-            raise FloatingPointError(f"{name}'s loss is {t.answer}, but ours {ours.answer}")
-        ratio = t.seconds / ours.seconds
-        rows.append((name, f"{t.first:.1f}", f"{t.seconds:.2f}", f"{ratio:.2f}", f"{t.answer:.4f}"))
-    tables = [Table(title, ("", "First call, s", "Step, s", "Time / tsmix", "First loss"), rows)]
+    seconds = timings["tsmix"].seconds
+    tables = [Table(title, COMPARED, compared(title, timings, rel_tol=5e-3))]  # by the first loss
     if jax.default_backend() == "cpu":
-        tables.append(_breakdown(tuned, ours.seconds, repeats))
-    return tables, ours.seconds
+        tables.append(_breakdown(tuned, seconds, repeats))
+    return tables, seconds
 
 
 def _breakdown(tuned: Stepper, seconds: float, repeats: int) -> Table:
@@ -120,10 +113,9 @@ def _breakdown(tuned: Stepper, seconds: float, repeats: int) -> Table:
 
 def _matrix_rate(repeats: int) -> float:
     """The FLOP/s of a large float32 product in XLA."""
-    side, product = 3072, jax.jit(jnp.matmul)
-    matrix = jnp.ones((side, side))
-    timing = race("a matrix product", {"XLA": lambda: product(matrix, matrix)}, repeats)["XLA"]
-    return 2 * side**3 / timing.seconds
+    matrix = jnp.ones((3072, 3072))
+    timing = race("a matrix product", {"XLA": lambda: matrix @ matrix}, repeats)["XLA"]
+    return 2 * len(matrix) ** 3 / timing.seconds
 
 
 def _product_flops(jaxpr: Any) -> int:
@@ -175,7 +167,8 @@ def measure_memory() -> Table:
     names = ["tsmix", *_TORCH_LAYOUTS] if installed("torch") else ["tsmix"]
     note(f"Measuring peak memory: {', '.join(names)}")
     variables = jax.eval_shape(models.ResNeXt(10).init, jax.random.key(0), np.ones((1, 32, 32, 3)))
-    shapes, rows = json.dumps(jax.tree.map(np.shape, variables["params"])), []
+    shapes = json.dumps(jax.tree.map(np.shape, variables["params"]))
+    rows = []
     for name in names:
         rows.append([name])
         for allocator in ("keeping", "default"):

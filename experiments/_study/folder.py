@@ -12,13 +12,12 @@ import jax
 import numpy as np
 
 import tsmix
-from experiments._study.protocols import Labelled, Row, calibrator_of
-from experiments._study.settings import file_name, parse_method
+from experiments._study.protocols import Labelled, Row
+from experiments._study.settings import DEFAULTS, Config, file_name, parse_method
 from tsmix.storage import locked, read_json, write_json
 
 FORMAT = 1
 STUDIES = ("gaussian", "benchmarks", "overlap")
-Config = dict[str, Any]
 Results = dict[str, Any]  # what results.json holds
 _OUTPUTS = ("runs", "figures", "table.md")
 
@@ -37,8 +36,7 @@ def open_study(path: Path, config: Config) -> None:
         old = saved["config"]
         merged = old | config | {"seeds": max(old["seeds"], config["seeds"])}
         merged["methods"] = sorted({*old["methods"], *config["methods"]}, key=parse_method)
-        if "calibrators" in merged:
-            merged["calibrators"] = sorted({*old.get("calibrators", []), *merged["calibrators"]})
+        merged["calibrators"] = sorted({*old["calibrators"], *config["calibrators"]})
         write_results(path, saved | {"config": merged})
 
 
@@ -58,7 +56,7 @@ def _results_so_far(path: Path, config: Config, free: tuple[str, ...]) -> Result
         if others:
             raise ValueError(f"{path} holds {others[0]} but no results.json; choose another --out")
         return new_results(config, [])
-    results = migrated(read_results(path))
+    results = read_results(path)
     saved = results["config"]
     if "regmixup_alpha" not in saved.keys() & config.keys():  # one of them has no RegMixup
         free += ("regmixup_alpha",)
@@ -89,25 +87,31 @@ def read_results(path: Path) -> Results:
     results = read_json(file, newest=FORMAT, what="a tsmix results file")
     if not isinstance(results.get("config"), dict) or not isinstance(results.get("rows"), list):
         raise ValueError(f"{file} is not a tsmix results file: it lacks config or rows")
+    results["config"] = _completed(results["config"])
+    if results["config"].get("experiment") in STUDIES:
+        _name_calibrators(results["rows"] + results.get("diagrams", []))
     return results
 
 
-def migrated(results: Results) -> Results:
-    """Fills in what a study's older results leave unsaid."""
-    config = results["config"]
-    if config.get("experiment") not in STUDIES:
-        return results
+def _completed(config: Config) -> Config:
+    """Fills in the settings that an older file leaves unsaid."""
+    experiment = config.get("experiment")
+    if experiment == "logit_gap":
+        return config | {"studies": [_completed(study) for study in config["studies"]]}
+    if experiment not in STUDIES:
+        return config
+    unsaid = dict(DEFAULTS)
+    if experiment == "benchmarks":
+        unsaid["test_labels"] = "clean"
     if any(parse_method(name).family == "regmixup" for name in config["methods"]):
-        config = config | {"regmixup_alpha": config.get("regmixup_alpha", config["alpha"])}
-    return _with_calibrators(results, "rows", "diagrams") | {"config": config}
+        unsaid["regmixup_alpha"] = config["alpha"]
+    return config | {name: value for name, value in unsaid.items() if name not in config}
 
 
-def _with_calibrators(document: dict[str, Any], *lists: str) -> dict[str, Any]:
-    return document | {
-        name: [row | {"calibrator": calibrator_of(row)} for row in document[name]]
-        for name in lists
-        if name in document
-    }
+def _name_calibrators(rows: list[Row]) -> None:
+    """An older row names none, and has a temperature or nothing."""
+    for row in rows:
+        row.setdefault("calibrator", "temperature" if row["scaled"] else "none")
 
 
 def new_results(config: Config, rows: list[Row]) -> Results:
@@ -122,7 +126,9 @@ def write_results(path: Path, results: Results) -> Results:
 
 def read_run(path: Path) -> dict[str, Any]:
     """The record of a finished run, which is the last thing that a run writes; or nothing."""
-    return _with_calibrators(_read(path / "run.json", "a tsmix run record"), "rows", "references")
+    record = _read(path / "run.json", "a tsmix run record")
+    _name_calibrators(record.get("rows", []) + record.get("references", []))
+    return record
 
 
 def write_run(path: Path, record: dict[str, Any]) -> None:

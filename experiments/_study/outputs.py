@@ -5,12 +5,14 @@ import dataclasses
 import io
 import itertools
 import re
+import string
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import matplotlib
+from flax.traverse_util import flatten_dict
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -29,20 +31,23 @@ _LATEX = str.maketrans(
     | {x: f"${x}$" for x in "<>|"}
     | {"μ": r"$\mu$", "α": r"$\alpha$", "±": r"$\pm$", "∞": r"$\infty$"}
 )
-Drawings = Mapping[str, Callable[[], Figure]]
+_LATEX_TABLE = string.Template(r"""\begin{table}[htbp]
+\centering\small
+\caption{$title}
+\begin{tabular}{$columns}
+\toprule
+$header
+\midrule
+$rows
+\bottomrule
+\end{tabular}
+\end{table}""")
 
 
 @dataclasses.dataclass(frozen=True)
 class Outputs:
     report: Report
-    figures: Drawings  # by the file's stem
-    curves: Drawings = dataclasses.field(default_factory=dict)
-
-    @property
-    def drawings(self) -> Drawings:
-        """By their paths in the folder, without a suffix."""
-        kinds = {"figures": self.figures, "curves": self.curves}
-        return {f"{kind}/{stem}": x for kind, own in kinds.items() for stem, x in own.items()}
+    drawings: Mapping[str, Callable[[], Figure]]  # by their paths in the folder, without a suffix
 
     def write(self, out: Path, formats: Sequence[str] = ("png",)) -> None:
         _write(out / "table.md", markdown(self.report))
@@ -78,8 +83,15 @@ def method_colours(methods: Iterable[str]) -> dict[str, str]:
     return {name: _METHODS.get(name) or next(others) for name in dict.fromkeys(methods)}
 
 
-def add_caption(figure: Figure, text: str, characters: float) -> None:
-    figure.supxlabel(textwrap.fill(text, int(characters)), size="small", parse_math=False)
+def new_figure(width: float, height: float, *, title: str = "", caption: str = "") -> Figure:
+    """Neither text is read as mathematics, since a user's names may hold dollar signs."""
+    figure = Figure(figsize=(width, height), layout="constrained")
+    if title:
+        figure.suptitle(title, parse_math=False)
+    if caption:
+        lines = [textwrap.fill(line, int(14 * width)) for line in caption.splitlines()]
+        figure.supxlabel("\n".join(lines), size="small", parse_math=False)
+    return figure
 
 
 def add_legend_beside(ax: Axes, handles: Mapping[str, Any]) -> None:
@@ -88,21 +100,17 @@ def add_legend_beside(ax: Axes, handles: Mapping[str, Any]) -> None:
 
 def as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
     """A nested figure gets a column named as its path, such as `by_test_labels.noisy.nll`."""
-    flat, text = [dict(_cells(row)) for row in rows], io.StringIO()
-    writer = csv.DictWriter(text, list(dict.fromkeys(name for row in flat for name in row)))
+    flat = [flatten_dict(row, sep=".") for row in rows]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(itertools.chain(*flat))))
     writer.writeheader()
-    writer.writerows(flat)
+    for row in flat:
+        writer.writerow({name: _never_a_formula(value) for name, value in row.items()})
     return text.getvalue()
 
 
-def _cells(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in row.items():
-        if isinstance(value, Mapping):
-            yield from _cells(value, f"{prefix}{name}.")
-        elif isinstance(value, str):  # which a spreadsheet must not take for a formula
-            yield prefix + name, re.sub(r"^(?=[\s=+@-])", "'", value)
-        else:
-            yield prefix + name, value
+def _never_a_formula(value: Any) -> Any:
+    return re.sub(r"^(?=[\s=+@-])", "'", value) if isinstance(value, str) else value
 
 
 def as_latex(report: Report) -> str:
@@ -115,20 +123,11 @@ def _latex_table(table: Table) -> str:
     def line(cells: Sequence[str]) -> str:
         return " & ".join(map(_latex, cells)) + r" \\"
 
-    return "\n".join(
-        [
-            r"\begin{table}[htbp]",
-            r"\centering\small",
-            rf"\caption{{{_latex(table.title)}}}",
-            rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}",
-            r"\toprule",
-            line(table.header),
-            r"\midrule",
-            *map(line, table.rows),
-            r"\bottomrule",
-            r"\end{tabular}",
-            r"\end{table}",
-        ]
+    return _LATEX_TABLE.substitute(
+        title=_latex(table.title),
+        columns="l" + "r" * (len(table.header) - 1),
+        header=line(table.header),
+        rows="\n".join(map(line, table.rows)),
     )
 
 

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib
 import inspect
+import operator
 import sys
 import traceback
 import warnings
@@ -21,7 +22,7 @@ import optax
 import tsmix
 from experiments._study import folder
 from experiments._study.problems import Problem
-from experiments._study.settings import file_name, is_reference
+from experiments._study.settings import Config, file_name, is_reference
 from tsmix import training
 
 # Under each MODULE:NAME, the digests of its `program` and its `source`, and the `versions` in use.
@@ -47,7 +48,7 @@ def load_model(reference: str, num_classes: int) -> nn.Module:
             f"{reference} must be a function from the number of classes to a Flax module, "
             f"not a {type(build).__name__}"
         )
-    with blamed_on(reference):
+    with _blamed_on(reference):
         model = build(num_classes)
     if not isinstance(model, nn.Module):
         raise ValueError(f"{reference} returned a {type(model).__name__}, not a flax.linen.Module")
@@ -56,10 +57,8 @@ def load_model(reference: str, num_classes: int) -> nn.Module:
 
 def _load(reference: str) -> Any:
     module = _module(reference)
-    try:
-        return functools.reduce(getattr, reference.partition(":")[2].split("."), module)
-    except AttributeError as error:
-        raise ValueError(f"{reference}: {error}") from None
+    with _blamed_on(reference):
+        return operator.attrgetter(reference.partition(":")[2])(module)
 
 
 def _module(reference: str) -> Any:
@@ -67,12 +66,12 @@ def _module(reference: str) -> Any:
     if str(Path.cwd()) not in sys.path:  # python -m puts it there, but not with -P
         sys.path.append(str(Path.cwd()))
     importlib.invalidate_caches()
-    with blamed_on(reference):
+    with _blamed_on(reference):
         return importlib.import_module(name)
 
 
 @contextlib.contextmanager
-def blamed_on(reference: str) -> Iterator[None]:
+def _blamed_on(reference: str) -> Iterator[None]:
     """Any fault of the user's code becomes one line, with its place in their module."""
     try:
         yield
@@ -89,19 +88,18 @@ def blamed_on(reference: str) -> Iterator[None]:
         raise ValueError(f"{reference}{''.join(places[-1:])}: {cause}") from error
 
 
-def fingerprints(config: folder.Config, problems: Iterable[Problem]) -> Fingerprints:
+def fingerprints(config: Config, problems: Iterable[Problem]) -> Fingerprints:
     """Traces the user's code, so a fault in it shows before anything is trained."""
-    programs: dict[str, Callable[..., Any]] = {
-        name: functools.partial(_objective_program, load_objective(name))
-        for name in filter(is_reference, config["methods"])
-    }
+    programs: dict[str, Callable[..., Any]] = {}
+    for name in filter(is_reference, config["methods"]):
+        programs[name] = functools.partial(_objective_program, load_objective(name))
     model = config["model"]
     if not (programs or is_reference(model)):
         return {}
     batches = {(x.num_classes, (config["batch_size"], *x.train[0].shape[1:])) for x in problems}
     if is_reference(model):
         models = {classes: load_model(model, classes) for classes, _ in batches}
-        programs[model] = lambda k, *rest: _model_program(models[k], k, *rest)
+        programs[model] = lambda k, key, inputs: _model_program(models[k], k, key, inputs)
     return {name: _fingerprint(name, x, sorted(batches)) for name, x in programs.items()}
 
 
@@ -146,7 +144,7 @@ def _fingerprint(reference: str, program: Callable[..., Any], batches: Batches) 
         return [program(k, key, x) for (k, _), x in zip(batches, inputs, strict=True)]
 
     shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for _, shape in batches]
-    with blamed_on(reference):
+    with _blamed_on(reference):
         traced = jax.jit(whole).trace(jax.random.key(0), shapes)
         text = traced.lower(lowering_platforms=("cpu",)).as_text()
     source = ""

@@ -2,13 +2,13 @@
 
 import dataclasses
 import zlib
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from scipy import special
 
+from experiments._study.settings import Config
 from tsmix import data
 
 GAUSSIAN_SIZES = {"train_size": 3600, "calibration_size": 400, "test_size": 1000}
@@ -58,9 +58,7 @@ def split_sizes(dataset: data.ImageDataset, limit: int | None) -> dict[str, int]
     }
 
 
-def image_problem(
-    dataset: data.ImageDataset, config: Mapping[str, Any], noise: float, seed: int
-) -> Problem:
+def image_problem(dataset: data.ImageDataset, config: Config, noise: float, seed: int) -> Problem:
     """Section 5.2's label noise, on any image set. The noise comes before the calibration split."""
     clean, num_classes = dataset.train_labels, len(dataset.class_names)
 
@@ -81,16 +79,14 @@ def image_problem(
     return Problem(
         (train, noisy[kept]),
         (calibration, versions["clean" if config["clean_calibration"] else "noisy"]),
-        (test, test_versions[config.get("test_labels", "clean")]),
+        (test, test_versions[config["test_labels"]]),
         num_classes,
         calibration_labels=versions,
         test_labels=test_versions,
     )
 
 
-def paired_problem(
-    config: Mapping[str, Any], classes_and_overlap: tuple[int, float], seed: int
-) -> Problem:
+def paired_problem(config: Config, classes_and_overlap: tuple[int, float], seed: int) -> Problem:
     """Classes 2i and 2i + 1 lie on either side of a random centre, in a random direction."""
     classes, overlap = classes_and_overlap
     random = np.random.RandomState(np.asarray(jax.random.key_data(seed_key(seed, "data"))))

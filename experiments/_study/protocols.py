@@ -7,6 +7,7 @@ from scipy import special
 
 import tsmix
 from experiments._study.problems import Problem
+from experiments._study.settings import Config
 
 PROTOCOLS = ("standard", "paper")
 # Which metric the tables call "ACE".
@@ -25,6 +26,11 @@ _GRADIENT_TOLERANCE, _CHANGE_TOLERANCE, _MIN_CURVATURE = 1e-7, 1e-9, 1e-10
 
 Row = dict[str, Any]
 Labelled = tuple[np.ndarray, np.ndarray]  # logits and labels
+
+
+def protocols_of(config: Config) -> tuple[str, ...]:
+    """The published code's protocol serves only to compare with the paper's tables."""
+    return ("standard",) if config["experiment"] == "overlap" else PROTOCOLS
 
 
 def calibration_mode(protocol: str, num_classes: int) -> Literal["top_label", "positive_class"]:
@@ -90,11 +96,6 @@ def expected_kl(logits: np.ndarray, posterior: np.ndarray) -> float:
     return max(0.0, float(tsmix.kl_divergence(logits, posterior)))
 
 
-def calibrator_of(row: Row) -> str:
-    """A stored row that names no calibrator has a temperature or nothing."""
-    return row.get("calibrator", "temperature" if row["scaled"] else "none")
-
-
 def _temperature(protocol: str, logits: np.ndarray, labels: np.ndarray) -> Row:
     if protocol == "paper":
         return {"temperature": paper_temperature(logits, labels), "status": "not_converged"}
@@ -147,10 +148,8 @@ def paper_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
 def _loss_and_slope(
     logits: np.ndarray, labels: np.ndarray, temperature: float
 ) -> tuple[float, float]:
-    scaled = logits / temperature
-    scaled -= scaled.max(axis=1, keepdims=True)
-    masses = np.exp(scaled)
-    norm = masses.sum(axis=1)
-    true = scaled[np.arange(len(labels)), labels]
-    expected = (masses * scaled).sum(axis=1) / norm
-    return float(np.mean(np.log(norm) - true)), float(np.mean(true - expected) / temperature)
+    """The NLL, and its derivative in the temperature."""
+    log_probs = special.log_softmax(logits / temperature, axis=1)
+    true = log_probs[np.arange(len(labels)), labels]
+    expected = (np.exp(log_probs) * log_probs).sum(axis=1)
+    return float(-true.mean()), float(np.mean(true - expected) / temperature)

@@ -12,30 +12,27 @@ import optax
 
 import tsmix
 from experiments._study import own_code
-from experiments._study.settings import MODELS, Method, Training, is_reference
+from experiments._study.settings import MODELS, Config, Method, is_reference, steps_per_epoch
 from tsmix import models, training
 
 _MOMENTUM = 0.9
 _AUGMENT_STREAM = 2**32 - 1  # a step folds its number into the same key
 
 
-def build_model(name: str, num_classes: int, precision: str) -> nn.Module:
-    if is_reference(name):
-        return own_code.load_model(name, num_classes)
-    kind, attributes = MODELS[name]
-    return getattr(models, kind)(num_classes, dtype=precision, **attributes)
+def build_model(config: Config, num_classes: int) -> nn.Module:
+    if is_reference(config["model"]):
+        return own_code.load_model(config["model"], num_classes)
+    kind, attributes = MODELS[config["model"]]
+    return getattr(models, kind)(num_classes, dtype=config["precision"], **attributes)
 
 
 def adam(learning_rate: float) -> optax.GradientTransformation:
     return _optimizer("adam", learning_rate, 0.0, None)
 
 
-def build_optimizer(settings: Training, rows: int) -> optax.GradientTransformation:
-    steps = settings.epochs * -(-rows // settings.batch_size)
-    decay_steps = steps if settings.schedule == "cosine" else None
-    return _optimizer(
-        settings.optimizer, settings.learning_rate, settings.weight_decay, decay_steps
-    )
+def build_optimizer(config: Config) -> optax.GradientTransformation:
+    steps = config["epochs"] * steps_per_epoch(config) if config["schedule"] == "cosine" else None
+    return _optimizer(config["optimizer"], config["learning_rate"], config["weight_decay"], steps)
 
 
 @functools.cache  # one object, so that runs share their compiled step
@@ -49,7 +46,7 @@ def _optimizer(
 
 
 def build_step(
-    settings: Training,
+    config: Config,
     method: Method,
     model: nn.Module,
     optimizer: optax.GradientTransformation,
@@ -60,25 +57,19 @@ def build_step(
         case "own":
             keywords = {"objective": own_code.load_objective(method.reference)}
         case "focal":
-            keywords = {"objective": _focal(settings.focal_gamma)}
+            keywords = {"objective": _focal(config["focal_gamma"])}
         case "nn-mixup":
-            keywords = {"objective": _neighbor_mixup(num_classes, method.d, settings.alpha)}
+            keywords = {"objective": _neighbor_mixup(num_classes, method.d, config["alpha"])}
         case "label-smoothing":
-            keywords = {"d": 0, "label_smoothing": settings.label_smoothing}
+            keywords = {"d": 0, "label_smoothing": config["label_smoothing"]}
         case "regmixup":
-            keywords = {"d": method.d, "alpha": settings.regmixup_alpha, "regmixup": True}
+            keywords = {"d": method.d, "alpha": config["regmixup_alpha"], "regmixup": True}
         case _:
-            keywords = {"d": method.d, "alpha": settings.alpha}
+            keywords = {"d": method.d, "alpha": config["alpha"]}
     step = training.make_train_step(
         model, optimizer, num_classes=num_classes, devices=jax.devices(), **keywords
     )
-    return augmenting(step, settings.augment) if settings.augment else step
-
-
-def training_inputs(settings: Training, method: Method, inputs: Any, labels: Any) -> Any:
-    if method.family == "nn-mixup":
-        return tsmix.find_neighbors(inputs, labels, num_neighbors=settings.neighbors)
-    return inputs
+    return augmenting(step, tuple(config["augment"])) if config["augment"] else step
 
 
 @functools.cache
@@ -125,9 +116,11 @@ def augment(key: jax.Array, images: jax.Array, kinds: tuple[str, ...]) -> jax.Ar
     count, height, width, _ = images.shape
     crop_key, flip_key = jax.random.split(key)
     if "crop" in kinds:
-        margins = [max(1, side // 8) for side in (height, width)]
-        padded = jnp.pad(images, [(0, 0), *((x, x) for x in margins), (0, 0)])
-        corners = jax.random.randint(crop_key, (count, 3), 0, 2 * jnp.array([[*margins, 0]]) + 1)
+        down, across = max(1, height // 8), max(1, width // 8)
+        padded = jnp.pad(images, [(0, 0), (down, down), (across, across), (0, 0)])
+        corners = jax.random.randint(
+            crop_key, (count, 3), 0, 2 * jnp.array([[down, across, 0]]) + 1
+        )
         crop = functools.partial(jax.lax.dynamic_slice, slice_sizes=images.shape[1:])
         images = jax.vmap(crop)(padded, corners)
     if "flip" in kinds:

@@ -2,29 +2,22 @@
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 import tsmix
-from experiments._study import folder, published
-from experiments._study import retrain_or_recalibrate as overlap
+from experiments._study import folder, published, retrain_or_recalibrate as overlap
 from experiments._study.folder import Results
-from experiments._study.outputs import Outputs, add_caption, add_legend_beside, method_colours
+from experiments._study.outputs import Outputs, add_legend_beside, method_colours, new_figure
 from experiments._study.protocols import PROTOCOLS, Row, calibration_mode
+from experiments._study.settings import Config
 from experiments._study.summary import REFERENCES, conditions, lines, method_label, select
 from tsmix import plot
 
-# By study: its caption, and its tables.
-_WORDS = {
-    "gaussian": (published.gaussian_caption, published.gaussian_report),
-    "benchmarks": (published.image_caption, published.image_report),
-    "overlap": (overlap.caption, overlap.report),
-}
 _COPIED = ("method", "seed", "protocol", "scaled", "calibrator", "nll", "ece")
 _BINS = ("edges", "count", "confidence", "accuracy")
 _PANELS = {
@@ -37,10 +30,7 @@ _PANELS = {
 
 def collect(out: Path) -> None:
     with folder.writable(out, wait=True):
-        found = gathered(out)
-        # The curves are most of the file, so they wait for the end.
-        changes = {"rows": found["rows"], "environment": found["environment"]}
-        folder.write_results(out, folder.read_results(out) | changes)
+        folder.write_results(out, gathered(out))
 
 
 def publish(out: Path) -> None:
@@ -53,8 +43,9 @@ def publish(out: Path) -> None:
 
 def gathered(out: Path) -> Results:
     """The folder's results, with the rows and curves of every run that has finished by now."""
-    saved = folder.migrated(folder.read_results(out))
-    config, made_in = saved["config"], saved.get("environment") or folder.environment()
+    saved = folder.read_results(out)
+    config = saved["config"]
+    made_in = saved.get("environment") or folder.environment()
     rows: list[Row] = []
     curves: list[Row] = []
     for condition, seed in itertools.product(conditions(config), range(config["seeds"])):
@@ -63,7 +54,8 @@ def gathered(out: Path) -> Results:
             record = folder.read_run(folder.run_path(out, condition.name, method, seed))
             if record:
                 rows += record["rows"]
-                references, made_in = references or record["references"], record["environment"]
+                references = references or record["references"]
+                made_in = record["environment"]
             if record.get("curve"):
                 columns = {key: [x[key] for x in record["curve"]] for key in record["curve"][0]}
                 curves.append(condition.keys | {"method": method, "seed": seed} | columns)
@@ -97,32 +89,39 @@ def _diagram(run: Path, row: Row) -> Row:
     return {key: row[key] for key in _COPIED} | {"mode": mode} | arrays
 
 
-def study_outputs(stored: Mapping[str, Any]) -> Outputs:
-    results = folder.migrated(dict(stored))
+def study_outputs(results: Results) -> Outputs:
     config, rows = results["config"], results["rows"]
-    caption, figures, curves = caption_of(config), {}, {}
+    if not rows:
+        return Outputs(missing_note(results), {})
+    caption = caption_of(config)
+    figures, curves = {}, {}
     for condition in conditions(config):
-        words = condition.label, caption
         for protocol in PROTOCOLS:
             drawn = select(results.get("diagrams", []), protocol=protocol, **condition.keys)
             if drawn:
-                draw = functools.partial(_draw_diagrams, drawn, *words)
-                figures[f"{condition.name}-{protocol}"] = draw
+                draw = functools.partial(_draw_diagrams, drawn, condition.label, caption)
+                figures[f"figures/{condition.name}-{protocol}"] = draw
         drawn = condition.select(results.get("curves", []))
         if drawn:
-            curves[condition.name] = functools.partial(_draw_curves, drawn, *words)
-    if rows and config["experiment"] == "overlap":
-        figures["retrain-or-recalibrate"] = functools.partial(overlap.draw, config, rows)
-    report = _WORDS[config["experiment"]][1](config, rows) if rows else []
-    return Outputs([*report, *missing_note(results)], figures, curves)
+            draw = functools.partial(_draw_curves, drawn, condition.label, caption)
+            curves[f"curves/{condition.name}"] = draw
+    if config["experiment"] == "overlap":
+        report = overlap.report(config, rows)
+        figures["figures/retrain-or-recalibrate"] = functools.partial(overlap.draw, config, rows)
+    else:
+        report = published.report(config, rows)
+    return Outputs([*report, *missing_note(results)], figures | curves)
 
 
-def caption_of(config: Mapping[str, Any]) -> str:
-    return _WORDS[config["experiment"]][0](config)
+def caption_of(config: Config) -> str:
+    return (
+        overlap.caption(config) if config["experiment"] == "overlap" else published.caption(config)
+    )
 
 
-def missing_note(results: Mapping[str, Any]) -> list[str]:
-    config, missing = results["config"], []
+def missing_note(results: Results) -> list[str]:
+    config = results["config"]
+    missing = []
     for condition in conditions(config):
         finished = {(row["seed"], row["method"]) for row in condition.select(results["rows"])}
         for seed, method in itertools.product(range(config["seeds"]), config["methods"]):
@@ -133,8 +132,8 @@ def missing_note(results: Mapping[str, Any]) -> list[str]:
 
 def _draw_diagrams(diagrams: Sequence[Row], title: str, caption: str) -> Figure:
     """Confidence histograms above reliability diagrams, a column per method."""
-    width = max(5.0, 3.1 * len(diagrams))
-    figure = Figure(figsize=(width, 5.8), layout="constrained")
+    title += f", {diagrams[0]['protocol']} protocol, seed {diagrams[0]['seed']}"
+    figure = new_figure(max(5.0, 3.1 * len(diagrams)), 5.8, title=title, caption=caption)
     grid = figure.subplots(2, len(diagrams), squeeze=False, height_ratios=(2, 3))
     for row, (above, below) in zip(diagrams, grid.T, strict=True):
         arrays: Row = {name: np.array(row[name], float) for name in _BINS}  # null becomes NaN
@@ -143,15 +142,12 @@ def _draw_diagrams(diagrams: Sequence[Row], title: str, caption: str) -> Figure:
         plot.reliability_diagram(bins, ax=below, mode=row["mode"])
         name = method_label(row["method"], row["calibrator"])
         above.set_title(f"{name}\nNLL {row['nll']:.3f}, ECE {row['ece']:.3f}", size="medium")
-    heading = "{title}, {protocol} protocol, seed {seed}".format(title=title, **diagrams[0])
-    figure.suptitle(heading, parse_math=False)
-    add_caption(figure, caption, 14 * width)
     return figure
 
 
 def _draw_curves(curves: Sequence[Row], title: str, caption: str) -> Figure:
     """A colour for each method, and a line for each seed."""
-    figure = Figure(figsize=(11, 3.7), layout="constrained")
+    figure = new_figure(11, 3.7, title=title, caption=caption)
     colours = method_colours(curve["method"] for curve in curves)
     for ax, (key, name) in zip(figure.subplots(1, len(_PANELS)), _PANELS.items(), strict=True):
         for curve in curves:
@@ -161,6 +157,4 @@ def _draw_curves(curves: Sequence[Row], title: str, caption: str) -> Figure:
         ax.set_xlabel("Epoch")
         ax.locator_params("x", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
     add_legend_beside(ax, {method_label(x): Line2D([], [], color=colours[x]) for x in colours})
-    figure.suptitle(title, parse_math=False)
-    add_caption(figure, caption, 160)
     return figure

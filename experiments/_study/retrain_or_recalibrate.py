@@ -9,10 +9,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from experiments._study.outputs import GREY, add_caption, add_legend_beside, method_colours
+from experiments._study.outputs import GREY, add_legend_beside, method_colours, new_figure
 from experiments._study.protocols import INTERPOLATES, Row
-from experiments._study.settings import DEFAULTS
-from experiments._study.summary import REFERENCES, conditions, lines, method_label, select
+from experiments._study.settings import DEFAULTS, Config
+from experiments._study.summary import REFERENCES, conditions, counted, lines, method_label, select
 from tsmix._src.console.tables import Part, Report, Table
 
 MIN_GAIN = 0.01  # nats
@@ -51,38 +51,37 @@ class Choice:
 
     @property
     def verdict(self) -> str:
-        ways = {"retrain": self.retrained, "recalibrate": self.recalibrated}
-        helpful = {name: option for name, option in ways.items() if self.beats(option)}
-        unbeaten = [
-            name
-            for name, option in helpful.items()
-            if not any(self.beats(rival, option) for rival in helpful.values())
-        ]
-        return {0: "neither", 2: "either"}.get(len(unbeaten)) or unbeaten[0]
+        if not self.beats(self.retrained):
+            return "recalibrate" if self.beats(self.recalibrated) else "neither"
+        if not self.beats(self.recalibrated) or self.beats(self.retrained, self.recalibrated):
+            return "retrain"
+        return "recalibrate" if self.beats(self.recalibrated, self.retrained) else "either"
 
 
 def choice(rows: Sequence[Row]) -> Choice | None:
     """None unless ERM, another method and a second calibrator have a seed in common."""
-    found = {(x.method, x.calibrator): x.rows for x in lines(rows, "standard")}
-    seeds = set.intersection(*({row["seed"] for row in own} for own in found.values() or [[]]))
-    nll = {
-        option: np.array(
-            [np.inf if x["nll"] is None else x["nll"] for x in own if x["seed"] in seeds]
-        )
-        for option, own in found.items()
-    }
-    scaled = [x for x in nll if x[0] not in REFERENCES and x[1] != "none"]
-    groups = [
-        [x for x in scaled if (x[0] != "erm", x[1] != "temperature") == kind]
-        for kind in ((False, True), (True, False), (True, True))
-    ]
+    found = lines(rows, "standard")
+    seeds = {row["seed"] for row in rows}
+    for line in found:
+        seeds &= {row["seed"] for row in line.rows}
+    nll = {}
+    for line in found:
+        values = line.values("nll")[np.isin(line.values("seed"), list(seeds))]
+        nll[line.method, line.calibrator] = np.where(np.isnan(values), np.inf, values)
+
+    # By whether they change the method, and whether they change the calibrator.
+    options = collections.defaultdict(list)
+    for method, calibrator in nll:
+        if method not in REFERENCES and calibrator != "none":
+            options[method != "erm", calibrator != "temperature"].append((method, calibrator))
+    groups = options[False, True], options[True, False], options[True, True]
     if not (seeds and all(groups)):
         return None
-    return Choice(nll, *(min(group, key=lambda x: nll[x].mean()) for group in groups))
+    return Choice(nll, *(min(group, key=lambda option: nll[option].mean()) for group in groups))
 
 
-def choices_of(results: Mapping[str, Any]) -> dict[str, Choice]:
-    found = {x.label: choice(x.select(results["rows"])) for x in conditions(results["config"])}
+def choices_of(config: Config, rows: Sequence[Row]) -> dict[str, Choice]:
+    found = {condition.label: choice(condition.select(rows)) for condition in conditions(config)}
     return {label: x for label, x in found.items() if x is not None}
 
 
@@ -123,23 +122,25 @@ def _span(values: Sequence[float]) -> str:
     return " to ".join(dict.fromkeys(f"{x:z.3f}" for x in (min(values), max(values))))
 
 
-def caption(config: Mapping[str, Any]) -> str:
+def caption(config: Config) -> str:
     epochs = f"{config['epochs']} epochs"
-    if config.get("until_fit"):
+    if config["until_fit"]:
         epochs = f"until ERM fits, at most {epochs}"
     elif config["erm_max_epochs"] > config["epochs"]:
         epochs += f", ERM up to {config['erm_max_epochs']} until it fits"
-    shown = {"batch_size", "learning_rate", "alpha", *DEFAULTS} - {"calibrators", "until_fit"}
-    rest = ", ".join(f"{key.replace('_', ' ')} {x}" for key, x in config.items() if key in shown)
+    shown = ["batch_size", "learning_rate", "alpha", "regmixup_alpha"]
+    shown += [name for name, usual in DEFAULTS.items() if config[name] != usual]
+    shown = [name for name in shown if name in config and name not in ("calibrators", "until_fit")]
+    rest = ", ".join(f"{name.replace('_', ' ')} {config[name]}" for name in shown)
     return (
-        "Pairs of unit Gaussians in {dim} dimensions, with centres of spread {spread:g}; "
-        "{train_size:,} training, {calibration_size:,} calibration and {test_size:,} test points. "
-        "Model {model}; ".format(**config)
-        + f"{epochs}; {rest}; {config['seeds']} {'seed' if config['seeds'] == 1 else 'seeds'}."
+        f"Pairs of unit Gaussians in {config['dim']} dimensions, with centres of spread "
+        f"{config['spread']:g}; {config['train_size']:,} training, {config['calibration_size']:,} "
+        f"calibration and {config['test_size']:,} test points. Model {config['model']}; {epochs}; "
+        f"{rest}; {counted(config['seeds'], 'seed')}."
     )
 
 
-def report(config: Mapping[str, Any], rows: Sequence[Row]) -> Report:
+def report(config: Config, rows: Sequence[Row]) -> Report:
     parts: list[Part] = [caption(config)]
     for overlap in sorted({row["overlap"] for row in rows}):
         parts.append(_nll_table(overlap, select(rows, overlap=overlap)))
@@ -149,7 +150,7 @@ def report(config: Mapping[str, Any], rows: Sequence[Row]) -> Report:
             f"Some ERM runs fit under {INTERPOLATES:.0%} of their training labels (as few as "
             f"{worst:.1%}). The theorem is about models that fit them; raise --epochs."
         )
-    choices = choices_of({"config": config, "rows": rows})
+    choices = choices_of(config, rows)
     if choices:
         parts += [choices_table(choices), RULE]
     if 0 < len(choices) < len({(row["k"], row["overlap"]) for row in rows}):
@@ -159,36 +160,30 @@ def report(config: Mapping[str, Any], rows: Sequence[Row]) -> Report:
 
 def _nll_table(overlap: float, rows: Sequence[Row]) -> Table:
     classes = sorted({row["k"] for row in rows})
-    cells = {
-        (k, line.method, line.calibrator): line.cell("nll") + line.shortfall
-        for k in classes
-        for line in lines(select(rows, k=k), "standard")
-    }
+    cells = collections.defaultdict(str)
+    for k in classes:
+        for line in lines(select(rows, k=k), "standard"):
+            cells[line.method, line.calibrator, k] = line.cell("nll") + line.shortfall
     options = [(x.method, x.calibrator) for x in lines(rows, "standard") if x.method != "uniform"]
-    body = [[method_label(*x), *(cells.get((k, *x), "") for k in classes)] for x in options]
+    body = [[method_label(*option), *(cells[*option, k] for k in classes)] for option in options]
     title = f"Test NLL at overlap {overlap:g}; mean ± standard deviation over seeds"
     return Table(title, ["Method", *(f"k = {k}" for k in classes)], body)
 
 
 def choices_table(choices: Mapping[str, Choice]) -> Table:
-    body = [
-        [
-            label,
-            *(f"{x.nll[y].mean():.3f}" for y in (BAYES, BASELINE, x.recalibrated, x.retrained)),
-            method_label(x.retrained[0]),
-            f"{x.nll[x.both].mean():.3f}",
-            x.verdict,
-        ]
-        for label, x in choices.items()
-    ]
+    body = []
+    for label, x in choices.items():
+        options = BAYES, BASELINE, x.recalibrated, x.retrained, x.both
+        *means, both = (f"{x.nll[option].mean():.3f}" for option in options)
+        body.append([label, *means, method_label(x.retrained[0]), both, x.verdict])
     header = "", "Bayes", "ERM + TS", "Recalibrated", "Retrained", "by", "Both", "Answer"
     return Table("Retrain or recalibrate? Mean test NLL", header, body)
 
 
-def draw(config: Mapping[str, Any], rows: Sequence[Row]) -> Figure:
+def draw(config: Config, rows: Sequence[Row]) -> Figure:
     overlaps = sorted({row["overlap"] for row in rows})
-    width = 2.2 + 3.9 * len(overlaps)
-    figure = Figure(figsize=(width, 4.6), layout="constrained")
+    text = f"{caption(config)} Bars span the seeds."
+    figure = new_figure(2.2 + 3.9 * len(overlaps), 4.6, caption=text)
     panels = figure.subplots(1, len(overlaps), sharey=True, squeeze=False)[0]
     trained = [row for row in rows if row["method"] not in REFERENCES and row["scaled"]]
     colours = method_colours([line.method for line in lines(trained, "standard")])
@@ -197,7 +192,7 @@ def draw(config: Mapping[str, Any], rows: Sequence[Row]) -> Figure:
     for ax, overlap in zip(panels, overlaps, strict=True):
         for line in lines(select(trained, overlap=overlap), "standard"):
             classes = sorted({row["k"] for row in line.rows})
-            kl = [np.array([x["kl"] for x in line.rows if x["k"] == k], float) for k in classes]
+            kl = [line.values("kl")[line.values("k") == k] for k in classes]
             colour = colours[line.method]
             style = f"o{dashes[line.calibrator]}"
             ax.plot(classes, [x.mean() for x in kl], style, color=colour, markersize=3.5)
@@ -210,5 +205,4 @@ def draw(config: Mapping[str, Any], rows: Sequence[Row]) -> Figure:
     handles = {method_label(x): Line2D([], [], color=colours[x]) for x in colours}
     handles |= {f"with {x}": Line2D([], [], color=GREY, linestyle=dashes[x]) for x in dashes}
     add_legend_beside(panels[-1], handles)
-    add_caption(figure, f"{caption(config)} Bars span the seeds.", 14 * width)
     return figure

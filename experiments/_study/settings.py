@@ -5,16 +5,19 @@ It loads no JAX, so that --help and a bad flag need not wait for that.
 
 import argparse
 import dataclasses
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import tsmix
 from tsmix._src.console.command import integer, number
 
+Config = dict[str, Any]  # an experiment's settings, as results.json holds them
+
 _MAX_D = 1000
-# Each family's label, in the order of the tables.
+# The families of methods, and their labels.
 _MIXING = {"mixup": "Mixup", "regmixup": "RegMixup", "nn-mixup": "NN-Mixup"}
 _PLAIN = {
     "erm": "ERM",
@@ -22,8 +25,8 @@ _PLAIN = {
     "label-smoothing": "Label smoothing",
     "focal": "Focal loss",
 }
-_FAMILIES = (*_PLAIN, *_MIXING, "own")
-CHOICES = (
+_LABELS = _PLAIN | _MIXING  # in the order of the tables
+_CHOICES = (
     f"{', '.join(_PLAIN)}; {', '.join(_MIXING)}, or one of these three with D partners, such as "
     "4-nn-mixup; or MODULE:NAME, an Objective of your own"
 )
@@ -33,52 +36,60 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "resnext14": ("ResNeXt", {"depths": (1, 1, 1, 1), "groups": 8, "stem_width": 16}),
     "mlp": ("MLP", {}),
 }
-PAPER = {"model": "resnext50", "epochs": 200, "seeds": 5, "batch_size": 500}
-PAPER |= {"learning_rate": 1e-3, "alpha": 1.0}
+# What a preset may change.
+PAPER: Config = {
+    "model": "resnext50",
+    "epochs": 200,
+    "seeds": 5,
+    "batch_size": 500,
+    "learning_rate": 1e-3,
+    "alpha": 1.0,
+}
+# What is the same in all presets.
+DEFAULTS: Config = {
+    "precision": "float32",
+    "optimizer": "adam",
+    "schedule": "constant",
+    "weight_decay": 0.0,
+    "augment": [],
+    "until_fit": False,
+    "neighbors": 10,
+    "label_smoothing": 0.1,
+    "focal_gamma": 3.0,
+    "patience": 10,
+    "calibrators": [],  # beside a temperature, which every model gets
+}
 _SGD_RATE = 0.1
 _REGMIXUP_ALPHA = 10.0  # its authors use 10 to 20
 _AUGMENTATIONS = ("crop", "flip")
 _UNMIRRORED = r"svhn|[ekq]?mnist"  # a mirrored digit or letter is none
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, order=True)
 class Method:
+    """Methods sort as the tables list them."""
+
+    rank: int  # of its family
+    d: int  # partners of each point
+    name: str
     family: str
-    d: int = 0  # partners of each point
-    reference: str = ""  # MODULE:NAME, of a user's own
-
-    def __lt__(self, other: "Method") -> bool:
-        first, second = ((_FAMILIES.index(x.family), x.d, x.reference) for x in (self, other))
-        return first < second
-
-    @property
-    def label(self) -> str:
-        return self.reference or self._prefix + (_PLAIN | _MIXING)[self.family]
-
-    @property
-    def name(self) -> str:
-        return self.reference or self._prefix + self.family
-
-    @property
-    def _prefix(self) -> str:
-        return f"{self.d}-" if self.d > 1 else ""
-
-
-ERM = Method("erm")
+    label: str
 
 
 def parse_method(text: str) -> Method:
     if is_reference(text):
-        return Method("own", reference=text)
+        return Method(len(_LABELS), 0, text, "own", text)
     name = "erm" if text.lower() == "0-mixup" else text.lower()
     if name in _PLAIN:
-        return Method(name)
+        return Method(list(_LABELS).index(name), 0, name, name, _LABELS[name])
     match = re.fullmatch(rf"(?:([1-9][0-9]{{0,3}})-)?({'|'.join(_MIXING)})", name)
     if match is None or int(match[1] or 1) > _MAX_D:
         raise argparse.ArgumentTypeError(
-            f"unknown method {text!r}; choose {CHOICES}. D goes up to {_MAX_D}"
+            f"unknown method {text!r}; choose {_CHOICES}. D goes up to {_MAX_D}"
         )
-    return Method(match[2], int(match[1] or 1))
+    family, d = match[2], int(match[1] or 1)
+    prefix = f"{d}-" if d > 1 else ""
+    return Method(list(_LABELS).index(family), d, prefix + family, family, prefix + _LABELS[family])
 
 
 def is_reference(text: str) -> bool:
@@ -87,47 +98,6 @@ def is_reference(text: str) -> bool:
 
 def file_name(name: str) -> str:
     return name.replace(":", ".")  # Windows allows no colon
-
-
-@dataclasses.dataclass(frozen=True)
-class Training:
-    model: str
-    epochs: int
-    batch_size: int
-    learning_rate: float
-    alpha: float
-    seeds: int
-    methods: tuple[Method, ...]
-    preset: str
-    erm_max_epochs: int  # ERM goes on past `epochs`, up to this, until it fits its labels
-    # A configuration that does not name one of these means its default.
-    precision: str = "float32"
-    optimizer: str = "adam"
-    schedule: str = "constant"
-    weight_decay: float = 0.0
-    augment: tuple[str, ...] = ()
-    until_fit: bool = False
-    regmixup_alpha: float | None = None  # only a study with RegMixup has one
-    neighbors: int = 10
-    label_smoothing: float = 0.1
-    focal_gamma: float = 3.0
-    patience: int = 10
-    calibrators: tuple[str, ...] = ()  # beside a temperature, which every model gets
-
-    def as_config(self) -> dict[str, Any]:
-        config = vars(self) | {"methods": tuple(method.name for method in self.methods)}
-        return {
-            name: list(value) if isinstance(value, tuple) else value
-            for name, value in config.items()
-            if name not in DEFAULTS or value != DEFAULTS[name]
-        }
-
-
-DEFAULTS = {
-    field.name: field.default
-    for field in dataclasses.fields(Training)
-    if field.default is not dataclasses.MISSING
-}
 
 
 def add_number(parser: Any, flag: str, kind: Any, default: Any, text: str) -> None:
@@ -160,7 +130,9 @@ def add_preset_flags(parser: argparse.ArgumentParser, quick: str) -> None:
 
 
 def add_training_flags(
-    parser: argparse.ArgumentParser, methods: Sequence[str], calibrators: Sequence[str] = ()
+    parser: argparse.ArgumentParser,
+    methods: Sequence[str],
+    calibrators: Sequence[str] = ("temperature",),
 ) -> None:
     add = parser.add_argument
     add(
@@ -169,7 +141,7 @@ def add_training_flags(
         type=parse_method,
         default=[parse_method(name) for name in methods],
         metavar="METHOD",
-        help=f"{CHOICES} (default: {' '.join(methods)})",
+        help=f"{_CHOICES} (default: {' '.join(methods)})",
     )
     add(
         "--model",
@@ -180,15 +152,16 @@ def add_training_flags(
     add(
         "--calibrators",
         nargs="+",
-        default=["temperature", *calibrators],
+        default=calibrators,
         metavar="NAME",
-        help="score each model under these methods of tsmix fit; it always gets a temperature"
-        + "".join(f" (default: {name})" for name in calibrators),
+        help="score each model under these methods of tsmix fit; it always gets a temperature "
+        f"(default: {' '.join(calibrators)})",
     )
     add("--seeds", type=integer(1), metavar="N", help="run the seeds 0 to N - 1")
     add("--out", type=Path, metavar="DIR", help="default: a folder under runs/, named by settings")
 
-    add = parser.add_argument_group("training").add_argument
+    group = parser.add_argument_group("training")
+    add = group.add_argument
     add("--epochs", type=integer(1), metavar="N", help="passes over the training data")
     add(
         "--until-fit",
@@ -205,12 +178,7 @@ def add_training_flags(
         help="the step size (default: 0.001, or 0.002 in the overlap study; 0.1 for sgd)",
     )
     add("--schedule", choices=("constant", "cosine"), help="of that size (default: constant)")
-    add(
-        "--weight-decay",
-        type=number(0, 1e30),
-        metavar="X",
-        help="as in AdamW, or for sgd as an L2 penalty (default: 0)",
-    )
+    add_number(group, "--weight-decay", number(0, 1e30), 0.0, "as in AdamW; for sgd, an L2 penalty")
     add(
         "--precision",
         choices=("float32", "bfloat16"),
@@ -250,54 +218,64 @@ def add_data_dir_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def resolve_training(flags: argparse.Namespace, quick: Mapping[str, Any]) -> Training:
+def training_config(flags: argparse.Namespace, quick: Config) -> Config:
+    """The flags that were given, over the preset. `quick` is where that departs from the paper."""
     given = {name: value for name, value in vars(flags).items() if value is not None}
     preset = given.get("preset", "quick")
-    chosen: dict[str, Any] = DEFAULTS | PAPER | dict(quick if preset == "quick" else {})
+    config = PAPER | DEFAULTS | (quick if preset == "quick" else {})
     if flags.optimizer == "sgd":
-        chosen["learning_rate"] = _SGD_RATE
-    chosen |= {name: given[name] for name in chosen if name in given}
+        config["learning_rate"] = _SGD_RATE
+    config |= {name: given[name] for name in config if name in given}
+
     if "augment" in given:
         usual = ("crop",) if re.match(_UNMIRRORED, given.get("dataset", "")) else _AUGMENTATIONS
-        chosen["augment"] = tuple(sorted(set(given["augment"] or usual)))
+        config["augment"] = sorted(set(flags.augment or usual))
     if any(method.family == "regmixup" for method in flags.methods):
-        chosen["regmixup_alpha"] = given.get("alpha", _REGMIXUP_ALPHA)
-    chosen["calibrators"] = tuple(sorted(set(flags.calibrators) - {"temperature", "none"}))
-    methods = {*flags.methods, ERM} if chosen["until_fit"] else set(flags.methods)
-    # A cosine schedule has no step size left after its last epoch.
-    fixed = "epochs" in given or chosen["until_fit"] or chosen["schedule"] == "cosine"
-    erm_max_epochs = chosen["epochs"] * (1 if fixed or preset == "paper" else 3)
-    return Training(
-        **chosen, methods=tuple(sorted(methods)), preset=preset, erm_max_epochs=erm_max_epochs
-    )
+        config["regmixup_alpha"] = given.get("alpha", _REGMIXUP_ALPHA)
+    config["calibrators"] = sorted(set(flags.calibrators) - {"temperature", "none"})
+    methods = {method.name for method in flags.methods} | ({"erm"} if flags.until_fit else set())
+    config["methods"] = sorted(methods, key=parse_method)
+
+    # ERM may go on past `epochs` until it fits its labels; a cosine has no step size left by then.
+    fixed = preset == "paper" or flags.epochs or flags.until_fit or flags.schedule == "cosine"
+    return config | {"preset": preset, "erm_max_epochs": config["epochs"] * (1 if fixed else 3)}
 
 
-def require_sensible(settings: Training, rows: int) -> None:
-    for name in settings.calibrators:
+def require_sensible(config: Config) -> None:
+    for name in config["calibrators"]:
         if name not in tsmix.CALIBRATORS:
             raise ValueError(
                 f"--calibrators: unknown calibrator {name!r}; choose {', '.join(tsmix.CALIBRATORS)}"
             )
-    for method in settings.methods:
-        if method.family == "nn-mixup" and not method.d <= settings.neighbors < rows:
+    neighbors, rows = config["neighbors"], config["train_size"]
+    for method in map(parse_method, config["methods"]):
+        if method.family == "nn-mixup" and not method.d <= neighbors < rows:
             raise ValueError(
-                f"{method.name} needs --neighbors from {method.d} to {rows - 1}, "
-                f"not {settings.neighbors}"
+                f"{method.name} needs --neighbors from {method.d} to {rows - 1}, not {neighbors}"
             )
-    if is_reference(settings.model) and settings.precision != "float32":
-        raise ValueError(f"--precision does not reach {settings.model}; set the dtype in the model")
+    if is_reference(config["model"]) and config["precision"] != "float32":
+        raise ValueError(
+            f"--precision does not reach {config['model']}; set the dtype in the model"
+        )
 
 
-def default_folder(stem: str, training: Training) -> Path:
+def steps_per_epoch(config: Config) -> int:
+    return math.ceil(config["train_size"] / config["batch_size"])
+
+
+def default_folder(stem: str, config: Config) -> Path:
     """Runs that could not share a folder get different ones."""
-    epochs = "to".join(map(str, sorted({training.epochs, training.erm_max_epochs})))
-    parts = [stem, file_name(training.model), f"{epochs}epochs"]
-    usual = DEFAULTS | {name: PAPER[name] for name in ("batch_size", "learning_rate", "alpha")}
-    for name, value in vars(training).items():
-        if name in ("calibrators", "regmixup_alpha") or usual.get(name, value) == value:
+    epochs = "to".join(map(str, sorted({config["epochs"], config["erm_max_epochs"]})))
+    parts = [stem, file_name(config["model"]), f"{epochs}epochs"]
+    for name, usual in (PAPER | DEFAULTS).items():
+        value, word = config[name], name.replace("_", "")
+        if value == usual or name in ("model", "epochs", "seeds", "calibrators"):
             continue
-        if isinstance(value, str | tuple):
-            parts += [value] if isinstance(value, str) else value
-        else:
-            parts.append(name.replace("_", "") + ("" if value is True else str(value)))
+        match value:
+            case list():
+                parts += value
+            case str():
+                parts.append(value)
+            case _:
+                parts.append(word if value is True else f"{word}{value}")
     return Path("runs", "-".join(parts))

@@ -2,13 +2,13 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from experiments._study.protocols import Row
-from experiments._study.settings import parse_method
+from experiments._study.settings import Config, parse_method
 
 REFERENCES = {"uniform": "Uniform", "bayes": "Bayes"}
 
@@ -26,7 +26,7 @@ class Condition:
         return select(rows, **self.keys)
 
 
-def conditions(config: Mapping[str, Any]) -> list[Condition]:
+def conditions(config: Config) -> list[Condition]:
     if config["experiment"] == "gaussian":
         return [Condition(mu, f"mu{mu}", f"μ = {mu}", {"mu": mu}) for mu in config["mu"]]
     if config["experiment"] == "overlap":
@@ -34,7 +34,8 @@ def conditions(config: Mapping[str, Any]) -> list[Condition]:
             Condition((k, x), f"k{k}-overlap{x}", f"k = {k}, overlap {x:g}", {"k": k, "overlap": x})
             for k, x in itertools.product(config["classes"], config["overlap"])
         ]
-    name, keys = config["dataset"], {key: config[key] for key in ("dataset", "official")}
+    name = config["dataset"]
+    keys = {"dataset": name, "official": config["official"]}
     return [
         Condition(x, f"noise{x}", f"{name}, {percent(x)} label noise", keys | {"noise": x})
         for x in config["noise"]
@@ -70,13 +71,16 @@ class Line:
         """Of the figures that each row holds under these two keys."""
         return dataclasses.replace(self, rows=[row[kind][name] for row in self.rows])
 
+    def values(self, key: str) -> np.ndarray:
+        """A figure that is missing or was not finite is NaN."""
+        return np.array([row.get(key) for row in self.rows], float)
+
     def cell(self, key: str, *, digits: int = 3) -> str:
         """The mean, and with several seeds the population standard deviation, as in the paper."""
-        values = [row.get(key) for row in self.rows]
-        if None in values:
+        values = self.values(key)
+        if np.isnan(values).any():
             return ""
-        array = np.array(values, float)
-        return spread(array.mean(), array.std() if len(array) > 1 else None, digits)
+        return spread(values.mean(), values.std() if len(values) > 1 else None, digits)
 
     def temperature(self, prefix: str = "") -> str:
         """The median, since a seed's best temperature may be infinite."""
@@ -105,6 +109,10 @@ def lines(rows: Sequence[Row], protocol: str) -> list[Line]:
 def method_label(method: str, calibrator: str = "none") -> str:
     suffix = {"none": "", "temperature": " + TS"}.get(calibrator, f" + {calibrator}")
     return (REFERENCES.get(method) or parse_method(method).label) + suffix
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" + ("" if count == 1 else "s")
 
 
 def spread(mean: float, deviation: float | None, digits: int = 3) -> str:

@@ -8,13 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from matplotlib.figure import Figure
 
 from experiments._study import folder, results
-from experiments._study.outputs import Outputs, add_legend_beside, method_colours
+from experiments._study.folder import Results
+from experiments._study.outputs import Outputs, add_legend_beside, method_colours, new_figure
 from experiments._study.protocols import ACE, PROTOCOLS, Row
-from experiments._study.settings import DEFAULTS
 from experiments._study.summary import REFERENCES, Condition, Line, conditions, lines, method_label
 from tsmix._src.console.tables import Part, Table
 
@@ -22,7 +21,6 @@ from tsmix._src.console.tables import Part, Table
 _UNSHOWN = {"seeds", "methods", "calibrators", "preset", "experiment", "mu", "noise", "classes"}
 _UNSHOWN |= {"overlap", "dataset", "official", "data", "tfds", "available_size", "dim"}
 _UNSHOWN |= {"erm_max_epochs", "calibration_size", "test_size"}
-_UNSTATED = {name: x for name, x in DEFAULTS.items() if x is not None} | {"test_labels": "clean"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +37,7 @@ def write_report(paths: Sequence[Path], out: Path) -> None:
     """Only `out` is written to. If it is the one study, its results.json is brought up to date."""
     paths = list({path.resolve(): path for path in paths}.values())
     in_place = [path.resolve() for path in paths] == [out.resolve()]
-    studies = {str(path): folder.migrated(folder.read_results(path)) for path in paths}
+    studies = {str(path): folder.read_results(path) for path in paths}
     for name, study in studies.items():
         if study["config"].get("experiment") not in folder.STUDIES:
             raise ValueError(f"{name} is not from experiments.gaussian, benchmarks or overlap")
@@ -62,19 +60,18 @@ def write_report(paths: Sequence[Path], out: Path) -> None:
     outputs.show(out, "table.md, tables.tex, rows.csv and the figures, as PNG and PDF,")
 
 
-def _entries(studies: Mapping[str, Mapping[str, Any]]) -> list[Entry]:
-    configs = {name: _UNSTATED | x["config"] for name, x in studies.items()}
-    names = dict.fromkeys(key for config in configs.values() for key in config)
-    varied = [
-        key
-        for key in names
-        if key not in _UNSHOWN and len({_text(x[key]) for x in configs.values() if key in x}) > 1
-    ]
+def _entries(studies: Mapping[str, Results]) -> list[Entry]:
+    values = collections.defaultdict(set)
+    for study in studies.values():
+        for key, value in study["config"].items():
+            if key not in _UNSHOWN:
+                values[key].add(_text(value))
+    varied = [key for key, texts in values.items() if len(texts) > 1]
     entries = []
-    for name, config in configs.items():
-        settings = {key: _text(config.get(key, "")) for key in varied}
-        for condition in conditions(config):
-            rows = condition.select(studies[name]["rows"])
+    for name, study in studies.items():
+        settings = {key: _text(study["config"].get(key, "")) for key in varied}
+        for condition in conditions(study["config"]):
+            rows = condition.select(study["rows"])
             if rows:
                 entries.append(Entry(name, settings, condition, rows))
     if not entries:
@@ -90,23 +87,23 @@ def _entries(studies: Mapping[str, Mapping[str, Any]]) -> list[Entry]:
 def _rows(entries: Sequence[Entry]) -> list[Row]:
     """A setting that a row has too, as it has its `epochs`, gets a column of its own."""
     taken = {key for entry in entries for row in entry.rows for key in row}
-    return [
-        {"folder": entry.folder}
-        | {f"config.{key}" if key in taken else key: x for key, x in entry.settings.items()}
-        | row
-        for entry in entries
-        for row in entry.rows
-    ]
+    rows = []
+    for entry in entries:
+        settings = {
+            f"config.{key}" if key in taken else key: x for key, x in entry.settings.items()
+        }
+        rows += [{"folder": entry.folder} | settings | row for row in entry.rows]
+    return rows
 
 
-def _outputs(studies: Mapping[str, Mapping[str, Any]], entries: Sequence[Entry]) -> Outputs:
+def _outputs(studies: Mapping[str, Results], entries: Sequence[Entry]) -> Outputs:
     tables = [_table(entries, protocol) for protocol in PROTOCOLS]
     report: list[Part] = [table for table in tables if table.rows]
     report.append("Cells are the mean ± standard deviation over seeds. TS is temperature scaling.")
     for name, study in studies.items():
         caption = f"{name}: {results.caption_of(study['config'])}"
         report.append(" ".join([caption, *results.missing_note(study)]))
-    return Outputs(report, {"sweep": functools.partial(_draw, entries)})
+    return Outputs(report, {"figures/sweep": functools.partial(_draw, entries)})
 
 
 def _lines(entries: Sequence[Entry], protocol: str) -> Iterator[tuple[Entry, Line]]:
@@ -117,7 +114,8 @@ def _lines(entries: Sequence[Entry], protocol: str) -> Iterator[tuple[Entry, Lin
 
 def _table(entries: Sequence[Entry], protocol: str) -> Table:
     settings = [key.replace("_", " ").capitalize() for key in entries[0].settings]
-    header, body = ["Data", *settings, "Method", "Seeds", "Accuracy", "NLL", "ECE", "ACE"], []
+    header = ["Data", *settings, "Method", "Seeds", "Accuracy", "NLL", "ECE", "ACE"]
+    body = []
     for entry, line in _lines(entries, protocol):
         option = method_label(line.method, line.calibrator), str(len(line.rows))
         scores = map(line.cell, ("accuracy", "nll", "ece", ACE[protocol]))
@@ -132,11 +130,12 @@ def _draw(entries: Sequence[Entry]) -> Figure:
     scaled = [(_place(x), line) for x, line in _lines(entries, "standard") if line.scaled]
     places = list(dict.fromkeys(place for place, _ in scaled))
     colours = method_colours(line.method for _, line in scaled)
-    size = 6.5 + 0.07 * max(map(len, places)), 1.5 + len(places) * (0.2 + 0.07 * len(colours))
-    figure = Figure(figsize=size, layout="constrained")
-    ax, handles = figure.subplots(), {}
+    width = 6.5 + 0.07 * max(map(len, places))
+    figure = new_figure(width, 1.5 + len(places) * (0.2 + 0.07 * len(colours)))
+    ax = figure.subplots()
+    handles = {}
     for place, line in scaled:
-        nll = np.array([row["nll"] for row in line.rows], float)
+        nll = line.values("nll")
         offset = (list(colours).index(line.method) + 0.5) / len(colours) - 0.5
         y = places.index(place) + 0.6 * offset
         bar = ax.errorbar(nll.mean(), y, xerr=nll.std(), fmt="o", color=colours[line.method], ms=4)
@@ -153,4 +152,6 @@ def _place(entry: Entry) -> str:
 
 
 def _text(value: Any) -> str:
-    return " and ".join(value) or "none" if isinstance(value, list | tuple) else str(value)
+    if isinstance(value, list):
+        return " and ".join(value) or "none"
+    return str(value)

@@ -16,7 +16,7 @@ pytest.importorskip("array_record")
 
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "benchmarks-format-1"
 TRIAL = ["--dataset", "$toy$", "--model", "mlp", "--batch-size", "60"]
-SIZES = {"train_size": 150, "calibration_size": 50}
+SIZES = {"train_size": 150, "calibration_size": 50, "test_labels": "clean"}
 
 
 def results(folder):

@@ -1,7 +1,6 @@
 """The baselines, and the flags that change how a model is trained."""
 
 import argparse
-import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -13,8 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tsmix
 from experiments import gaussian
-from experiments._study import recipes, runs
-from experiments._study import settings as options
+from experiments._study import recipes, runs, settings
 from experiments._study.recipes import augment, augmenting
 from experiments._study.runs import Plan
 from experiments._study.settings import parse_method
@@ -34,11 +32,12 @@ def pick(items, method, **keys):
     return next(x for x in items if (keys | {"method": method}).items() <= x.items())
 
 
-def settings(*flags):
+def config_of(*flags, dataset=""):
     parser = argparse.ArgumentParser()
-    options.add_preset_flags(parser, "")
-    options.add_training_flags(parser, ["erm"])
-    return options.resolve_training(parser.parse_args(list(map(str, flags))), {"epochs": 4})
+    settings.add_preset_flags(parser, "")
+    settings.add_training_flags(parser, ["erm"])
+    parsed = parser.parse_args(list(map(str, flags)), argparse.Namespace(dataset=dataset))
+    return settings.training_config(parsed, quick={"epochs": 4})
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +93,8 @@ def test_early_stopping_resumes_after_its_best_epoch(
 
 def test_a_format_1_plan_with_best_weights_opens(tmp_path):
     fixture = Path(__file__).parent.parent / "fixtures" / "early-stopping-format-1"
-    plan = Plan.open(shutil.copytree(fixture, tmp_path / "checkpoints"), 99, {})
+    plan = Plan(shutil.copytree(fixture, tmp_path / "checkpoints"), code={})
+    plan.open(99)
     assert (plan.epochs, plan.best_epoch) == (5, 1)
     assert_array_equal(plan.load_best({"params": {"bias": None}})["params"]["bias"], [1, 2])
 
@@ -143,9 +143,10 @@ def test_until_fit_gives_every_method_erms_epochs_in_one_shard(call, tmp_path):
 )
 def test_a_baselines_loss_is_its_formula(flags, formula):
     logits, labels = np.float32([[2, 0, -1], [0, 1, 0], [40, 0, 0]]), np.array([1, 1, 0])
-    chosen, model, sgd = settings("--methods", *flags), models.MLP(3, ()), recipes.adam(1.0)
+    config = config_of("--methods", *flags)
+    model, sgd = models.MLP(3, ()), recipes.adam(1.0)
     params = {"head": {"kernel": np.eye(3, dtype="f4"), "bias": np.zeros(3, "f4")}}
-    step = recipes.build_step(chosen, chosen.methods[0], model, sgd, 3)
+    step = recipes.build_step(config, parse_method(flags[0]), model, sgd, 3)
     state = training.TrainState.create({"params": params}, sgd)
     state, metrics = step(state, (logits, labels), jax.random.key(0))
     probs = reference.softmax(logits)
@@ -157,8 +158,8 @@ def test_a_baselines_loss_is_its_formula(flags, formula):
 @pytest.mark.parametrize("name", ["adam", "sgd"])
 def test_the_optimisers_are_pytorchs(name):
     torch = pytest.importorskip("torch")
-    chosen = settings("--optimizer", name, "--weight-decay", 0.3, "--schedule", "cosine")
-    optimizer, ours = recipes.build_optimizer(chosen, rows=501), np.float32([1, -2])
+    config = config_of("--optimizer", name, "--weight-decay", 0.3, "--schedule", "cosine")
+    optimizer, ours = recipes.build_optimizer(config | {"train_size": 501}), np.float32([1, -2])
     state, theirs = optimizer.init(ours), torch.tensor(ours, requires_grad=True)
     peer = torch.optim.AdamW([theirs], 0.001, weight_decay=0.3)
     if name == "sgd":
@@ -170,7 +171,7 @@ def test_the_optimisers_are_pytorchs(name):
         peer.step()
         schedule.step()
     assert_allclose(ours, theirs.detach(), atol=2e-6)
-    assert chosen.erm_max_epochs == 4
+    assert config["erm_max_epochs"] == 4
 
 
 def test_augmenting_draws_every_shift_and_both_sides():
@@ -207,7 +208,7 @@ def test_new_settings_train_and_are_named_in_the_folder_and_the_caption(
     (folder,) = tmp_path.glob("runs/*")
     assert folder.name.endswith("2epochs-learningrate0.1-sgd-cosine-weightdecay0.01-crop-flip")
     assert "augment crop and flip (paper: none)" in " ".join(run.stdout.split())
-    assert not set(settings().as_config()) & set(options.DEFAULTS)
+    assert results(folder)["config"].keys() >= settings.DEFAULTS.keys()
 
 
 @pytest.mark.parametrize(
@@ -226,7 +227,7 @@ def test_settings_that_cannot_work_are_refused_first(flags, message, call, tmp_p
 def test_names_are_parsed_back_in_the_tables_order():
     names = [*METHODS[:4], "mixup", "10-mixup", "regmixup", "nn-mixup", "2-nn-mixup", "a.b:C"]
     assert [x.name for x in sorted(map(parse_method, reversed(names)))] == names
-    assert parse_method("1-NN-Mixup") == dataclasses.replace(parse_method("2-nn-mixup"), d=1)
+    assert parse_method("1-NN-Mixup") == parse_method("nn-mixup")
 
 
 @pytest.mark.parametrize(
@@ -234,8 +235,4 @@ def test_names_are_parsed_back_in_the_tables_order():
     [("svhn", ("crop",)), ("svhn_cropped", ("crop",)), ("fashion_mnist", ("crop", "flip"))],
 )
 def test_digits_are_not_mirrored(dataset, kinds):
-    parser = argparse.ArgumentParser()
-    options.add_preset_flags(parser, "")
-    options.add_training_flags(parser, ["erm"])
-    flags = parser.parse_args(["--augment"], argparse.Namespace(dataset=dataset))
-    assert options.resolve_training(flags, {}).augment == kinds
+    assert config_of("--augment", dataset=dataset)["augment"] == list(kinds)

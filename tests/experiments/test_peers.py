@@ -38,5 +38,5 @@ def test_the_benchmarks_torch_network_is_ours():
     ours, _ = jax.jit(lambda v: model.apply(v, images, train=True, mutable="batch_stats"))(
         variables
     )
-    peer = torch_resnext(variables["params"], model.depths, model.groups)
+    peer = torch_resnext(variables["params"])
     assert_allclose(ours, peer(torch.tensor(images).permute(0, 3, 1, 2)).detach(), atol=1e-5)

@@ -60,8 +60,8 @@ def test_a_sweep_is_one_table_with_the_settings_that_differ(call, tmp_path):
     keys = {"method": "erm", "scaled": True, "protocol": "standard"}
     nll = [x["nll"] for x in read(folders[0])["rows"] if keys.items() <= x.items()]
     table = (tmp_path / "sweep" / "table.md").read_text("utf-8").split("paper protocol")[0]
-    assert "| Weight decay | Epochs | Method | Seeds |" in table
-    for start, shift in (("| 0.0 | 30 | ERM + TS | 3 |", 0), ("| 0.1 | 7 | ERM + TS | 3 |", 1)):
+    assert "| Epochs | Weight decay | Method | Seeds |" in table
+    for start, shift in (("| 30 | 0.0 | ERM + TS | 3 |", 0), ("| 7 | 0.1 | ERM + TS | 3 |", 1)):
         (line,) = (x for x in table.splitlines() if x.startswith(start))
         assert f"{np.mean(nll) + shift:.3f}±{np.std(nll):.3f}" in line
     cells = {

@@ -5,7 +5,7 @@ import pytest
 from pytest import approx
 
 import tsmix
-from experiments._study.paper_fit import paper_temperature
+from experiments._study.protocols import paper_temperature
 from tests.support import reference
 
 ece, nll = tsmix.expected_calibration_error, tsmix.negative_log_likelihood
