@@ -11,7 +11,9 @@ from experiments._study.outputs import BLUE, GREY, RED, Outputs, new_figure
 from tsmix._src.console.command import printable
 from tsmix._src.console.tables import Report, Table
 
-BASELINE, OURS, RIVAL = "temperature", "auto", "probmetrics-logistic"
+BASELINE = "temperature"
+OURS = "auto"
+RIVAL = "probmetrics-logistic"
 _IN_DETAIL = (BASELINE, "curve", "overlap", OURS, RIVAL)
 _TIE = 1e-6
 

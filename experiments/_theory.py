@@ -30,7 +30,10 @@ TEST_POINTS = 8192
 OPTIMUM_PAIRS, OPTIMUM_POINTS = 4, 512
 SIMPLICES = {1: 2_000, 2: 15_000, 3: 250_000}
 _REGULARITY_POINTS = 32
-FREQUENCIES, WIDTHS, BATCH, LEARNING_RATE = 128, (128, 128), 256, 3e-3
+FREQUENCIES = 128
+WIDTHS = (128, 128)
+BATCH = 256
+LEARNING_RATE = 3e-3
 STEPS, ERM_MAX_STEPS = 1000, 5000
 _TUPLES = 2**14
 _WORKERS = 2  # a cell is mostly NumPy, which keeps one core busy
@@ -209,7 +212,8 @@ class _Network:
         self._model = models.MLP(cell.k, WIDTHS)
         self._step = training.make_train_step(self._model, optimizer, num_classes=cell.k, d=0)
         # From one turn over all the data to one turn between neighbouring points, ten times over.
-        lowest, highest = 1 / np.ptp(cell.train[0]), 10 * cell.per_class ** (1 / cell.dim)
+        lowest = 1 / np.ptp(cell.train[0])
+        highest = 10 * cell.per_class ** (1 / cell.dim)
         directions = np.asarray(jax.random.normal(cell.key("features"), (cell.dim, FREQUENCIES)))
         self._frequencies = directions * np.geomspace(lowest / 2, highest, FREQUENCIES)
         features = FourierFeatures(cell.train[0], self._frequencies)

@@ -28,9 +28,9 @@ _METHODS = {
     "erm_trained": ("Trained ERM, oracle T", "#ef8a62", "s--"),
     "mixup_trained": ("Trained Mixup, oracle T", "#67a9cf", "s--"),
 }
-NAMES = {method: style[0] for method, style in _METHODS.items()}
-UNTRAINED = ("uniform", "erm_oracle", "erm_overlap", "mixup_optimum")
-TRAINED = ("erm_trained", "mixup_trained")
+_NAMES = {method: style[0] for method, style in _METHODS.items()}
+_UNTRAINED = ("uniform", "erm_oracle", "erm_overlap", "mixup_optimum")
+_TRAINED = ("erm_trained", "mixup_trained")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,14 +68,14 @@ def theory_outputs(results: dict[str, Any]) -> Outputs:
     config, rows = results["config"], results["rows"]
     figures = {
         "figures/intervals": lambda: _intervals(config["alpha"][0]),
-        "figures/kl-against-k": lambda: _against_k(config, rows, config["alpha"], UNTRAINED),
+        "figures/kl-against-k": lambda: _against_k(config, rows, config["alpha"], _UNTRAINED),
         "figures/mended": lambda: _mended(config, rows),
         "figures/kl-against-alpha": lambda: _against_alpha(config, rows),
     }
     if config["trained_k"]:
         near = [row for row in rows if row["k"] in config["trained_k"]]
         alphas = config["alpha"][:1]
-        methods = [method for method in UNTRAINED + TRAINED if method != "erm_overlap"]
+        methods = [method for method in _UNTRAINED + _TRAINED if method != "erm_overlap"]
         figures["figures/trained"] = lambda: _against_k(config, near, alphas, methods)
     return Outputs(_report(config, rows), figures)
 
@@ -87,7 +87,7 @@ def _report(config: Config, rows: Sequence[Row]) -> Report:
     return [
         *report,
         f"The overlap map is fitted to {FITTED_PER_CLASS} fresh labels a class, and to at least "
-        f"{MIN_FITTED}. {caption(config)} The slope is in ln k. "
+        f"{MIN_FITTED}. {_caption(config)} The slope is in ln k. "
         "The formula is the interpolator's KL at even k "
         "with infinitely many points. Regular is the share of its training points that meet "
         "Definition 3.2; reached, the share of test points that a mixture gives. Interpolated is "
@@ -95,7 +95,7 @@ def _report(config: Config, rows: Sequence[Row]) -> Report:
     ]
 
 
-def caption(config: Config) -> str:
+def _caption(config: Config) -> str:
     points = f"{config['per_class']} training points per class"
     return f"{points}; mean and standard deviation over {counted(config['seeds'], 'seed')}."
 
@@ -106,11 +106,12 @@ def _untrained_table(config: Config, rows: Sequence[Row]) -> Table:
     body = []
     for dim, alpha in itertools.product(config["dims"], config["alpha"]):
         # The uniform prediction is alike in all dimensions.
-        for method in UNTRAINED if dim == config["dims"][0] else UNTRAINED[1:]:
+        for method in _UNTRAINED if dim == config["dims"][0] else _UNTRAINED[1:]:
             found = curve(rows, dim=dim, alpha=alpha, method=method)
             cells = [found.cell(i) for i in shown]
             slope = "" if found.slope is None else f"{found.slope:.3f}"
-            body.append([f"{dim}-d, α = {alpha}: {NAMES[method].partition(',')[0]}", *cells, slope])
+            name = _NAMES[method].partition(",")[0]
+            body.append([f"{dim}-d, α = {alpha}: {name}", *cells, slope])
             if (dim, method) == (1, "erm_oracle"):
                 known = ["" if k % 2 else f"{known_answer(k, alpha):.3f}" for k in ks[shown]]
                 body.append([f"{dim}-d, α = {alpha}: its formula", *known, ""])
@@ -133,7 +134,7 @@ def _trained_table(config: Config, rows: Sequence[Row]) -> Table:
     body = []
     for dim, (index, k) in itertools.product(config["dims"], enumerate(config["trained_k"])):
         cells = [f"{dim}-d, k = {k}"]
-        for method in TRAINED:
+        for method in _TRAINED:
             at = functools.partial(curve, rows, dim=dim, method=method)
             cells.append(at("kl").cell(index))
             cells.append(f"{at('unscaled_kl').mean[index]:.3f}")
@@ -153,7 +154,7 @@ def _against_k(
         for method in methods:
             found = curve(rows, dim=dim, alpha=alpha, method=method)
             slope = "" if found.slope is None else f": slope {found.slope:z.2f}"
-            _draw(ax, found, method, NAMES[method] + slope)
+            _draw(ax, found, method, _NAMES[method] + slope)
         _finish(ax, f"{dim}-d, α = {alpha}", "Classes k (slopes are in ln k)", log=True)
     return figure
 
@@ -177,16 +178,16 @@ def _against_alpha(config: Config, rows: Sequence[Row]) -> Figure:
     figure, grid = _panels(config, 1)
     k = config["k"][-1]
     for dim, ax in zip(config["dims"], grid[0], strict=True):
-        for method in UNTRAINED:
+        for method in _UNTRAINED:
             found = curve(rows, against="alpha", dim=dim, k=k, method=method)
-            _draw(ax, found, method, NAMES[method])
+            _draw(ax, found, method, _NAMES[method])
         _finish(ax, f"{dim}-d, k = {k}", "Separation α")
     return figure
 
 
 def _panels(config: Config, down: int) -> tuple[Figure, np.ndarray]:
     across = len(config["dims"])
-    figure = new_figure(max(5.5, 3.7 * across), 1 + 2.6 * down, caption=caption(config))
+    figure = new_figure(max(5.5, 3.7 * across), 1 + 2.6 * down, caption=_caption(config))
     return figure, figure.subplots(down, across, sharex=True, sharey=True, squeeze=False)
 
 

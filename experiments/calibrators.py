@@ -9,7 +9,8 @@ from experiments._study.settings import add_number
 from tsmix._src.console.command import Parser, integer, run_command
 from tsmix._src.console.process import start_devices
 
-_SIZES, _BINARY_SIZES = (500, 5000), (300, 1000, 4000)
+_SIZES = (500, 5000)
+_BINARY_SIZES = (300, 1000, 4000)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -21,16 +21,9 @@ def main(argv: Sequence[str] | None = None) -> int:
                 f"{flags.root.resolve()} is not a clone of tsmix; run this in one, or give its path"
             )
         sys.path.append(str(flags.root))  # the builder is not in the wheel
-        from docs._manual.build import stale_files
+        from docs._manual.build import update
 
-        stale = dict(stale_files(flags.root, redraw=flags.redraw and not flags.check))
-        if flags.check and stale:
-            raise ValueError(
-                f"out of date: {', '.join(map(str, stale))}; run python -m experiments.manual"
-            )
-        for path, rewrite in stale.items():
-            rewrite()
-            print(path)
+        update(flags.root, check=flags.check, redraw=flags.redraw)
 
     return run_command(parser, build, stopped="No file was left half written.")
 

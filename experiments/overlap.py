@@ -10,7 +10,8 @@ from tsmix._src.console.command import Parser, integer, number, run_command
 _METHODS = ("erm", "early-stopping", "mixup", "nn-mixup", "4-nn-mixup")
 _TRAINING = {"model": "mlp", "epochs": 40, "seeds": 3, "batch_size": 200, "learning_rate": 0.002}
 _DATA = {"classes": [2, 20, 100], "overlap": [0.2, 0.62], "spread": 2.0, "train_size": 3000}
-_DIM, _TEST_SIZE = 32, 5000
+_DIM = 32
+_TEST_SIZE = 5000
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,7 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         if flags.model in settings.MODELS.keys() - {"mlp"}:
             raise ValueError(f"--model {flags.model} takes images; here, choose mlp or your own")
-        flags.classes, flags.overlap = sorted(set(flags.classes)), sorted(set(flags.overlap))
+        flags.classes = sorted(set(flags.classes))
+        flags.overlap = sorted(set(flags.overlap))
         config = {"experiment": "overlap"} | {name: getattr(flags, name) for name in _DATA}
         config |= {"dim": _DIM, "calibration_size": flags.train_size // 3, "test_size": _TEST_SIZE}
         config |= settings.training_config(flags, quick=_TRAINING)

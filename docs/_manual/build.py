@@ -60,9 +60,21 @@ def read_all_results(root: Path) -> Results:
     return {name: read_results(folder / name) for name in sorted(names)}
 
 
-def stale_files(root: Path, *, redraw: bool = False) -> Stale:
+def update(root: Path, *, check: bool, redraw: bool) -> None:
+    stale = dict(_stale_files(root, redraw=redraw and not check))
+    if check and stale:
+        raise ValueError(
+            f"out of date: {', '.join(map(str, stale))}; run python -m experiments.manual"
+        )
+    for path, rewrite in stale.items():
+        rewrite()
+        print(path)
+
+
+def _stale_files(root: Path, *, redraw: bool) -> Stale:
     """Each file that does not agree with the results, with a function that rewrites it."""
-    results, folder = read_all_results(root), root / "docs" / "results"
+    results = read_all_results(root)
+    folder = root / "docs" / "results"
     reports = tables(results)
     texts = {page: _filled(page, reports) for page in (root / "README.md", *root.glob("docs/*.md"))}
     # The digests are of the files as they are stored, so a new default redraws nothing.
@@ -117,7 +129,8 @@ def _saved_digest(path: Path) -> str | None:
 
 def _save(path: Path, draw: Callable[[], Figure], digest: str) -> None:
     """With a palette, which takes a third of the room."""
-    buffer, info = io.BytesIO(), PngImagePlugin.PngInfo()
+    buffer = io.BytesIO()
+    info = PngImagePlugin.PngInfo()
     draw().savefig(buffer, format="png", dpi=DPI)
     info.add_text(_DIGEST, digest)
     path.parent.mkdir(exist_ok=True)

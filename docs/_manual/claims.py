@@ -22,7 +22,8 @@ from tsmix._src.console.tables import Table
 # Pairs in which the first should be the smaller.
 Pairs = Sequence[tuple[Estimate, Estimate]]
 
-_AGREEING, _NARROW = 2 / 3, 0.9
+_AGREEING = 2 / 3
+_NARROW = 0.9
 _CLASSES = {"cifar10": 10, "cifar100": 100, "svhn": 10}
 _IMAGES = image_settings(PAPER_DATASETS)
 

@@ -25,7 +25,8 @@ _COLOURS = {"erm+ts": RED, "mixup": BLUE, "2-mixup": "#67a9cf", "4-mixup": "#1b7
 
 def table_2_figure(results: Results) -> Figure:
     figure = Figure(figsize=(10, 3.9), layout="constrained")
-    panels, ours = figure.subplots(1, 3, sharey=True), Measured(results, "standard")
+    panels = figure.subplots(1, 3, sharey=True)
+    ours = Measured(results, "standard")
     for ax, title, score in zip(panels, SOURCE_TITLES, sources(results).values(), strict=True):
         for index, model in enumerate(TABLE_2_MODELS):
             x = [place + 0.04 * (index - 1.5) for place in range(len(MUS))]

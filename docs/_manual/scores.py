@@ -15,7 +15,8 @@ Setting: TypeAlias = float | tuple[str, float]
 # Each results.json, by the name of its folder.
 Results: TypeAlias = Mapping[str, dict[str, Any]]
 
-LONG_RUN, FITTED_RUN = "gaussian-200-epochs", "svhn-resnext50"
+LONG_RUN = "gaussian-200-epochs"
+FITTED_RUN = "svhn-resnext50"
 SOURCE_TITLES = "Published", "Ours, as the authors' code", "Ours, converged temperature"
 MUS = (0.25, 0.05, 0.01)
 NOISE = (0.0, 0.25, 0.5)

@@ -204,7 +204,8 @@ def _differences(results: Results) -> Table:
 
 
 def _converged(results: Results) -> Table:
-    score, models = Measured(results, "standard"), ("erm+ts", "mixup", "mixup+ts")
+    score = Measured(results, "standard")
+    models = ("erm+ts", "mixup", "mixup+ts")
     columns = [
         *itertools.product(("nll", "ece"), models),
         *itertools.product(["accuracy"], ("erm", "mixup")),

@@ -98,7 +98,8 @@ class Bench:
 
     def __init__(self, files: Sequence[Path], repeats: int) -> None:
         self._temporary = tempfile.TemporaryDirectory()
-        self.folder, self._repeats = Path(self._temporary.name), repeats
+        self.folder = Path(self._temporary.name)
+        self._repeats = repeats
         self._real = {}
         for file in files:
             data = tsmix.load_predictions(file)
@@ -165,7 +166,8 @@ def time_calibrators(bench: Bench) -> list[Table]:
 
 def time_processes(bench: Bench, baseline: Path | None) -> Table:
     fit = _command("fit", "--method", "auto", "--out", bench.folder / "calibrator.json")
-    evaluate, rows = _command("evaluate"), []
+    evaluate = _command("evaluate")
+    rows = []
     if installed("sklearn"):
         rows += bench.versus(10_000, 100, _SCRIPT, fit, _command("diagnose"))
         rows += bench.versus(10_000, 10, _SCRIPT, evaluate, _OUR_SCRIPT)

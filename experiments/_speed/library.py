@@ -27,7 +27,9 @@ from experiments._speed.timing import (
 from tsmix._src.console.command import note
 from tsmix._src.console.tables import Table
 
-_MODEL, _BATCHES, _TEXTS = "distilbert/distilgpt2", 12, 8
+_MODEL = "distilbert/distilgpt2"
+_BATCHES = 12
+_TEXTS = 8
 Batches = Iterator[tuple[Any, Any]]
 Contenders = dict[str, Callable[[], Any]]
 _OURS: dict[str, Callable[..., Any]] = {
@@ -52,11 +54,9 @@ def time_library(num_rows: int, num_classes: int, repeats: int) -> list[Table]:
     for task, ours in _OURS.items():
         contenders: Contenders = {"tsmix": functools.partial(ours, *on_device), **peers[task]}
         turns = repeats if task == "fit_temperature" else 3 * repeats
-        title = f"{task} at {size}"
+        timings = race(f"{task} at {size}", contenders, turns)
         # torchmetrics' float32 sums drift by about 3e-4 at a million rows.
-        rows += [
-            [task, *row] for row in compared(title, race(title, contenders, turns), abs_tol=1e-3)
-        ]
+        rows += [[task, *row] for row in compared(task, timings, abs_tol=1e-3)]
     return [Table(f"{size} logits", ("Task", *COMPARED), rows), _growth(size, *on_device, repeats)]
 
 
@@ -132,9 +132,7 @@ def time_language_model(repeats: int) -> list[Table]:
         if not math.isclose(answer, their_answer, rel_tol=1e-3):
             raise FloatingPointError(f"the answers of {task} differ: {answer} and {their_answer}")
         rows.append((task, f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}", f"{answer:.5f}"))
-    title = (
-        f"distilgpt2, {_BATCHES} batches, {tokens:,.0f} tokens; first calls, less the model's time"
-    )
+    title = f"distilgpt2, {_BATCHES} batches, {tokens:,.0f} tokens; the model's time is left out"
     return [Table(title, ("Task", "tsmix, s", "Plain PyTorch, s", "Ours / its", "Answer"), rows)]
 
 
@@ -150,10 +148,13 @@ def _torch_metrics(batches: Batches) -> float:
     """Accuracy, NLL, Brier score and ECE."""
     import torch
 
-    sums, residuals, count = torch.zeros(3), torch.zeros(15), 0
+    sums = torch.zeros(3)
+    residuals = torch.zeros(15)
+    count = 0
     for logits, labels in batches:
         log_probs, labels = logits[labels != -100].log_softmax(-1), labels[labels != -100]
-        probs, own = log_probs.exp(), log_probs.gather(1, labels[:, None])[:, 0]
+        probs = log_probs.exp()
+        own = log_probs.gather(1, labels[:, None])[:, 0]
         confidence, predicted = probs.max(-1)
         correct = (predicted == labels).float()
         brier = probs.square().sum(-1) - 2 * own.exp() + 1

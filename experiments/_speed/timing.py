@@ -73,9 +73,8 @@ def compared(title: str, timings: Mapping[str, Timing], **tolerance: float) -> l
     rows = []
     for name, x in timings.items():
         ratio = x.seconds / timings["tsmix"].seconds
-        rows.append(
-            [name, f"{x.first:.2f}", f"{x.seconds:.4f}", f"{ratio:.2f}", f"{answers[name]:.5f}"]
-        )
+        times = f"{x.first:.2f}", f"{x.seconds:.4f}", f"{ratio:.2f}"
+        rows.append([name, *times, f"{answers[name]:.5f}"])
     return rows
 
 
@@ -87,9 +86,9 @@ def run_python(arguments: Sequence[object], checkout: Path | None = None) -> Pro
     run = subprocess.run(command, env=environment, cwd=checkout, capture_output=True, text=True)
     if run.returncode:
         raise OSError(f"a timed process failed: {' '.join(run.stderr.splitlines()[-1:])}")
-    *_, last_line, measured = ["", *run.stdout.splitlines()]
+    *printed, measured = run.stdout.splitlines()
     seconds, gigabytes = map(float, measured.split())
-    return Process(seconds, gigabytes, last_line)
+    return Process(seconds, gigabytes, printed[-1] if printed else "")
 
 
 def overconfident_model(num_rows: int, num_classes: int) -> tuple[np.ndarray, np.ndarray]:

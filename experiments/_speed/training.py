@@ -26,7 +26,8 @@ from tsmix._src.console.tables import Table
 
 _TORCH_LAYOUTS = ("PyTorch, default", "PyTorch, channels-last")
 _ADAM = adam(1e-3)
-_EPOCHS, _BATCH = 20, 500
+_EPOCHS = 20
+_BATCH = 500
 _IMAGES = 73_257  # as in SVHN
 # By the names that XLA gives its CPU kernels; the first match counts.
 _KINDS = {
@@ -103,7 +104,8 @@ def time_training_step(
 def _breakdown(tuned: Stepper, seconds: float, repeats: int) -> Table:
     """Where a step's time goes, and how near it comes to the machine's matrix-product rate."""
     jaxpr = jax.make_jaxpr(tuned.step)(tuned.state, tuned.batch, jax.random.key(0))
-    flops, rate = _product_flops(jaxpr.jaxpr), _matrix_rate(repeats)
+    flops = _product_flops(jaxpr.jaxpr)
+    rate = _matrix_rate(repeats)
     shares = _time_by_kind(tuned)
     header = ["GFLOP", "Machine's GFLOP/s", "Share reached", *(f"In {kind}" for kind in shares)]
     row = [f"{flops / 1e9:.0f}", f"{rate / 1e9:.0f}", f"{flops / seconds / rate:.0%}"]
@@ -181,7 +183,8 @@ def measure_memory() -> Table:
 def time_whole_run() -> Table:
     """Bare steps are timed before and after the run, in case the machine's speed drifts."""
     note("Timing a run of 4-Mixup beside its bare steps")
-    points, key = gaussian_problem(0.01, 0).train, jax.random.key(0)
+    points = gaussian_problem(0.01, 0).train
+    key = jax.random.key(0)
     erm = Stepper(*points, 2)
     mixup = training.make_train_step(erm.model, _ADAM, num_classes=2, d=4)
     starts = range(0, len(points[1]), _BATCH)

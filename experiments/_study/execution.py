@@ -120,7 +120,8 @@ def own_gpus(environment: Mapping[str, str]) -> list[int] | None:
         # Such as "2(x3),1": three nodes with two tasks each, then a node with one.
         parts = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment["SLURM_STEP_TASKS_PER_NODE"])
         by_node = [int(tasks) for tasks, nodes in parts for _ in range(int(nodes or 1))]
-        place, tasks = int(environment["SLURM_LOCALID"]), by_node[int(environment["SLURM_NODEID"])]
+        place = int(environment["SLURM_LOCALID"])
+        tasks = by_node[int(environment["SLURM_NODEID"])]
     else:
         return None if "SLURM_STEP_NODELIST" in environment else []
     lists = (environment.get(f"{maker}_VISIBLE_DEVICES", "") for maker in ("CUDA", "ROCR"))

@@ -70,7 +70,8 @@ class Study:
         return self.load(run.condition.value, run.seed)
 
     def _announce(self, title: str, count: int, pending: list[Run]) -> None:
-        config, devices = self.config, jax.devices()
+        config = self.config
+        devices = jax.devices()
         methods = ", ".join(parse_method(name).label for name in config["methods"])
         whose = "Runs of this shard" if self.flags.shard[1] > 1 else "Runs"
         epochs = f"at most {config['epochs']}" if config["until_fit"] else config["epochs"]

@@ -60,7 +60,8 @@ def split_sizes(dataset: data.ImageDataset, limit: int | None) -> dict[str, int]
 
 def image_problem(dataset: data.ImageDataset, config: Config, noise: float, seed: int) -> Problem:
     """Section 5.2's label noise, on any image set. The noise comes before the calibration split."""
-    clean, num_classes = dataset.train_labels, len(dataset.class_names)
+    clean = dataset.train_labels
+    num_classes = len(dataset.class_names)
 
     def with_noise(labels: np.ndarray) -> np.ndarray:
         key = seed_key(seed, "noise")

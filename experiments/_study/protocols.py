@@ -21,8 +21,11 @@ EXPLANATION = (
 )
 INTERPOLATES = 0.99  # the training accuracy at which a model counts as fitting its labels
 _GIST = ("nll", "ece", *ACE.values())
-_STEP_SIZE, _ITERATIONS = 0.01, 20
-_GRADIENT_TOLERANCE, _CHANGE_TOLERANCE, _MIN_CURVATURE = 1e-7, 1e-9, 1e-10
+_STEP_SIZE = 0.01
+_ITERATIONS = 20
+_GRADIENT_TOLERANCE = 1e-7
+_CHANGE_TOLERANCE = 1e-9
+_MIN_CURVATURE = 1e-10
 
 Row = dict[str, Any]
 Labelled = tuple[np.ndarray, np.ndarray]  # logits and labels

@@ -65,7 +65,8 @@ def _published(config: Config, value: float) -> Figures:
 def caption(config: Config) -> str:
     if config["experiment"] == "gaussian":
         return _reduction_note(config)
-    used, available = config["train_size"] + config["calibration_size"], config["available_size"]
+    used = config["train_size"] + config["calibration_size"]
+    available = config["available_size"]
     fewer = [f"{used:,} of {available:,} training images"] if used < available else []
     labels = "clean" if config["clean_calibration"] else "noisy"
     test_labels = " (noisy labels)" if config["test_labels"] == "noisy" else ""

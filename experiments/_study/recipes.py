@@ -55,7 +55,7 @@ def build_step(
     keywords: dict[str, Any]
     match method.family:
         case "own":
-            keywords = {"objective": own_code.load_objective(method.reference)}
+            keywords = {"objective": own_code.load_objective(method.name)}
         case "focal":
             keywords = {"objective": _focal(config["focal_gamma"])}
         case "nn-mixup":

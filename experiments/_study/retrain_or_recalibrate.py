@@ -23,7 +23,8 @@ RULE = (
     "side with more candidates a little."
 )
 Option = tuple[str, str]  # a method and a calibrator
-BASELINE, BAYES = ("erm", "temperature"), ("bayes", "none")
+BASELINE = ("erm", "temperature")
+BAYES = ("bayes", "none")
 _ADVICE = {
     "retrain": "Retrain",
     "recalibrate": "Recalibrate",

@@ -268,7 +268,8 @@ def default_folder(stem: str, config: Config) -> Path:
     epochs = "to".join(map(str, sorted({config["epochs"], config["erm_max_epochs"]})))
     parts = [stem, file_name(config["model"]), f"{epochs}epochs"]
     for name, usual in (PAPER | DEFAULTS).items():
-        value, word = config[name], name.replace("_", "")
+        value = config[name]
+        word = name.replace("_", "")
         if value == usual or name in ("model", "epochs", "seeds", "calibrators"):
             continue
         match value:

@@ -49,10 +49,12 @@ def write_report(paths: Sequence[Path], out: Path) -> None:
                 studies[str(path)] = results.with_diagrams(path, results.gathered(path))
         if len(studies) > 1:
             entries = _entries(studies)
-            outputs, rows = _outputs(studies, entries), _rows(entries)
+            outputs = _outputs(studies, entries)
+            rows = _rows(entries)
         else:
             (study,) = studies.values()
-            outputs, rows = results.study_outputs(study), study["rows"]
+            outputs = results.study_outputs(study)
+            rows = study["rows"]
             if in_place:
                 folder.write_results(out, study)
         out.mkdir(parents=True, exist_ok=True)
