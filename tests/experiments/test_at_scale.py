@@ -22,11 +22,13 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX sig
 TRIAL = ["--mu", "0.05", "--model", "mlp", "--epochs", "4", "--methods", "2-mixup"]
 EVERY_STEP = "--checkpoint-seconds", 0
 # A background job inherits an ignored Ctrl-C, so that is reset before the command starts.
+# Figures are slow to render, and other tests do that.
 LAUNCH = """
-import os, resource, signal, sys
-signal.signal(signal.SIGINT, signal.SIG_DFL)
+import resource, runpy, signal, matplotlib.figure
+signal.signal(signal.SIGINT, signal.default_int_handler)
+matplotlib.figure.Figure.savefig = lambda *_, **__: None
 {}
-os.execv(sys.executable, [sys.executable, "-m", "experiments.gaussian", *sys.argv[1:]])
+runpy.run_module("experiments.gaussian", run_name="__main__", alter_sys=True)
 """
 RUN = "runs/mu0.05-2-mixup-seed0"
 

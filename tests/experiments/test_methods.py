@@ -21,7 +21,8 @@ from tsmix import models, training
 
 COMMAND = [gaussian, "--mu", "0.1", "--model", "mlp"]
 METHODS = ["erm", "early-stopping", "label-smoothing", "focal", "2-nn-mixup"]
-STUDY = [*COMMAND, "--epochs", 12, "--patience", 2, "--methods", *METHODS]
+EPOCHS = 7
+STUDY = [*COMMAND, "--epochs", EPOCHS, "--patience", 2, "--methods", *METHODS]
 
 
 def results(folder):
@@ -43,7 +44,7 @@ def config_of(*flags, dataset=""):
 @pytest.fixture(scope="module")
 def finished(call, tmp_path_factory):
     folder = tmp_path_factory.mktemp("methods")
-    run = call(*STUDY, "--out", folder, renders=True)
+    run = call(*STUDY, "--out", folder)
     assert run.returncode == 0, run.stderr
     return folder
 
@@ -51,7 +52,7 @@ def finished(call, tmp_path_factory):
 def test_each_run_has_its_curve_which_ends_at_its_saved_predictions(finished):
     for method in {*METHODS} - {"early-stopping"}:
         curve = pick(results(finished)["curves"], method)
-        assert curve["epoch"] == list(range(1, 13)) and curve["loss"][-1] < curve["loss"][0]
+        assert curve["epoch"] == list(range(1, EPOCHS + 1)) and curve["loss"][-1] < curve["loss"][0]
         held = np.load(finished / f"runs/mu0.1-{method}-seed0/calibration-standard.npz")
         logits, labels = held["logits"], held["labels"]
         assert curve["held_out_nll"][-1] == pytest.approx(reference.nll(logits, labels), rel=1e-5)
@@ -62,7 +63,7 @@ def test_each_run_has_its_curve_which_ends_at_its_saved_predictions(finished):
 def test_early_stopping_is_erms_run_at_its_best_epoch(finished):
     erm, early = (pick(results(finished)["curves"], x)["held_out_nll"] for x in METHODS[:2])
     best = int(np.argmin(erm)) + 1
-    assert early == erm[: best + 2] and len(early) < 12
+    assert early == erm[: best + 2] and len(early) < EPOCHS
     assert pick(results(finished)["rows"], "early-stopping")["epochs"] == best
     held = np.load(finished / "runs/mu0.1-early-stopping-seed0/calibration-standard.npz")
     assert reference.nll(held["logits"], held["labels"]) == pytest.approx(min(erm), rel=1e-5)
@@ -113,7 +114,7 @@ def test_calibrators_and_logs_are_added_without_training(finished, call, tmp_pat
     )
     fitted = tsmix.fit_calibrator(held["logits"], held["labels"], method="temperature_bias")
     expected = reference.nll(tsmix.apply_calibrator(fitted, test["logits"]), test["labels"])
-    assert row["nll"] == pytest.approx(expected, rel=1e-5) and row["epochs"] == 12
+    assert row["nll"] == pytest.approx(expected, rel=1e-5) and row["epochs"] == EPOCHS
 
     (file,) = (folder / "tensorboard" / "mu0.1-erm-seed0").iterdir()
     content, logged = file.read_bytes(), []

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from experiments._speed.first_calls import Bench, Job
-from experiments._speed.timing import run_python
+from experiments._speed.timing import Timing, compared, run_python
 from tests.support import reference
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs the module resource")
@@ -30,3 +30,11 @@ def test_a_process_has_its_own_peak_and_its_own_checkout(tmp_path):
     assert run.last_line == "another" and run.gigabytes < 0.1
     with pytest.raises(OSError, match="ZeroDivisionError"):
         run_python(["-c", "1 / 0"])
+
+
+def test_a_race_gives_times_over_ours_and_fails_if_the_answers_differ():
+    timings = {"tsmix": Timing(9, 2, 0.5), "peer": Timing(7, 3, (0.501, "its gradient"))}
+    _, peer = compared("a loss", timings, abs_tol=0.01)
+    assert peer == ["peer", "7.00", "3.0000", "1.50", "0.50100"]
+    with pytest.raises(FloatingPointError, match="the answers of a loss differ"):
+        compared("a loss", timings, abs_tol=1e-4)

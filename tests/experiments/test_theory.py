@@ -1,5 +1,6 @@
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,7 +15,8 @@ FLAGS = ["--dims", "1", "--k", "4", "32", "--alpha", "0.25", "--trained-k", "4",
 @pytest.fixture(scope="module")
 def finished(call, tmp_path_factory):
     folder = tmp_path_factory.mktemp("theory")
-    run = call(theory, *FLAGS, "--out", folder, renders=True)
+    with mock.patch("experiments._theory.STEPS", 300):  # enough at four classes
+        run = call(theory, *FLAGS, "--out", folder, renders=True)
     assert run.returncode == 0, run.stderr
     return folder, run
 
