@@ -98,7 +98,7 @@ def paired_problem(config: Config, classes_and_overlap: tuple[int, float], seed:
     means = means.reshape(-1, config["dim"])[:classes]
 
     def sample(split: str) -> tuple[np.ndarray, np.ndarray]:
-        labels = random.randint(classes, size=config[f"{split}_size"], dtype=np.int32)
+        labels = random.randint(classes, size=int(config[f"{split}_size"]), dtype=np.int32)
         return random.normal(means[labels]).astype(np.float32), labels
 
     test, calibration, train = map(sample, ("test", "calibration", "train"))

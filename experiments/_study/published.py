@@ -107,7 +107,7 @@ def _paper_table(title: str, rows: Sequence[Row], figures: Figures) -> Table:
         for metric in ("nll", "ece", "ace"):
             cells.append(line.cell(ACE["paper"] if metric == "ace" else metric))
             if figures:
-                cells.append(spread(*theirs[metric]) if theirs else "")
+                cells.append(spread(theirs[metric][0], theirs[metric][1]) if theirs else "")
         body.append(cells)
     return Table(f"{title}, paper protocol", header, body)
 
