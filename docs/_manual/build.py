@@ -33,15 +33,19 @@ _OUTPUTS = {
     "theory": theory_outputs,
     "calibrators": comparison_outputs,
 }
-_NEEDED: tuple[str, ...] = (
-    "gaussian",
+_NEEDED = (
+    *DATASETS,
+    FITTED_RUN,
     LONG_RUN,
+    "gaussian",
+    "gaussian-mlp",
+    "cifar10-mlp",
+    "overlap",
+    "overlap-crowded",
     "theory",
     "calibrators",
     "calibrators-own-models",
-    *DATASETS,
 )
-_NEEDED += (FITTED_RUN, "gaussian-mlp", "cifar10-mlp", "overlap", "overlap-crowded")
 _PLACE = re.compile(r"(?s)<!-- table: ([\w-]+) -->\n.*?<!-- end -->")
 # Pixels change with matplotlib's version, so a figure instead records what it was drawn from.
 _DIGEST = "results-sha256"
@@ -56,16 +60,30 @@ def read_all_results(root: Path) -> Results:
     return {name: read_results(folder / name) for name in sorted(names)}
 
 
-def stale_files(root: Path, *, redraw: bool = False) -> Stale:
+def update(root: Path, *, check: bool, redraw: bool) -> None:
+    stale = dict(_stale_files(root, redraw=redraw and not check))
+    if check and stale:
+        raise ValueError(
+            f"out of date: {', '.join(map(str, stale))}; run python -m experiments.manual"
+        )
+    for path, rewrite in stale.items():
+        rewrite()
+        print(path)
+
+
+def _stale_files(root: Path, *, redraw: bool) -> Stale:
     """Each file that does not agree with the results, with a function that rewrites it."""
-    results, folder = read_all_results(root), root / "docs" / "results"
+    results = read_all_results(root)
+    folder = root / "docs" / "results"
     reports = tables(results)
     texts = {page: _filled(page, reports) for page in (root / "README.md", *root.glob("docs/*.md"))}
+    # The digests are of the files as they are stored, so a new default redraws nothing.
+    stored = {name: json.loads((folder / name / "results.json").read_bytes()) for name in results}
     figures: dict[Path, tuple[Callable[[], Figure], Any]] = {
-        folder / "table-2.png": (lambda: table_2_figure(results), results["gaussian"]),
+        folder / "table-2.png": (lambda: table_2_figure(results), stored["gaussian"]),
         folder / "label-noise.png": (
             lambda: label_noise_figure(results),
-            [results[name] for name in DATASETS],
+            [stored[name] for name in DATASETS],
         ),
     }
     for name, own in results.items():
@@ -74,7 +92,7 @@ def stale_files(root: Path, *, redraw: bool = False) -> Stale:
         page = f"# Results: {name}\n\n{markdown(outputs.report)}{pictures}"
         texts[folder / name / "table.md"] = page
         for stem, draw in outputs.drawings.items():
-            figures[folder / name / f"{stem}.png"] = draw, own
+            figures[folder / name / f"{stem}.png"] = draw, stored[name]
 
     strays = sorted(set(folder.rglob("*.png")) - set(figures))
     if strays:
@@ -111,7 +129,8 @@ def _saved_digest(path: Path) -> str | None:
 
 def _save(path: Path, draw: Callable[[], Figure], digest: str) -> None:
     """With a palette, which takes a third of the room."""
-    buffer, info = io.BytesIO(), PngImagePlugin.PngInfo()
+    buffer = io.BytesIO()
+    info = PngImagePlugin.PngInfo()
     draw().savefig(buffer, format="png", dpi=DPI)
     info.add_text(_DIGEST, digest)
     path.parent.mkdir(exist_ok=True)

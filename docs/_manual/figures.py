@@ -18,14 +18,15 @@ from docs._manual.scores import (
 )
 from docs._manual.tables import TABLE_2_MODELS
 from experiments._study.outputs import BLUE, GREY, RED
-from experiments._study.published import gaussian_caption
+from experiments._study.published import caption
 
 _COLOURS = {"erm+ts": RED, "mixup": BLUE, "2-mixup": "#67a9cf", "4-mixup": "#1b7837"}
 
 
 def table_2_figure(results: Results) -> Figure:
     figure = Figure(figsize=(10, 3.9), layout="constrained")
-    panels, ours = figure.subplots(1, 3, sharey=True), Measured(results, "standard")
+    panels = figure.subplots(1, 3, sharey=True)
+    ours = Measured(results, "standard")
     for ax, title, score in zip(panels, SOURCE_TITLES, sources(results).values(), strict=True):
         for index, model in enumerate(TABLE_2_MODELS):
             x = [place + 0.04 * (index - 1.5) for place in range(len(MUS))]
@@ -40,10 +41,10 @@ def table_2_figure(results: Results) -> Figure:
     panels[0].minorticks_off()
     panels[0].set_ylabel("Test NLL")
     panels[-1].legend(loc="upper left", frameon=False, ncols=2)
-    caption = gaussian_caption(results["gaussian"]["config"])
+    reduced = caption(results["gaussian"]["config"])
     figure.supxlabel(
         "ResNeXt-50. In the first two panels only ERM has a temperature; in the third, all do.\n"
-        f"{caption} Bars are standard deviations over seeds.",
+        f"{reduced} Bars are standard deviations over seeds.",
         size="small",
     )
     return figure

@@ -17,6 +17,7 @@ import numpy as np
 
 from tsmix._src.console.command import note
 
+COMPARED = "Library", "First call, s", "Time, s", "Time / tsmix", "Answer"
 # A child starts with its parent's peak memory, so a small process stands in between.
 _MEASURE = """
 import resource, subprocess, sys, time
@@ -64,6 +65,19 @@ def race(
     }
 
 
+def compared(title: str, timings: Mapping[str, Timing], **tolerance: float) -> list[list[str]]:
+    """A row of `COMPARED` for each contender. Each one's answer must be close to ours."""
+    answers = {name: float(jax.tree.leaves(x.answer)[0]) for name, x in timings.items()}
+    if not all(math.isclose(x, answers["tsmix"], **tolerance) for x in answers.values()):
+        raise FloatingPointError(f"the answers of {title} differ: {answers}")
+    rows = []
+    for name, x in timings.items():
+        ratio = x.seconds / timings["tsmix"].seconds
+        times = f"{x.first:.2f}", f"{x.seconds:.4f}", f"{ratio:.2f}"
+        rows.append([name, *times, f"{answers[name]:.5f}"])
+    return rows
+
+
 def run_python(arguments: Sequence[object], checkout: Path | None = None) -> Process:
     """A fresh process with no compiled programs. It may use the tsmix of another `checkout`."""
     environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
@@ -72,9 +86,9 @@ def run_python(arguments: Sequence[object], checkout: Path | None = None) -> Pro
     run = subprocess.run(command, env=environment, cwd=checkout, capture_output=True, text=True)
     if run.returncode:
         raise OSError(f"a timed process failed: {' '.join(run.stderr.splitlines()[-1:])}")
-    *_, last_line, measured = ["", *run.stdout.splitlines()]
+    *printed, measured = run.stdout.splitlines()
     seconds, gigabytes = map(float, measured.split())
-    return Process(seconds, gigabytes, last_line)
+    return Process(seconds, gigabytes, printed[-1] if printed else "")
 
 
 def overconfident_model(num_rows: int, num_classes: int) -> tuple[np.ndarray, np.ndarray]:

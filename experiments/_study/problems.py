@@ -2,13 +2,13 @@
 
 import dataclasses
 import zlib
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from scipy import special
 
+from experiments._study.settings import Config
 from tsmix import data
 
 GAUSSIAN_SIZES = {"train_size": 3600, "calibration_size": 400, "test_size": 1000}
@@ -58,11 +58,10 @@ def split_sizes(dataset: data.ImageDataset, limit: int | None) -> dict[str, int]
     }
 
 
-def image_problem(
-    dataset: data.ImageDataset, config: Mapping[str, Any], noise: float, seed: int
-) -> Problem:
+def image_problem(dataset: data.ImageDataset, config: Config, noise: float, seed: int) -> Problem:
     """Section 5.2's label noise, on any image set. The noise comes before the calibration split."""
-    clean, num_classes = dataset.train_labels, len(dataset.class_names)
+    clean = dataset.train_labels
+    num_classes = len(dataset.class_names)
 
     def with_noise(labels: np.ndarray) -> np.ndarray:
         key = seed_key(seed, "noise")
@@ -81,16 +80,14 @@ def image_problem(
     return Problem(
         (train, noisy[kept]),
         (calibration, versions["clean" if config["clean_calibration"] else "noisy"]),
-        (test, test_versions[config.get("test_labels", "clean")]),
+        (test, test_versions[config["test_labels"]]),
         num_classes,
         calibration_labels=versions,
         test_labels=test_versions,
     )
 
 
-def paired_problem(
-    config: Mapping[str, Any], classes_and_overlap: tuple[int, float], seed: int
-) -> Problem:
+def paired_problem(config: Config, classes_and_overlap: tuple[int, float], seed: int) -> Problem:
     """Classes 2i and 2i + 1 lie on either side of a random centre, in a random direction."""
     classes, overlap = classes_and_overlap
     random = np.random.RandomState(np.asarray(jax.random.key_data(seed_key(seed, "data"))))
@@ -101,7 +98,7 @@ def paired_problem(
     means = means.reshape(-1, config["dim"])[:classes]
 
     def sample(split: str) -> tuple[np.ndarray, np.ndarray]:
-        labels = random.randint(classes, size=config[f"{split}_size"], dtype=np.int32)
+        labels = random.randint(classes, size=int(config[f"{split}_size"]), dtype=np.int32)
         return random.normal(means[labels]).astype(np.float32), labels
 
     test, calibration, train = map(sample, ("test", "calibration", "train"))

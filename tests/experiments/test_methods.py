@@ -1,7 +1,6 @@
 """The baselines, and the flags that change how a model is trained."""
 
 import argparse
-import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -13,8 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tsmix
 from experiments import gaussian
-from experiments._study import recipes, runs
-from experiments._study import settings as options
+from experiments._study import recipes, runs, settings
 from experiments._study.recipes import augment, augmenting
 from experiments._study.runs import Plan
 from experiments._study.settings import parse_method
@@ -23,7 +21,8 @@ from tsmix import models, training
 
 COMMAND = [gaussian, "--mu", "0.1", "--model", "mlp"]
 METHODS = ["erm", "early-stopping", "label-smoothing", "focal", "2-nn-mixup"]
-STUDY = [*COMMAND, "--epochs", 12, "--patience", 2, "--methods", *METHODS]
+EPOCHS = 7
+STUDY = [*COMMAND, "--epochs", EPOCHS, "--patience", 2, "--methods", *METHODS]
 
 
 def results(folder):
@@ -34,17 +33,18 @@ def pick(items, method, **keys):
     return next(x for x in items if (keys | {"method": method}).items() <= x.items())
 
 
-def settings(*flags):
+def config_of(*flags, dataset=""):
     parser = argparse.ArgumentParser()
-    options.add_preset_flags(parser, "")
-    options.add_training_flags(parser, ["erm"])
-    return options.resolve_training(parser.parse_args(list(map(str, flags))), {"epochs": 4})
+    settings.add_preset_flags(parser, "")
+    settings.add_training_flags(parser, ["erm"])
+    parsed = parser.parse_args(list(map(str, flags)), argparse.Namespace(dataset=dataset))
+    return settings.training_config(parsed, quick={"epochs": 4})
 
 
 @pytest.fixture(scope="module")
 def finished(call, tmp_path_factory):
     folder = tmp_path_factory.mktemp("methods")
-    run = call(*STUDY, "--out", folder, renders=True)
+    run = call(*STUDY, "--out", folder)
     assert run.returncode == 0, run.stderr
     return folder
 
@@ -52,7 +52,7 @@ def finished(call, tmp_path_factory):
 def test_each_run_has_its_curve_which_ends_at_its_saved_predictions(finished):
     for method in {*METHODS} - {"early-stopping"}:
         curve = pick(results(finished)["curves"], method)
-        assert curve["epoch"] == list(range(1, 13)) and curve["loss"][-1] < curve["loss"][0]
+        assert curve["epoch"] == list(range(1, EPOCHS + 1)) and curve["loss"][-1] < curve["loss"][0]
         held = np.load(finished / f"runs/mu0.1-{method}-seed0/calibration-standard.npz")
         logits, labels = held["logits"], held["labels"]
         assert curve["held_out_nll"][-1] == pytest.approx(reference.nll(logits, labels), rel=1e-5)
@@ -63,7 +63,7 @@ def test_each_run_has_its_curve_which_ends_at_its_saved_predictions(finished):
 def test_early_stopping_is_erms_run_at_its_best_epoch(finished):
     erm, early = (pick(results(finished)["curves"], x)["held_out_nll"] for x in METHODS[:2])
     best = int(np.argmin(erm)) + 1
-    assert early == erm[: best + 2] and len(early) < 12
+    assert early == erm[: best + 2] and len(early) < EPOCHS
     assert pick(results(finished)["rows"], "early-stopping")["epochs"] == best
     held = np.load(finished / "runs/mu0.1-early-stopping-seed0/calibration-standard.npz")
     assert reference.nll(held["logits"], held["labels"]) == pytest.approx(min(erm), rel=1e-5)
@@ -94,7 +94,8 @@ def test_early_stopping_resumes_after_its_best_epoch(
 
 def test_a_format_1_plan_with_best_weights_opens(tmp_path):
     fixture = Path(__file__).parent.parent / "fixtures" / "early-stopping-format-1"
-    plan = Plan.open(shutil.copytree(fixture, tmp_path / "checkpoints"), 99, {})
+    plan = Plan(shutil.copytree(fixture, tmp_path / "checkpoints"), code={})
+    plan.open(99)
     assert (plan.epochs, plan.best_epoch) == (5, 1)
     assert_array_equal(plan.load_best({"params": {"bias": None}})["params"]["bias"], [1, 2])
 
@@ -113,7 +114,7 @@ def test_calibrators_and_logs_are_added_without_training(finished, call, tmp_pat
     )
     fitted = tsmix.fit_calibrator(held["logits"], held["labels"], method="temperature_bias")
     expected = reference.nll(tsmix.apply_calibrator(fitted, test["logits"]), test["labels"])
-    assert row["nll"] == pytest.approx(expected, rel=1e-5) and row["epochs"] == 12
+    assert row["nll"] == pytest.approx(expected, rel=1e-5) and row["epochs"] == EPOCHS
 
     (file,) = (folder / "tensorboard" / "mu0.1-erm-seed0").iterdir()
     content, logged = file.read_bytes(), []
@@ -143,9 +144,10 @@ def test_until_fit_gives_every_method_erms_epochs_in_one_shard(call, tmp_path):
 )
 def test_a_baselines_loss_is_its_formula(flags, formula):
     logits, labels = np.float32([[2, 0, -1], [0, 1, 0], [40, 0, 0]]), np.array([1, 1, 0])
-    chosen, model, sgd = settings("--methods", *flags), models.MLP(3, ()), recipes.adam(1.0)
+    config = config_of("--methods", *flags)
+    model, sgd = models.MLP(3, ()), recipes.adam(1.0)
     params = {"head": {"kernel": np.eye(3, dtype="f4"), "bias": np.zeros(3, "f4")}}
-    step = recipes.build_step(chosen, chosen.methods[0], model, sgd, 3)
+    step = recipes.build_step(config, parse_method(flags[0]), model, sgd, 3)
     state = training.TrainState.create({"params": params}, sgd)
     state, metrics = step(state, (logits, labels), jax.random.key(0))
     probs = reference.softmax(logits)
@@ -157,8 +159,8 @@ def test_a_baselines_loss_is_its_formula(flags, formula):
 @pytest.mark.parametrize("name", ["adam", "sgd"])
 def test_the_optimisers_are_pytorchs(name):
     torch = pytest.importorskip("torch")
-    chosen = settings("--optimizer", name, "--weight-decay", 0.3, "--schedule", "cosine")
-    optimizer, ours = recipes.build_optimizer(chosen, rows=501), np.float32([1, -2])
+    config = config_of("--optimizer", name, "--weight-decay", 0.3, "--schedule", "cosine")
+    optimizer, ours = recipes.build_optimizer(config | {"train_size": 501}), np.float32([1, -2])
     state, theirs = optimizer.init(ours), torch.tensor(ours, requires_grad=True)
     peer = torch.optim.AdamW([theirs], 0.001, weight_decay=0.3)
     if name == "sgd":
@@ -170,7 +172,7 @@ def test_the_optimisers_are_pytorchs(name):
         peer.step()
         schedule.step()
     assert_allclose(ours, theirs.detach(), atol=2e-6)
-    assert chosen.erm_max_epochs == 4
+    assert config["erm_max_epochs"] == 4
 
 
 def test_augmenting_draws_every_shift_and_both_sides():
@@ -207,7 +209,7 @@ def test_new_settings_train_and_are_named_in_the_folder_and_the_caption(
     (folder,) = tmp_path.glob("runs/*")
     assert folder.name.endswith("2epochs-learningrate0.1-sgd-cosine-weightdecay0.01-crop-flip")
     assert "augment crop and flip (paper: none)" in " ".join(run.stdout.split())
-    assert not set(settings().as_config()) & set(options.DEFAULTS)
+    assert results(folder)["config"].keys() >= settings.DEFAULTS.keys()
 
 
 @pytest.mark.parametrize(
@@ -226,7 +228,7 @@ def test_settings_that_cannot_work_are_refused_first(flags, message, call, tmp_p
 def test_names_are_parsed_back_in_the_tables_order():
     names = [*METHODS[:4], "mixup", "10-mixup", "regmixup", "nn-mixup", "2-nn-mixup", "a.b:C"]
     assert [x.name for x in sorted(map(parse_method, reversed(names)))] == names
-    assert parse_method("1-NN-Mixup") == dataclasses.replace(parse_method("2-nn-mixup"), d=1)
+    assert parse_method("1-NN-Mixup") == parse_method("nn-mixup")
 
 
 @pytest.mark.parametrize(
@@ -234,8 +236,4 @@ def test_names_are_parsed_back_in_the_tables_order():
     [("svhn", ("crop",)), ("svhn_cropped", ("crop",)), ("fashion_mnist", ("crop", "flip"))],
 )
 def test_digits_are_not_mirrored(dataset, kinds):
-    parser = argparse.ArgumentParser()
-    options.add_preset_flags(parser, "")
-    options.add_training_flags(parser, ["erm"])
-    flags = parser.parse_args(["--augment"], argparse.Namespace(dataset=dataset))
-    assert options.resolve_training(flags, {}).augment == kinds
+    assert config_of("--augment", dataset=dataset)["augment"] == list(kinds)
