@@ -16,6 +16,7 @@ from scipy import special
 
 import tsmix
 from experiments._calibrators_report import BASELINE, RIVAL, comparison_outputs
+from experiments._sets import compare_sets
 from experiments._study import folder
 from experiments._study.protocols import Row
 from experiments._study.recipes import adam
@@ -40,6 +41,7 @@ def run_comparison(
     sizes: Mapping[str, list[int]],
     names: Sequence[str] | None,
     seed: int,
+    splits: int,
 ) -> None:
     fitters = contestants()
     for name in names or ():
@@ -57,15 +59,23 @@ def run_comparison(
     for path in files:  # a bad file stops the run before any work
         _read(path)
     rows: list[Row] = []
-    with folder.opened(out, config), meter(len(sources) * len(fitters)) as progress:
+    sets: list[Row] = []
+    work = len(sources) * (len(fitters) + splits)
+    with folder.opened(out, config), meter(work) as progress:
         for file, load in sources.items():
-            fitted, fresh = _split(load(), sizes, seed)
+            data = load()
+            fitted, fresh = _split(data, sizes, seed)
             for name, fit in fitters.items():
                 for part in fitted:
                     keys = {"file": file, "fit_rows": len(part["labels"]), "method": name}
                     rows.append(keys | _score(fit, part, fresh))
                 progress.advance(f"{file}: {name}")
-        outputs = comparison_outputs(folder.write_results(out, folder.new_results(config, rows)))
+            for size in (len(part["labels"]) for part in fitted):
+                found = _sets(data, size, splits)
+                sets += [{"file": file, "fit_rows": size, "splits": splits} | x for x in found]
+            progress.advance(f"{file}: sets", splits)
+        results = folder.new_results(config, rows) | {"sets": sets}
+        outputs = comparison_outputs(folder.write_results(out, results))
         outputs.write(out)
     outputs.show(out)
 
@@ -113,6 +123,17 @@ def _score(fit: Fitter, part: Labelled, fresh: Labelled) -> Row:
         return {"seconds": seconds} | tsmix.evaluate(**calibrated)
     except ValueError as error:
         return dict.fromkeys(("seconds", *tsmix.evaluate(**fresh))) | {"refused": str(error)}
+
+
+def _sets(data: Labelled, size: int, splits: int) -> list[Row]:
+    """MAPIE takes one label a row and no weights, and a temperature no true class at zero."""
+    logits, labels = data["logits"], data["labels"]
+    if not splits or logits.shape[1] == 2 or labels.ndim > 1 or "weights" in data or size < 100:
+        return []
+    if np.isneginf(logits).any():
+        logits = _logits(special.softmax(logits.astype(np.float64), axis=1))
+    with warnings.catch_warnings(action="ignore"):  # of classes that a split leaves without a row
+        return compare_sets(logits, labels, size, splits)
 
 
 def contestants() -> dict[str, Fitter]:

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from experiments._sets import sets_table
 from experiments._study.outputs import BLUE, GREY, RED, Outputs, new_figure
 from tsmix._src.console.command import printable
 from tsmix._src.console.tables import Report, Table
 
 BASELINE = "temperature"
 OURS = "auto"
-RIVAL = "probmetrics-logistic"
+RIVAL = "probmetrics-sms"
 _IN_DETAIL = (BASELINE, "curve", "overlap", OURS, RIVAL)
 _TIE = 1e-6
 
@@ -52,6 +53,10 @@ def comparison_outputs(results: Mapping[str, Any]) -> Outputs:
         "probmetrics-svs is structured vector scaling, or affine scaling.",
         *(f"{name} refused {x['file']}: {x['refused']}." for name, x in refusals.items()),
     ]
+    if results.get("sets"):
+        splits = results["sets"][0]["splits"]
+        caption = f"Means over {splits} splits, with the size's standard error."
+        report = [*report, sets_table(results["sets"], file_name), caption]
     return Outputs(report, {"figures/nll": lambda: _plot(cells)})
 
 
@@ -82,7 +87,7 @@ def detail_table(cells: Cells, key: str = "nll") -> Table:
     shown = [x for x in cells.methods if x in _IN_DETAIL or len(cells.methods) <= len(_IN_DETAIL)]
     columns = [cells.of(method, key) for method in shown]
     body = [
-        [_name(file), f"{size:,}", *(_shown(column[index], ".4f") for column in columns)]
+        [file_name(file), f"{size:,}", *(_shown(column[index], ".4f") for column in columns)]
         for index, (file, size) in enumerate(cells.keys)
     ]
     title = "NLL" if key == "nll" else "Brier score"
@@ -123,7 +128,7 @@ def _is_peer(method: str) -> bool:
     return "-" in method
 
 
-def _name(file: str) -> str:
+def file_name(file: str) -> str:
     return printable(file.removesuffix(PurePosixPath(file).suffix))
 
 

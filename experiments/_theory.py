@@ -17,8 +17,15 @@ from experiments._study import folder
 from experiments._study.problems import seed_key
 from experiments._study.protocols import INTERPOLATES, Row, expected_kl, oracle_row
 from experiments._study.recipes import adam
-from experiments._theory_report import FITTED_PER_CLASS, MIN_FITTED, theory_outputs
-from tsmix import apply_calibrator, fit_calibrator, models, theory, training
+from experiments._theory_report import (
+    FITTED_PER_CLASS,
+    MIN_FITTED,
+    MIN_FOR_SETS,
+    SETS_LEVEL,
+    SETS_PER_CLASS,
+    theory_outputs,
+)
+from tsmix import apply_calibrator, decide, fit_calibrator, models, theory, training
 from tsmix._src.console.command import note
 from tsmix._src.console.progress import meter
 
@@ -37,7 +44,7 @@ LEARNING_RATE = 3e-3
 STEPS, ERM_MAX_STEPS = 1000, 5000
 _TUPLES = 2**14
 _WORKERS = 2  # a cell is mostly NumPy, which keeps one core busy
-_TRAINED = "erm_trained"
+_TRAINED, _SETS = "erm_trained", "sets_auto"
 _TRAINING_COST = 8  # for the time left, where the other parts of a cell cost 1
 
 
@@ -73,9 +80,11 @@ def _lacking(grid: dict[str, Any], rows: list[Row]) -> dict[tuple, list[str]]:
     done = {(row["dim"], row["k"], row["alpha"], row["seed"], row["method"]) for row in rows}
     lacking = {}
     for place in itertools.product(grid["dims"], grid["k"], grid["alpha"], range(grid["seeds"])):
-        _, k, alpha, _ = place
-        trains = k in grid["trained_k"] and alpha == grid["alpha"][0]
-        wanted = [part for part in _PARTS if trains or part != _TRAINED]
+        dim, k, alpha, _ = place
+        is_first = alpha == grid["alpha"][0]
+        is_wanted = {_TRAINED: k in grid["trained_k"] and is_first}
+        is_wanted[_SETS] = dim == grid["dims"][0] and is_first
+        wanted = [part for part in _PARTS if is_wanted.get(part, True)]
         lacking[place] = [part for part in wanted if (*place, part) not in done]
     return lacking
 
@@ -168,6 +177,23 @@ def calibrated_rows(cell: Cell) -> list[Row]:
     points, posterior = cell.test
     logits = np.asarray(apply_calibrator(calibrator, cell.interpolator(points)))
     return [{"method": "erm_overlap", "kl": expected_kl(logits, posterior)}]
+
+
+def set_rows(cell: Cell) -> list[Row]:
+    """The same theorem in classes: a temperature cannot tell the partner from the rest."""
+    points, labels = cell.sample("sets", max(SETS_PER_CLASS * cell.k, MIN_FOR_SETS))
+    logits, (points, posterior) = cell.interpolator(points), cell.test
+    fresh, rows = cell.interpolator(points), []
+    for method in ("temperature", "auto"):
+        calibrator = fit_calibrator(logits, labels, method=method, coverage=SETS_LEVEL)
+        sets = decide(calibrator, fresh).sets
+        figures = {
+            "kl": expected_kl(apply_calibrator(calibrator, fresh), posterior),
+            "set_size": float(sets.sum(axis=1).mean()),
+            "coverage": float((sets * posterior).sum(axis=1).mean()),
+        }
+        rows.append({"method": f"sets_{method}"} | figures)
+    return rows
 
 
 def _regular(cell: Cell) -> float:
@@ -281,4 +307,9 @@ def _mixup(cell: Cell) -> Row:
 
 
 # The parts of a cell, by a method that each gives a row for.
-_PARTS = {"erm_oracle": untrained_rows, "erm_overlap": calibrated_rows, _TRAINED: trained_rows}
+_PARTS = {
+    "erm_oracle": untrained_rows,
+    "erm_overlap": calibrated_rows,
+    _SETS: set_rows,
+    _TRAINED: trained_rows,
+}

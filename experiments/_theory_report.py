@@ -19,6 +19,7 @@ from tsmix import theory
 from tsmix._src.console.tables import Report, Table
 
 FITTED_PER_CLASS, MIN_FITTED = 20, 200  # the labels that the overlap map gets
+SETS_PER_CLASS, MIN_FOR_SETS, SETS_LEVEL = 30, 3000, 0.95
 # Each method's name, colour and line.
 _METHODS = {
     "uniform": ("Uniform", GREY, ":"),
@@ -27,10 +28,13 @@ _METHODS = {
     "mixup_optimum": ("Mixup optimum", BLUE, "o-"),
     "erm_trained": ("Trained ERM, oracle T", "#ef8a62", "s--"),
     "mixup_trained": ("Trained Mixup, oracle T", "#67a9cf", "s--"),
+    "sets_temperature": ("After a temperature", RED, "o-"),
+    "sets_auto": ("After auto", "#1b7837", "o-"),
 }
 _NAMES = {method: style[0] for method, style in _METHODS.items()}
 _UNTRAINED = ("uniform", "erm_oracle", "erm_overlap", "mixup_optimum")
 _TRAINED = ("erm_trained", "mixup_trained")
+_SETS = ("sets_temperature", "sets_auto")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +81,8 @@ def theory_outputs(results: dict[str, Any]) -> Outputs:
         alphas = config["alpha"][:1]
         methods = [method for method in _UNTRAINED + _TRAINED if method != "erm_overlap"]
         figures["figures/trained"] = lambda: _against_k(config, near, alphas, methods)
+    if select(rows, method=_SETS[0]):
+        figures["figures/sets"] = lambda: _set_sizes(config, rows)
     return Outputs(_report(config, rows), figures)
 
 
@@ -84,6 +90,8 @@ def _report(config: Config, rows: Sequence[Row]) -> Report:
     report: list[Table | str] = [_untrained_table(config, rows), _premises_table(config, rows)]
     if config["trained_k"]:
         report.append(_trained_table(config, rows))
+    if select(rows, method=_SETS[0]):
+        report.append(sets_table(config, rows))
     return [
         *report,
         f"The overlap map is fitted to {FITTED_PER_CLASS} fresh labels a class, and to at least "
@@ -143,6 +151,34 @@ def _trained_table(config: Config, rows: Sequence[Row]) -> Table:
     header = ["", "ERM", "T = 1", "Interpolated", "Mixup", "T = 1", "Interpolated"]
     title = f"Trained MLPs at α = {config['alpha'][0]}: KL at the oracle temperature"
     return Table(title, header, body)
+
+
+def sets_table(config: Config, rows: Sequence[Row]) -> Table:
+    sizes, coverages = ([curve(rows, x, method=m) for m in _SETS] for x in ("set_size", "coverage"))
+    body = []
+    for index, k in enumerate(sizes[0].x):
+        body.append([f"k = {k}"])
+        for size, coverage in zip(sizes, coverages, strict=True):
+            body[-1] += [f"{size.mean[index]:.2f}", f"{coverage.mean[index]:.1%}"]
+    header = ["", *itertools.chain(*((_NAMES[method], "Covers") for method in _SETS))]
+    return Table(_sets_title(config), header, body)
+
+
+def _sets_title(config: Config) -> str:
+    return f"Mean size of a {SETS_LEVEL:.0%} set ({config['dims'][0]}-d, α = {config['alpha'][0]})"
+
+
+def _set_sizes(config: Config, rows: Sequence[Row]) -> Figure:
+    labels = f"{SETS_PER_CLASS} labels a class, and at least {MIN_FOR_SETS:,}."
+    figure = new_figure(7, 3.3, caption=f"{labels} {_caption(config)}")
+    ax = figure.subplots()
+    ax.set_yscale("log", base=2)
+    for method in _SETS:
+        _draw(ax, curve(rows, "set_size", method=method), method, _NAMES[method])
+    _finish(ax, _sets_title(config), "Classes k", log=True)
+    ax.yaxis.set_major_formatter("{x:g}")
+    ax.set(ylabel="Classes in a set", ylim=(1, None))
+    return figure
 
 
 def _against_k(

@@ -37,6 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="the same for two classes (default: --fit-rows if given, or else 300 1000 4000)",
     )
     add("--methods", nargs="+", metavar="NAME", help="default: all of ours, and all the peers")
+    text = "for the sets of each file with over two classes; 0 leaves them out"
+    add_number(parser, "--splits", integer(0), 10, text)
     add_number(parser, "--seed", integer(0), 0, "for the shuffle")
     default = Path("runs/calibrators")
     add("--out", type=Path, default=default, metavar="DIR", help=f"default: {default}")
@@ -53,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 set(flags.binary_fit_rows or flags.fit_rows or _BINARY_SIZES)
             ),
         }
-        run_comparison(flags.out, flags.files, sizes, flags.methods, flags.seed)
+        run_comparison(flags.out, flags.files, sizes, flags.methods, flags.seed, flags.splits)
 
     return run_command(parser, compare)
 

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parent.parent
 FACES = ["tsmix", *sorted(f"tsmix.{p.stem}" for p in (ROOT / "tsmix").glob("[a-z]*.py"))]
 LAYERS = [
     {"core", "console"},
-    {"temperature", "mixing", "models", "data", "theory"},
+    {"temperature", "mixing", "models", "data", "theory", "decisions"},
     {"calibrators", "metrics", "training"},
     {"analysis", "files", "adapters"},
     {"report", "estimators", "serving"},  # the last two are names in released pickles

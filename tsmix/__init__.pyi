@@ -8,6 +8,7 @@ from ._src.calibrators.calibrator import (
     Calibrator as Calibrator,
     apply_calibrator as apply_calibrator,
 )
+from ._src.calibrators.deciding import decide as decide
 from ._src.calibrators.fitting import fit_calibrator as fit_calibrator
 from ._src.calibrators.methods import CALIBRATORS as CALIBRATORS
 from ._src.calibrators.stored import (
@@ -25,6 +26,8 @@ from ._src.core.predictions import (
     Probabilities as Probabilities,
 )
 from ._src.core.status import FitStatus as FitStatus
+from ._src.decisions.rules import Decisions as Decisions, Rules as Rules
+from ._src.files.costs import read_costs as read_costs
 from ._src.files.pairing import pair_predictions as pair_predictions
 from ._src.files.reading import (
     load_predictions as load_predictions,

@@ -25,7 +25,14 @@ from docs._manual.scores import (
     setting_label,
     sources,
 )
-from experiments._calibrators_report import Cells, detail_table, summary_table
+from experiments._calibrators_report import (
+    Cells,
+    detail_table,
+    file_name,
+    peers_table,
+    summary_table,
+)
+from experiments._sets import sets_table
 from experiments._study.published import by_test_labels_table, caption
 from experiments._study.retrain_or_recalibrate import answer, choices_of, choices_table
 from experiments._study.summary import Line, conditions, lines, method_label
@@ -54,9 +61,17 @@ def tables(results: Results) -> dict[str, Report]:
         "converged": [_converged(results)],
         "calibration-labels": [_calibration_labels(results)],
         "calibrators": [summary_table(Cells(results["calibrators"]))],
+        "peers": [peers_table(Cells(results["calibrators"]))],
+        "sets": [sets_table(_sets(results), file_name)],
         "own-models": [detail_table(Cells(results["calibrators-own-models"]))],
         "known-answer": [_known_answer(results)],
     }
+
+
+def _sets(results: Results) -> list:
+    """The real files with 100 classes, and our own models."""
+    real = [row for row in results["calibrators"]["sets"] if "cifar100" in row["file"]]
+    return real + results["calibrators-own-models"]["sets"]
 
 
 def _mlp(results: Results) -> Table:

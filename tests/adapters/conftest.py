@@ -33,6 +33,13 @@ HEAD = "format", "method", "num_classes", "status", "dtype"
 DOCUMENTS["clipped-blend"] = blend({"temperature": 0.3, "curve+overlap": 0.5, "isotonic": 0.2})
 DOCUMENTS["blend"] = blend({"temperature": 0.4, "vector+histogram": 0.6})
 del DOCUMENTS["blend"]["clip"]
+# Of so many classes, the map is scattered and not multiplied.
+DOCUMENTS["wide-overlap"] = DOCUMENTS["2-overlap"] | {
+    "num_classes": 130,
+    "partners": [[(x + 1) % 130, 0] for x in range(130)],
+    "shares": [[0.2, 0.1]] * 130,
+    "spread": [0.01] * 130,
+}
 DOCUMENTS["named"] = DOCUMENTS["2-vector"] | {"format": 3, "classes": list("abcd"), "mask_gap": 1e3}
 
 

@@ -62,8 +62,9 @@ def mixup_loss(inputs, labels, mask):
 
 @functools.cache
 def calibrator():
+    options = {"method": "temperature", "coverage": 0.5, "costs": 1 - np.eye(4)}
     with jax.ensure_compile_time_eval():
-        fit = tsmix.fit_calibrator(BATCH["logits"], BATCH["labels"], method="temperature")
+        fit = tsmix.fit_calibrator(BATCH["logits"], BATCH["labels"], **options)
     return jax.device_get(fit)
 
 
@@ -91,6 +92,7 @@ ROWWISE = {
     tsmix.as_rows: lambda b: tsmix.as_rows(b.logits, b.labels, ignore_label=0),
     # One calibrator stands for all here; tests/calibrators has the others.
     tsmix.apply_calibrator: lambda b: tsmix.apply_calibrator(calibrator(), b.logits),
+    tsmix.decide: lambda b: tsmix.decide(calibrator(), b.logits),
     tsmix.apply_temperature: lambda b: tsmix.apply_temperature(b.logits, 2.0),
     tsmix.logits_from_binary: lambda b: tsmix.logits_from_binary(b.weights),
     tsmix.logits_from_probs: lambda b: tsmix.logits_from_probs(b.probs, mask=b.mask),
@@ -187,7 +189,7 @@ CALLED_WITH_ANOTHER = {
 }
 TAKE_NO_BATCH = {
     *("load", "save_report", "format_report", "as_apply_fn", "export_onnx"),
-    *("read_predictions", "pair_predictions", "rewrite_predictions"),
+    *("read_predictions", "pair_predictions", "rewrite_predictions", "read_costs"),
     *("init_metrics", "sample_simplex", "sample_gaussians", "sample_overlapping"),
     *("load_calibrator", "load_images", "load_predictions", "load_variables", "save_calibrator"),
     *("save_variables", "locked", "read_json", "replacing", "write_json", "overlapping_supports"),

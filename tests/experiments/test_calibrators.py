@@ -21,7 +21,7 @@ def files(tmp_path):
 
 def test_every_method_is_scored_on_rows_that_no_fit_saw(files, tmp_path, capsys):
     out, methods = tmp_path / "out", ["curve", "sklearn-sigmoid"]
-    assert calibrators.main([*files, "--out", str(out), "--methods", *methods]) == 0
+    assert calibrators.main([*files, "--out", str(out), "--splits=0", "--methods", *methods]) == 0
     rows = json.loads((out / "results.json").read_text(), parse_constant=pytest.fail)["rows"]
     found = {(row["file"], row["fit_rows"], row["method"]): row for row in rows}
     assert len(found) == 6 and all({"seconds", "nll", "brier", "ece"} <= set(x) for x in rows)
@@ -37,6 +37,15 @@ def test_every_method_is_scored_on_rows_that_no_fit_saw(files, tmp_path, capsys)
     assert found["zeros.npz", 200, "sklearn-sigmoid"]["nll"] < 3
     assert "temperature refused zeros.npz" in capsys.readouterr().out
     assert (out / "figures" / "nll.png").exists()
+
+
+def test_sets_are_compared_over_splits_of_the_same_rows(files, tmp_path, call):
+    run = call(calibrators, files[0], "--methods", "temperature", "--splits", 8, "--out", tmp_path)
+    ours, *peers = json.loads((tmp_path / "results.json").read_text())["sets"]
+    assert (ours["method"], ours["fit_rows"], ours["splits"]) == ("tsmix", 200, 8)
+    for row in (ours, *peers[:1]):
+        assert row["coverage"] == pytest.approx(0.95, abs=0.025) and 1.5 < row["size"] < 3
+    assert "Sets at 95%" in run.stdout
 
 
 def test_two_classes_have_their_own_sizes(tmp_path, call):
@@ -66,7 +75,7 @@ def test_probmetrics_gets_its_advised_method_and_no_zeros(classes, advised, monk
     for name in ("probmetrics", "probmetrics.calibrators"):
         monkeypatch.setitem(sys.modules, name, module)
     logits = np.where(np.eye(classes), 0, -np.inf)
-    calibrated = contestants()["probmetrics-logistic"](logits, np.arange(classes))(logits)
+    calibrated = contestants()["probmetrics-sms"](logits, np.arange(classes))(logits)
     assert seen == {"method": advised, "least": pytest.approx(1e-6, rel=1e-4)}
     assert np.isfinite(calibrated).all()
 

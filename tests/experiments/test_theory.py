@@ -34,11 +34,18 @@ def test_the_known_answer_is_measured(finished):
     assert kl["mixup_trained", 4] < kl["erm_trained", 4] < kl["uniform", 4]
 
 
+def test_only_a_temperatures_sets_grow_with_k(finished):
+    rows = {(x["method"], x["k"]): x for x in rows_of(finished[0]) if "set_size" in x}
+    assert [rows["sets_temperature", k]["set_size"] for k in (4, 32)] == [4, 32]
+    assert max(rows["sets_auto", k]["set_size"] for k in (4, 32)) <= 2.1
+    assert min(row["coverage"] for row in rows.values()) > 0.93
+
+
 def test_outputs(finished):
     folder, run = finished
     assert all({"dim", "k", "alpha", "seed", "method", "kl"} <= set(row) for row in rows_of(folder))
     assert next(x for x in rows_of(folder) if x["method"] == "erm_trained")["interpolated"] >= 0.99
-    assert len(list(folder.glob("figures/*.png"))) == 5
+    assert len(list(folder.glob("figures/*.png"))) == 6
     assert max(map(len, run.stdout.splitlines())) <= 100 and "Slope" in run.stdout
 
 

@@ -12,6 +12,7 @@ from tsmix._src.calibrators.methods import find_method
 from tsmix._src.calibrators.stored import from_document, load_calibrator, to_document
 from tsmix._src.core.arrays import Array, Arrays
 from tsmix._src.core.storage import replacing
+from tsmix._src.decisions.rules import apply_rules
 
 
 def export_onnx(
@@ -20,7 +21,8 @@ def export_onnx(
     """Writes a calibrator as an ONNX model, as `tsmix export` does. It needs the extra `onnx`.
 
     The model maps `logits` to `calibrated_logits`, both float32 `[batch, K]`. Its metadata has
-    `method` and, if the calibrator names them, `classes` as a JSON list.
+    `method` and, if the calibrator names them, `classes` as a JSON list. A calibrator with rules
+    also gives the fields of `Decisions` that it has, and its metadata names the `actions`.
 
     Args:
       calibrator_or_path: From `fit_calibrator`, or a file from `save_calibrator` or `tsmix fit`.
@@ -63,13 +65,21 @@ def _model(calibrator: Calibrator) -> bytes:
         name: ndonnx.asarray(x if x.dtype.kind == "f" else x.astype(np.int64))
         for name, x in calibrator.params.items()
     }
+    xp, method = _OnnxArrays(ndonnx), find_method(calibrator.method)
     with np.errstate(all="ignore"):  # constants are folded, infinite ones too
-        calibrated = calibrate(_OnnxArrays(ndonnx), find_method(calibrator.method), params, logits)
-    model = ndonnx.build({"logits": logits}, {"calibrated_logits": calibrated})
+        outputs = {"calibrated_logits": calibrate(xp, method, params, logits)}
+        if calibrator.rules is not None:
+            decided = apply_rules(xp, params, outputs["calibrated_logits"], calibrator.multilabel)
+            outputs |= {name: x for name, x in vars(decided).items() if x is not None}
+    model = ndonnx.build({"logits": logits}, outputs)
     model.graph.output[0].type.CopyFrom(model.graph.input[0].type)  # inference loses the sizes
     model.producer_name, model.producer_version = "tsmix", __version__
-    classes = {"classes": json.dumps(calibrator.classes)} if calibrator.classes else {}
-    onnx.helper.set_model_props(model, {"method": calibrator.method} | classes)
+    names = {
+        "classes": calibrator.classes,
+        "actions": calibrator.rules and calibrator.rules.actions,
+    }
+    listed = {key: json.dumps(value) for key, value in names.items() if value}
+    onnx.helper.set_model_props(model, {"method": calibrator.method} | listed)
     return model.SerializeToString()
 
 

@@ -19,11 +19,13 @@ from tsmix._src.calibrators.calibrator import (
     checked_scores,
     class_order,
 )
+from tsmix._src.calibrators.deciding import decide, require_rules
 from tsmix._src.calibrators.methods import find_method
 from tsmix._src.core import arguments, intake
 from tsmix._src.core.arrays import Array, Arrays, Params
 from tsmix._src.core.dispatch import is_jax
 from tsmix._src.core.predictions import Predictions
+from tsmix._src.decisions.rules import Decisions, apply_rules, for_columns, in_shape
 
 _SEEN_ROWS = 64  # are copied to the host, to tell probabilities from logits
 
@@ -43,7 +45,8 @@ def load(path: str | os.PathLike[str]) -> Callable[..., Any]:
 
     Returns:
       The function. Its attribute `classes` is the names of the K columns in order, if the file
-      has them, and otherwise None.
+      has them, and otherwise None. If the calibrator has rules, its method `decide` takes the same
+      arguments and gives `Decisions`, and `actions` names the actions.
 
     Raises:
       ValueError: If the file is damaged, or of a newer format; the message names the cause.
@@ -63,6 +66,7 @@ def load(path: str | os.PathLike[str]) -> Callable[..., Any]:
 class Served:
     def __init__(self, calibrator: Calibrator) -> None:
         self.classes = None if calibrator.classes is None else list(calibrator.classes)
+        self.actions = calibrator.rules.actions if calibrator.rules else None
         self._calibrator = calibrator
         self._copies: dict[tuple, Params] = {}
         # A strict export keeps tensors as constants, and loses the values of NumPy's arrays.
@@ -89,18 +93,37 @@ class Served:
         Served.__init__(self, stored.from_document(state, "the pickle"))
 
     def __call__(self, logits: Any, *, classes: Sequence[object] | None = None) -> Any:
-        torch = sys.modules.get("torch")
-        if torch is not None and isinstance(logits, torch.Tensor):
-            return self._in_torch(logits, classes)
-        if is_jax(logits):
-            return apply_calibrator(self._calibrator, logits, classes=classes)
-        if is_array_api_obj(logits) and not isinstance(logits, np.ndarray | np.generic):
-            return self._in_the_standard(logits, classes)
+        placed = self._in_their_library(logits)
+        if placed is not None:
+            xp, params, rows = placed
+            return xp.reshape(self._calibrate(xp, params, rows, classes), tuple(logits.shape))
         calibrated = apply_calibrator(self._calibrator, logits, classes=classes)
-        is_wide = getattr(logits, "dtype", np.float64) == np.float64
+        is_wide = not is_jax(logits) and getattr(logits, "dtype", np.float64) == np.float64
         return calibrated.astype(np.float64) if is_wide else calibrated
 
-    def _in_the_standard(self, logits: Array, classes: Sequence[object] | None) -> Array:
+    def decide(self, logits: Any, *, classes: Sequence[object] | None = None) -> Decisions:
+        """As `tsmix.decide`, with arrays of the logits' own library."""
+        require_rules(self._calibrator)
+        placed = self._in_their_library(logits)
+        if placed is None:
+            return decide(self._calibrator, logits, classes=classes)
+        xp, params, rows = placed
+        calibrated = self._calibrate(xp, params, rows, classes)
+        order = class_order(self._calibrator, intake.as_names(classes, rows.shape[1]))
+        if order is not None:
+            params = for_columns(xp, params, xp.argsort(xp.asarray(order, device=rows.device)))
+        found = apply_rules(xp, params, calibrated, self._calibrator.multilabel)
+        return in_shape(xp, found, tuple(logits.shape[:-1]))
+
+    def _in_their_library(self, logits: Any) -> tuple[Arrays, Params, Array] | None:
+        """The library, the parameters and the logits as rows; None for NumPy and JAX."""
+        torch = sys.modules.get("torch")
+        if torch is not None and isinstance(logits, torch.Tensor):
+            return self._in_torch(logits)
+        is_ours = is_jax(logits) or isinstance(logits, np.ndarray | np.generic)
+        return None if is_ours or not is_array_api_obj(logits) else self._in_the_standard(logits)
+
+    def _in_the_standard(self, logits: Array) -> tuple[Arrays, Params, Array]:
         xp = Arrays(array_namespace(logits))
         self._check(logits, real=not xp.isdtype(logits.dtype, "complex floating"))
         dtype = xp.float64 if logits.dtype == xp.float64 else xp.float32
@@ -109,9 +132,9 @@ class Served:
             name: xp.asarray(x, dtype=dtype if x.dtype.kind == "f" else None, device=rows.device)
             for name, x in self._calibrator.params.items()
         }
-        return xp.reshape(self._calibrate(xp, params, rows, classes), logits.shape)
+        return xp, params, rows
 
-    def _in_torch(self, logits: Array, classes: Sequence[object] | None) -> Array:
+    def _in_torch(self, logits: Array) -> tuple[Arrays, Params, Array]:
         import array_api_compat.torch as namespace
 
         torch = sys.modules["torch"]
@@ -119,11 +142,9 @@ class Served:
         rows = logits.reshape(-1, logits.shape[-1])
         wide = rows.to(torch.float64 if rows.dtype == torch.float64 else torch.float32)
         if torch.compiler.is_compiling() or torch.jit.is_tracing():  # its tensors are not to keep
-            params = self._like(wide)
-        else:
-            self._refuse_probabilities(rows)
-            params = self._placed(wide)
-        return self._calibrate(_TorchArrays(namespace), params, wide, classes).reshape(logits.shape)
+            return _TorchArrays(namespace), self._like(wide), wide
+        self._refuse_probabilities(rows)
+        return _TorchArrays(namespace), self._placed(wide), wide
 
     def _check(self, logits: Array, real: bool) -> None:
         """What can be said of an array whose values cannot be seen."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tsmix._src.analysis import thresholds
+from tsmix._src.analysis import benefits, thresholds
 from tsmix._src.analysis.audit import AuditOptions, score_questions, summarise
 from tsmix._src.analysis.confusions import Confusion, Mistakes
 from tsmix._src.analysis.held_out import BASELINE, FREQUENCIES, RAW, Trial, thinned
@@ -80,6 +80,9 @@ class Diagnosis:
       positive_class: The class that is the event, if there is one.
       mode: Whose calibration errors and diagrams these are: `"top_label"` or `"positive_class"`.
       claim: The numbers of `summary`: what the model `says`, and what is `observed`.
+      uses: Under `"raw"` and `"calibrated"`: the `risk_coverage` curve, the mean `set_sizes` at
+        three coverages, and an event's `auc` and `average_precision`. None with several labels.
+      by_class: Each class's `rate`, `mean_forecast`, `recall` and `precision`, under `method`.
       grounds: The numbers of `reason`. Their layout is private.
     """
 
@@ -100,6 +103,8 @@ class Diagnosis:
     positive_class: int | None = dataclasses.field(default=None, metadata=STATIC)
     mode: str = dataclasses.field(default="top_label", metadata=STATIC)
     claim: dict[str, float] | None = None
+    uses: dict[str, Any] | None = None
+    by_class: dict[str, Any] | None = None
     grounds: Grounds | None = dataclasses.field(default=None, metadata=STATIC, repr=False)
 
 
@@ -120,17 +125,22 @@ def find_diagnosis(
     scored = test or some
     found: dict[str, Any] = {"candidates": {}, "confusions": ()}
     if grounds is None:
-        scored, (grounds, found) = (
-            trial.scored,
-            _try_candidates(trial, options, min_gain, on_progress),
-        )
+        scored = trial.scored
+        grounds, found = _try_candidates(trial, options, min_gain, on_progress)
 
     raw = score_questions(scored, options)
     before, after, changes = summarise(scored, raw, options, seed), None, None
+    models, best = {"raw": (scored, raw[0])}, scored
     if grounds.method is not None:
-        calibrated = score_questions(trial.predict(grounds.method)[0], options)
+        best, _ = trial.predict(grounds.method)
+        calibrated = score_questions(best, options)
         after = summarise(scored, calibrated, options, seed)
         changes = thresholds.changes(raw, calibrated, threshold)
+        models["calibrated"] = best, calibrated[0]
+    if not rows.multilabel:
+        with np.errstate(all="ignore"):
+            found["uses"] = {name: benefits.uses(*model) for name, model in models.items()}
+            found["by_class"] = benefits.by_class(best)
     for figures in filter(None, (before, after)):
         figures.get("event", {}).pop("class", None)  # a pytree's leaves are numbers
     is_whole = some is rows and not rows.multilabel

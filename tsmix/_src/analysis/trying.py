@@ -6,13 +6,16 @@ import numpy as np
 
 from tsmix._src.analysis import thresholds
 from tsmix._src.analysis.audit import AuditOptions, EventMode, score_questions, summarise
+from tsmix._src.analysis.benefits import rule_benefits
 from tsmix._src.analysis.held_out import Trial, thinned
 from tsmix._src.calibrators import fitting
-from tsmix._src.calibrators.calibrator import apply_to_rows
+from tsmix._src.calibrators.calibrator import Calibrator, apply_to_rows
+from tsmix._src.calibrators.deciding import fit_with_rules
 from tsmix._src.calibrators.methods.auto import ENOUGH_HELD
 from tsmix._src.core import intake
 from tsmix._src.core.arguments import ArrayLike
-from tsmix._src.core.predictions import Scores
+from tsmix._src.core.predictions import Predictions, Scores
+from tsmix._src.decisions.rules import as_rules
 from tsmix._src.metrics.figures import Figures
 
 # The least rises that are worth a word: in nats, as a share of the NLL, and in the ECE.
@@ -24,6 +27,10 @@ def try_calibrator(
     labels: ArrayLike | None = None,
     *,
     method: str = "auto",
+    coverage: float | None = None,
+    per_class: bool = False,
+    max_error: float | None = None,
+    costs: Any = None,
     threshold: float | None = None,
     mode: EventMode = "top_label",
     regularization: float = 1.0,
@@ -34,6 +41,7 @@ def try_calibrator(
 
     Args:
       logits, labels, method, regularization, num_bins: As for `fit_calibrator`.
+      coverage, per_class, max_error, costs: Likewise.
       threshold, mode: As for `diagnose`.
       **rows: `mask`, `weights`, `classes`, `positive_class`, `cases`, `counts` and `multilabel`, as
         for `fit_calibrator`.
@@ -42,7 +50,9 @@ def try_calibrator(
       The `calibrator`; the fitted rows' figures `before` and `after` it, as `audit` gives them but
       with no intervals; and the `decisions` that it changes, as in a `Diagnosis`. `held_out` has
       `before` and `after` by cross-validation, and lists in `worse` which of `"nll"` and `"ece"`
-      rose by enough to matter. It is None if the rows are all one observation.
+      rose by enough to matter. It is None if the rows are all one observation. With a promise, its
+      rows are those that set the thresholds. `rules` has what the `sets`, `answers` and `costs`
+      give on the same rows.
 
     Raises:
       ValueError: As for `fit_calibrator`.
@@ -57,12 +67,22 @@ def try_calibrator(
     thresholds.require_threshold(threshold)
     admitted = fitting.admit_for(record, intake.gathered(logits, labels=labels, **rows))
     options = AuditOptions.of(admitted, mode, num_bins)
-    some = thinned(admitted, np.random.default_rng(0))
-    trial = Trial(some, settings=settings, enough=ENOUGH_HELD)
-    if record.blend is not None and some is admitted and not admitted.multilabel:
-        calibrator = trial.calibrator(method)  # the same fit, from the same folds
-    else:
-        calibrator = fitting.fit_on_host(admitted, record, settings)
+    rules, matrix = as_rules(admitted, coverage, per_class, max_error, costs)
+    trial, some = None, thinned(admitted, np.random.default_rng(0))
+    if rules is None or not rules.has_promise:
+        trial = Trial(some, settings=settings, enough=ENOUGH_HELD)
+
+    def fit(rows: Predictions) -> Calibrator:
+        if trial and record.blend and some is admitted and not admitted.multilabel:
+            return trial.calibrator(method)  # the same fit, from the same folds
+        return fitting.fit_on_host(rows, record, settings)
+
+    calibrator, spare = fit_with_rules(fit, admitted, rules, matrix)
+    held = None
+    if spare is not None:
+        held = spare, apply_to_rows(calibrator, spare)
+    elif trial and len(trial.scored.scores):
+        held = trial.scored, trial.predict(method)[0]
     raw = score_questions(admitted, options)
     calibrated = score_questions(apply_to_rows(calibrator, admitted), options)
     return {
@@ -70,12 +90,12 @@ def try_calibrator(
         "before": summarise(admitted, raw, options),
         "after": summarise(admitted, calibrated, options),
         "decisions": thresholds.changes(raw, calibrated, threshold),
-        "held_out": _held_out(trial, method, options) if len(trial.scored.scores) else None,
+        "held_out": held and _held_out(*held, options),
+        "rules": rules and held and rule_benefits(calibrator, *held, options.event),
     }
 
 
-def _held_out(trial: Trial, method: str, options: AuditOptions) -> Figures:
-    raw, (calibrated, _) = trial.scored, trial.predict(method)
+def _held_out(raw: Predictions, calibrated: Predictions, options: AuditOptions) -> Figures:
     before, after = (
         summarise(rows, score_questions(rows, options), options, seed=0)
         for rows in (raw, calibrated)

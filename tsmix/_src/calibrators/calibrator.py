@@ -17,6 +17,7 @@ from tsmix._src.core.numpy_arrays import NUMPY
 from tsmix._src.core.predictions import Predictions, Scores, checked_logs
 from tsmix._src.core.pytrees import STATIC, pytree
 from tsmix._src.core.status import FitStatus
+from tsmix._src.decisions.rules import BY_CLASS, Rules
 
 
 @pytree
@@ -32,6 +33,7 @@ class Calibrator:
       classes: The names of the K columns, if the fit was given them.
       positive_class: The column that is the event, if the fit was told.
       unseen: The columns that had no row to learn from. They keep the model's own level.
+      rules: What `decide` gives and promises, if the fit was asked for any decisions.
     """
 
     params: dict[str, Array]
@@ -41,6 +43,7 @@ class Calibrator:
     classes: tuple[str, ...] | None = dataclasses.field(default=None, metadata=STATIC)
     positive_class: int | None = dataclasses.field(default=None, metadata=STATIC)
     unseen: tuple[int, ...] = dataclasses.field(default=(), metadata=STATIC)
+    rules: Rules | None = dataclasses.field(default=None, metadata=STATIC)
 
     @property
     def converged(self) -> Array:
@@ -153,7 +156,8 @@ def class_order(calibrator: Calibrator, names: Sequence[str] | None) -> np.ndarr
 
 def _tells_classes_apart(calibrator: Calibrator) -> bool:
     arrays = find_method(calibrator.method).stored(calibrator.params)
-    return calibrator.multilabel or any("K" in stored.shape for stored in arrays.values())
+    has_terms = any("K" in stored.shape for stored in arrays.values())
+    return has_terms or calibrator.multilabel or any(x in calibrator.params for x in BY_CLASS)
 
 
 def checked_scores(calibrator: Calibrator, given: Predictions) -> Array:

@@ -1,6 +1,7 @@
 """The one way to fit every calibrator: in NumPy on the host, or as one JAX program."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from tsmix._src.calibrators import multilabel
 from tsmix._src.calibrators.calibrator import Calibrator
+from tsmix._src.calibrators.deciding import fit_with_rules
 from tsmix._src.calibrators.folds import CrossValidation, deal, first_folds
 from tsmix._src.calibrators.method import Fit, Method
 from tsmix._src.calibrators.methods import CALIBRATORS, find_method
@@ -25,6 +27,7 @@ from tsmix._src.core.observations import Observations, effective_rows
 from tsmix._src.core.padding import padded
 from tsmix._src.core.predictions import Predictions, Scores
 from tsmix._src.core.status import FitStatus
+from tsmix._src.decisions.rules import as_rules
 from tsmix._src.temperature import solver
 from tsmix._src.temperature.fit import fit_rows
 
@@ -42,6 +45,10 @@ def fit_calibrator(
     positive_class: int | None = None,
     cases: Any = None,
     counts: bool = False,
+    coverage: float | None = None,
+    per_class: bool = False,
+    max_error: float | None = None,
+    costs: Any = None,
     regularization: ArrayLike = 1.0,
     num_bins: int = 15,
     multilabel: bool = False,
@@ -65,6 +72,13 @@ def fit_calibrator(
         of a case stay in one fold, and are one observation as far as they are alike.
       counts: Whether each weight is the number of observations that its row stands for. A table
         that has each prediction once with each of its labels is read so without being told.
+      coverage: Asks for a set of classes for each row, which holds the true class so often.
+      per_class: Whether that must hold within each class.
+      max_error: Asks for an answer or an abstention. With 90% confidence, at most this share of the
+        answers is wrong. For this and `coverage`, up to two thirds of the observations are kept
+        from the calibrator, to set the thresholds.
+      costs: Asks for the action of the least expected cost. It is `[true class, action]`: an array,
+        or with names, a dict of dicts or a DataFrame.
       regularization: Multiplies the method's prior; 0 removes it. `"temperature"` has none.
       num_bins: The equal-width bins of `"histogram"`.
       multilabel: Whether each column is a yes-or-no forecast of its own. `logits` are then log-odds
@@ -73,15 +87,16 @@ def fit_calibrator(
         slope and bias, for which a rare label leans on the others.
 
     Returns:
-      The calibrator, for `apply_calibrator` and `save_calibrator`.
+      The calibrator, for `apply_calibrator`, `decide` and `save_calibrator`.
 
     Raises:
-      ValueError: For a bad value or no example; with `"temperature"`, also for a true class of
-        probability zero. Under a trace the arrays are NaN instead, and the status `INVALID`.
-      TypeError: For `"auto"`, `cases` or several labels under a trace. They run on the host.
+      ValueError: For a bad value, no example, or too few rows for a promise. With `"temperature"`,
+        also for a true class of probability zero. Under a trace the arrays are NaN instead, and the
+        status `INVALID`.
+      TypeError: Under a trace, for `"auto"`, `cases`, several labels or a rule.
 
     Warns:
-      UserWarning: Naming the classes that have no row. They keep the model's own level.
+      UserWarning: Naming the classes that have no row to fit to, or too few for `per_class`.
 
     Example:
       >>> import numpy as np, tsmix
@@ -102,15 +117,19 @@ def fit_calibrator(
         multilabel=multilabel,
         **known,
     )
-    needs_host = record.blend is not None or given.multilabel or given.cases is not None
+    has_rules = per_class or any(x is not None for x in (coverage, max_error, costs))
+    needs_host = record.blend or has_rules or given.multilabel or given.cases is not None
     if needs_host and not is_concrete((given, settings)):
         raise TypeError(_why_not_traced(record))
     if needs_host or on_host(given, settings):
-        calibrator = fit_on_host(admit_for(record, given), record, to_host(settings))
+        rows = admit_for(record, given)
+        fit = functools.partial(fit_on_host, method=record, settings=to_host(settings))
+        rules = as_rules(rows, coverage, per_class, max_error, costs)
+        calibrator, _ = fit_with_rules(fit, rows, *rules)
     else:
         calibrator = _fit_in_jax(given, record, settings)
-    if calibrator.unseen:
-        warnings.warn(unseen_note(calibrator), stacklevel=2)
+    for note in class_notes(calibrator):
+        warnings.warn(note, stacklevel=2)
     return calibrator
 
 
@@ -180,16 +199,26 @@ def calibrator_of(
     return Calibrator(params, np.int32(fit.status), method.name, rows.num_classes, *names)
 
 
-def unseen_note(calibrator: Calibrator) -> str:
-    names = [calibrator.classes[x] if calibrator.classes else x for x in calibrator.unseen]
-    listed = ", ".join(map(repr, names[:_NAMED]))
-    if names[_NAMED:]:
-        listed += f" and {len(names[_NAMED:]):,} more"
-    if calibrator.multilabel:
-        return (
-            f"These labels never apply, or always do, so they keep the model's own level: {listed}."
+def class_notes(calibrator: Calibrator) -> list[str]:
+    """On the classes that had no row to fit to, and those with too few for their own promise."""
+    notes, pooled = [], calibrator.rules.pooled if calibrator.rules else ()
+    if calibrator.unseen:
+        which = "classes have no row to fit to"
+        which = "labels never apply, or always do" if calibrator.multilabel else which
+        listed = _listed(calibrator, calibrator.unseen)
+        notes.append(f"These {which}, so they keep the model's own level: {listed}.")
+    if pooled:
+        notes.append(
+            "These classes have too few rows for a promise of their own, so they share a "
+            f"threshold: {_listed(calibrator, pooled)}."
         )
-    return f"These classes have no row, so they keep the model's own level: {listed}."
+    return notes
+
+
+def _listed(calibrator: Calibrator, columns: Sequence[int]) -> str:
+    names = [calibrator.classes[x] if calibrator.classes else x for x in columns]
+    listed = ", ".join(map(repr, names[:_NAMED]))
+    return f"{listed} and {len(names) - _NAMED:,} more" if names[_NAMED:] else listed
 
 
 def _unseen(method: Method, params: Params, seen: Array) -> tuple[int, ...]:
@@ -200,7 +229,7 @@ def _unseen(method: Method, params: Params, seen: Array) -> tuple[int, ...]:
 
 def _why_not_traced(method: Method) -> str:
     if method.blend is None:
-        return "`cases` and multilabel=True run on the host; fit them outside jit, vmap and grad"
+        return "`cases`, `multilabel` and the rules run on the host; fit outside jit, vmap and grad"
     traceable = ", ".join(repr(name) for name in CALIBRATORS if find_method(name).blend is None)
     return (
         f"method={method.name!r}, the default, cross-validates on the host, and cannot be fitted "

@@ -1,5 +1,6 @@
 """Calibrators as JSON files."""
 
+import dataclasses
 import os
 from collections.abc import Collection
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tsmix._src.calibrators.calibrator import Calibrator, require_calibrator
-from tsmix._src.calibrators.method import Stored, positive
+from tsmix._src.calibrators.method import Stored, positive, share
 from tsmix._src.calibrators.methods import CALIBRATORS, find_method
 from tsmix._src.calibrators.methods.per_class import CERTAIN
 from tsmix._src.calibrators.multilabel import BIASES, SLOPES
@@ -16,6 +17,8 @@ from tsmix._src.core.arrays import Params
 from tsmix._src.core.dispatch import to_host
 from tsmix._src.core.status import FitStatus, status_name
 from tsmix._src.core.storage import read_json, require_format, write_json
+from tsmix._src.decisions import rules as decisions
+from tsmix._src.decisions.rules import Rules, as_share
 from tsmix._src.temperature.fit import TemperatureFit
 
 FORMAT = 3
@@ -113,6 +116,7 @@ def to_document(calibrator: Calibrator) -> dict[str, Any]:
         "unseen": calibrator.unseen,
         "status": status_name(calibrator.status),
         "dtype": str(wide_dtype(*params.values())),
+        **({} if calibrator.rules is None else {"rules": dataclasses.asdict(calibrator.rules)}),
         **params,
     }
 
@@ -137,19 +141,44 @@ def _calibrator(document: dict[str, Any]) -> Calibrator:
     require_choice("dtype", document.get("dtype"), ("float32", "float64"))
     if document["format"] == 1:
         document = migrated(method, document)
-    arrays, size = _stored_arrays(method, document), document.get("num_classes", "missing")
+    rules, size = _rules(document.get("rules")), document.get("num_classes", "missing")
+    arrays = _stored_arrays(method, document) | _arrays_of(rules)
     if size is not None or any(stored.shape for stored in arrays.values()):
         require_int("num_classes", size, 2)
     params = _params(document, arrays, size, np.dtype(document["dtype"]))
     event, unseen = document.get("positive_class"), tuple(document.get("unseen", ()))
-    columns = unseen if event is None else (event, *unseen)
+    columns = [*unseen, *(rules.pooled if rules else ()), *([] if event is None else [event])]
     if not all(type(column) is int and 0 <= column < (size or 0) for column in columns):
-        raise ValueError("positive_class and unseen must be numbers of its classes")
-    status, classes = (
-        np.int32(_STATUSES[document["status"]]),
-        _classes(document.get("classes"), size),
+        raise ValueError("positive_class, unseen and pooled must be numbers of its classes")
+    status = np.int32(_STATUSES[document["status"]])
+    classes = _names("classes", document.get("classes"), size)
+    return Calibrator(params, status, method, size, classes, event, unseen, rules)
+
+
+def _rules(fields: Any) -> Rules | None:
+    if fields is None:
+        return None
+    rules = Rules(**fields)
+    return Rules(
+        as_share("coverage", rules.coverage),
+        bool(rules.per_class),
+        tuple(rules.pooled),
+        as_share("max_error", rules.max_error),
+        _names("actions", rules.actions, len(rules.actions or ())),
     )
-    return Calibrator(params, status, method, size, classes, event, unseen)
+
+
+def _arrays_of(rules: Rules | None) -> dict[str, Stored]:
+    arrays, rules = {}, rules or Rules()
+    if rules.per_class:
+        arrays[decisions.CLASS_THRESHOLDS] = Stored(("K",), share)
+    elif rules.coverage is not None:
+        arrays[decisions.SET_THRESHOLD] = Stored(allows=share)
+    if rules.max_error is not None:
+        arrays[decisions.MIN_CONFIDENCE] = Stored(allows=share)
+    if rules.actions is not None:
+        arrays[decisions.COSTS] = Stored(("K", len(rules.actions)))
+    return arrays
 
 
 def _params(
@@ -185,8 +214,8 @@ def _numbers(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
         return array.astype(dtype)
 
 
-def _classes(classes: Any, size: int | None) -> tuple[str, ...] | None:
-    texts = isinstance(classes, list | tuple) and all(isinstance(name, str) for name in classes)
-    if classes is not None and not (texts and len(set(classes)) == len(classes) == size):
-        raise ValueError("classes must name each class once")
-    return None if classes is None else tuple(classes)
+def _names(key: str, names: Any, size: int | None) -> tuple[str, ...] | None:
+    texts = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+    if names is not None and not (texts and len(set(names)) == len(names) == size):
+        raise ValueError(f"{key} must name each {'class' if key == 'classes' else 'action'} once")
+    return None if names is None else tuple(names)

@@ -93,11 +93,13 @@ def fit(flags: argparse.Namespace) -> None:
     from tsmix._src.report.fitting import calibrator_facts, fit_report
 
     require_output(flags, "out", "a calibrator")
+    rules = {name: getattr(flags, name) for name in ("coverage", "per_class", "max_error")}
+    rules["costs"] = None if flags.costs is None else tsmix.read_costs(flags.costs)
     is_plain = flags.method == "temperature"  # the others can raise a probability of 0
     rows = _read(flags.file, flags, require_classes=True, require_support=is_plain)
     with _naming(rows):
         found = tsmix.try_calibrator(
-            rows, method=flags.method, threshold=flags.threshold, **_scoring(flags)
+            rows, method=flags.method, threshold=flags.threshold, **rules, **_scoring(flags)
         )
     calibrator = found["calibrator"]
     if flags.clip:
@@ -105,7 +107,9 @@ def fit(flags: argparse.Namespace) -> None:
         calibrator = dataclasses.replace(calibrator, params=params)
     tsmix.save_calibrator(flags.out, calibrator)
     mode = _mode(flags, rows)
-    facts = {key: found[key] for key in ("before", "decisions", "held_out")} | {"mode": mode}
+    facts = {key: found[key] for key in ("before", "decisions", "held_out", "rules")} | {
+        "mode": mode
+    }
     facts = found["after"] | calibrator_facts(calibrator) | facts | reading_facts(rows)
     _show(flags, facts, fit_report(found, reading_note(rows), mode, flags.bins, flags.out))
 
@@ -143,7 +147,7 @@ def export(flags: argparse.Namespace) -> None:
         export_onnx(calibrator, flags.out)
     except ModuleNotFoundError as error:
         raise ValueError(error) from error
-    print_report([export_note(calibrator.method, calibrator.num_classes, flags.out)])
+    print_report([export_note(calibrator, flags.out)])
 
 
 def _read_options(flags: argparse.Namespace) -> dict[str, Any]:

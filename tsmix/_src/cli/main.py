@@ -69,6 +69,13 @@ def _parser() -> Parser:
         metavar="KEY=X",
         help="exit 1 if a figure is over its limit, as in ece=0.03 nll=0.5 event.ece=0.01",
     )
+    add = fit.add_argument_group("what to decide").add_argument
+    add("--coverage", type=number(0, 1), metavar="P", help="sets that hold the truth so often")
+    add("--per-class", action="store_true", help="cover so often within each class")
+    add("--max-error", type=number(0, 1), metavar="P", help="abstain, to be wrong at most so often")
+    add(
+        "--costs", metavar="FILE", help="a CSV: a row for each true class, a column for each action"
+    )
     fit.add_argument("--out", required=True, metavar="JSON", help="where to save the calibrator")
     apply.add_argument("--out", required=True, help="in FILE's format; - is standard output")
     export.add_argument("--out", required=True, metavar="ONNX", help="where to save the model")

@@ -147,7 +147,7 @@ def require_shape(name: str, array: Any, shape: tuple[int, ...]) -> None:
 
 def positive_scalar(name: str, value: Any) -> Any:
     """Raises for a concrete value that is not positive; a traced one is the kernel's job."""
-    value = _scalar(name, value)
+    value = as_scalar(name, value)
     if is_concrete(value):
         limits = np.finfo(min(wide_dtype(value), jax_float()))
         if not float(limits.tiny) <= float(value) <= float(limits.max):
@@ -157,13 +157,13 @@ def positive_scalar(name: str, value: Any) -> Any:
 
 def bounded_scalar(name: str, value: Any, low: float, high: float = math.inf) -> Any:
     """As `positive_scalar`, for a finite value within `[low, high]`."""
-    value = _scalar(name, value)
+    value = as_scalar(name, value)
     if is_concrete(value) and not (low <= float(value) <= high and math.isfinite(value)):
         raise ValueError(f"{name} must be a finite number in [{low}, {high}], not {value}")
     return value
 
 
-def _scalar(name: str, value: Any) -> Any:
+def as_scalar(name: str, value: Any) -> Any:
     array = as_floats(name, value)
     if array.ndim:
         raise ValueError(f"{name} must be a scalar, not of shape {array.shape}; see jax.vmap")

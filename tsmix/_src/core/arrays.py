@@ -8,7 +8,9 @@ Fits and metrics run on NumPy and JAX alone. `numpy_arrays.py` and `jax_arrays.p
 the sums that they need.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -84,8 +86,11 @@ class Arrays:
 
     def logaddexp(self, first: Array, second: Array) -> Array:
         """ONNX's own underflows, and PyTorch's has a NaN gradient where both are `-inf`."""
-        top = self.stop_gradient(self.maximum(first, second))
+        return self.log_sum_exp([first, second])
+
+    def log_sum_exp(self, terms: list[Array]) -> Array:
+        top = self.stop_gradient(functools.reduce(self.maximum, terms))
         empty = top == -math.inf
-        shift = self.where(empty, 0.0, top)
-        total = self.exp(first - shift) + self.exp(second - shift)
-        return top + self.log(self.where(empty, 1.0, total))
+        shift = self.where_any(empty, lambda: 0.0, top)
+        total = functools.reduce(operator.add, [self.exp(term - shift) for term in terms])
+        return top + self.log(self.where_any(empty, lambda: 1.0, total))

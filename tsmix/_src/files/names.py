@@ -34,6 +34,7 @@ OF_CLASSES = (
 )
 OF_SCORES = r".*(?:conf|prob|score|logit|certain|softmax|value).*|p(?:_.+|\d+)?"
 CORRECT = "(?:.+_)?(?:(?:is)?correct|right|hit|acc)"
+DECIDED = "tsmix_(?:set|answer|action)"  # what `apply` adds
 AS_IT_WAS = "(?:.+_)?(?:raw|orig|original|uncalibrated|old|before)(?:_.+)?"
 _WHOSE = "sample|sampling|case|instance|example|row|obs|survey|importance|event|freq(?:uency)?"
 WEIGHT = f"(?:(?:{_WHOSE})_?)?(?:weights?|wts?|wgt)"

@@ -12,6 +12,7 @@ from numpy.lib import format as npy
 
 from tsmix._src.files import arrow, cells, names
 from tsmix._src.files.table import (
+    Added,
     Changes,
     Columns,
     ReadOptions,
@@ -68,13 +69,17 @@ class ArrayTable(Table):
             return array  # only scores are written over, and `rewrite` replaces those
         return super().numbers(columns, ragged=ragged)
 
-    def rewrite(self, file: IO[bytes], changes: Changes, kept: np.ndarray) -> None:
+    def rewrite(self, file: IO[bytes], changes: Changes, added: Added, kept: np.ndarray) -> None:
         arrays = dict(self._arrays)
         if not kept.all():
             arrays |= {name: x[kept] for name, x in self._rows.items() if x.shape[:1] == kept.shape}
         for column, values in changes.items():
             old = arrays[self.names[column]]
             arrays[self.names[column]] = _typed_like(old, values).reshape(old.shape)
+        for title, (chosen, texts) in added.items():
+            column = chosen if chosen.ndim > 1 else np.array([*texts, ""])[chosen]
+            rows = self.axes if self.axes and kept.all() else (-1,)
+            arrays[title] = column.reshape(*rows, *column.shape[1:])
         if self.format == ".npy":
             npy.write_array(file, arrays[self.names[0]], allow_pickle=False)
             return

@@ -11,7 +11,15 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tsmix._src.files import arrow, cells
-from tsmix._src.files.table import Changes, Table, damaged, require_limit, require_size
+from tsmix._src.files.table import (
+    Added,
+    Changes,
+    Choices,
+    Table,
+    damaged,
+    require_limit,
+    require_size,
+)
 
 
 class ParquetTable(Table):
@@ -44,7 +52,7 @@ class ParquetTable(Table):
         groups = list(map(self._file.read_row_group, range(self._file.num_row_groups)))
         return pa.concat_tables(groups) if groups else self._file.read()
 
-    def rewrite(self, file: IO[bytes], changes: Changes, kept: np.ndarray) -> None:
+    def rewrite(self, file: IO[bytes], changes: Changes, added: Added, kept: np.ndarray) -> None:
         # Arrow cannot filter every type, but it can slice them all.
         runs = np.flatnonzero(np.diff(kept, prepend=False, append=False)).reshape(-1, 2).tolist()
         whole = self._read()
@@ -55,6 +63,9 @@ class ParquetTable(Table):
             array = _with_values(pa.concat_arrays(columns[field].chunks), key, values)
             fields[field] = fields[field].with_type(array.type)
             columns[field] = pa.chunked_array([array])
+        for title, choices in added.items():
+            columns.append(_as_column(choices))
+            fields.append(pa.field(title, columns[-1].type))
         with pq.ParquetWriter(
             file,
             pa.schema(fields),
@@ -65,6 +76,14 @@ class ParquetTable(Table):
         ) as writer:
             writer.write_table(pa.Table.from_arrays(columns, schema=writer.schema))
             writer.add_key_value_metadata(self._file.metadata.metadata or {})
+
+
+def _as_column(choices: Choices) -> pa.Array:
+    chosen, names = choices.chosen, arrow.text_array(choices.names)
+    if chosen.ndim == 1:
+        return names.take(arrow.from_numpy(chosen, chosen >= 0))
+    ends = arrow.from_numpy(np.r_[0, chosen.sum(1).cumsum()].astype(np.int32))
+    return pa.ListArray.from_arrays(ends, names.take(arrow.from_numpy(chosen.nonzero()[1])))
 
 
 def _with_long_texts(file: IO[bytes], paths: list[str]) -> list[str]:

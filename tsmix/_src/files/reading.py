@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from tsmix._src.core.alignment import require_aligned
 from tsmix._src.core.predictions import Predictions
-from tsmix._src.files import cells, columns, guards, labels, observations, pairing
+from tsmix._src.files import cells, columns, guards, labels, names, observations, pairing
 from tsmix._src.files.numpy_format import ArrayTable
 from tsmix._src.files.scores import Known, Scores, find_ranks, read_scores
 from tsmix._src.files.table import ReadOptions, Table, damaged, naming, require_limit, require_size
@@ -44,6 +44,7 @@ class Source:
     clipped: int
     ids: Sequence[Any] = ()  # Arrow columns, with all of the file's rows
     rewritten: str = ""  # the columns that `rewrite_predictions` changed
+    added: tuple[str, ...] = ()  # and those that it added
 
 
 def read_predictions(
@@ -168,6 +169,7 @@ def read(
         if table.shape and not (options.multilabel or options.votes):
             table.flatten(table.shape if tables[-1].has_masks(table.shape) else table.axes)
         table.free = list(range(len(table.names)))
+        table.claim(table.matching(names.DECIDED))
         ranked = find_ranks(table, options)
         written, joined = None, ""
         try:

@@ -14,12 +14,13 @@ from typing import IO, Any
 import numpy as np
 
 from tsmix._src.calibrators.calibrator import Calibrator, apply_calibrator
+from tsmix._src.calibrators.deciding import decide_calibrated
 from tsmix._src.core.numpy_arrays import NUMPY, row_blocks
 from tsmix._src.core.predictions import Predictions, two_classes
 from tsmix._src.core.storage import replacing
 from tsmix._src.files import cells, columns, guards, labels, names, reading
 from tsmix._src.files.scores import Known, Scores, sample
-from tsmix._src.files.table import ReadOptions, Table, naming
+from tsmix._src.files.table import Added, Choices, ReadOptions, Table, naming
 
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".pq", ".npz", ".npy")
 
@@ -36,7 +37,8 @@ def rewrite_predictions(
 
     The scores keep their kind and their places. Predicted classes, confidences, ranks and marks of
     a right answer that followed from them are brought up to date. Every other cell is kept. Labels
-    are not needed.
+    are not needed. Each of the calibrator's rules adds a column: `tsmix_set`, `tsmix_answer` or
+    `tsmix_action`.
 
     Args:
       calibrator: From `fit_calibrator` or `load_calibrator`. Its classes are matched by name.
@@ -47,7 +49,7 @@ def rewrite_predictions(
 
     Returns:
       The predictions before and after. They have labels only if every row has a good one.
-      `source.rewritten` names the columns that were changed.
+      `source.rewritten` names the columns that were changed, and `source.added` the new ones.
 
     Raises:
       ValueError: If the file is bad, its classes are not the calibrator's, or `out` is the file
@@ -70,14 +72,18 @@ def rewrite_predictions(
         suffix = Path(os.fspath(out).lower().removesuffix(".gz")).suffix
         if suffix in _SUFFIXES and suffix not in table.suffixes:
             raise ValueError(f"`out` {out}: the output is {table.format}, as the input is")
+        if table.matching(names.DECIDED):
+            raise ValueError(f"{table.name} has been calibrated already; give the model's own file")
         before, scores = _read(table, checked, calibrator)
         with naming(table.name):
             before = _with_sure_classes(calibrator, before, scores)
             after = apply_calibrator(calibrator, before)
             changes = _Changes(table, scores, before, after, checked).cells
+            added = _decisions(calibrator, after, table)
             with _writing(out) as file:
-                table.rewrite(file, changes, before.source.kept)
-    source = dataclasses.replace(before.source, rewritten=table.listing(sorted(changes), 6))
+                table.rewrite(file, changes, added, before.source.kept)
+    rewritten = table.listing(sorted(changes), 6)
+    source = dataclasses.replace(before.source, rewritten=rewritten, added=tuple(added))
     return before, dataclasses.replace(after, source=source)
 
 
@@ -129,6 +135,22 @@ def _with_sure_classes(calibrator: Calibrator, data: Predictions, scores: Scores
         raise ValueError(f"{scores.name} may be for {first} or {second}; give `positive_class`")
     is_yes_or_no = data.classes in names.NO_AND_YES  # which is class 1 in any calibrator
     return dataclasses.replace(data, classes=None) if is_yes_or_no and not classes else data
+
+
+def _decisions(calibrator: Calibrator, calibrated: Predictions, table: Table) -> Added:
+    if calibrator.rules is None:
+        return {}
+    if table.format == ".npy" or not table.has_header:
+        raise ValueError("the decisions need named columns; add a header, or save an .npy as .npz")
+    found, added = decide_calibrated(calibrator, calibrated), {}
+    classes = calibrated.classes or calibrator.classes or calibrated.class_names
+    if found.sets is not None:
+        added["tsmix_set"] = Choices(found.sets, classes)
+    if found.answered is not None:
+        added["tsmix_answer"] = Choices(np.where(found.answered, found.predicted, -1), classes)
+    if calibrator.rules.actions is not None:
+        added["tsmix_action"] = Choices(found.action, calibrator.rules.actions)
+    return added
 
 
 class _Changes:

@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 from tsmix._src.files import arrow, cells, names
 
 LIMITS = {"bytes": 2**34, "values": 2**30, "columns": 100_000, "different labels": 10**6}
+LIMITS["bytes of costs"] = 2**26
 # Real predictions compress by less than ten. Past this size and ratio a file is refused at once.
 _FREE_BYTES, _MAX_RATIO = 2**28, 500
 _ENCODER = json.JSONEncoder(default=str)
@@ -60,6 +61,22 @@ class Categories(NamedTuple):
     texts: list[str]
     codes: np.ndarray
     name: str
+
+
+class Choices(NamedTuple):
+    """A new column: places among `names`, with -1 for none; or `[N, K]` flags, for sets of them."""
+
+    chosen: np.ndarray
+    names: Sequence[str]
+
+    def cells(self) -> Iterator[Any]:
+        if self.chosen.ndim == 1:
+            return iter(np.array([*self.names, None], object)[self.chosen])
+        names = np.array(self.names, object)
+        return (names[flags].tolist() for flags in self.chosen)
+
+
+Added = Mapping[str, Choices]
 
 
 class Table:
@@ -162,8 +179,8 @@ class Table:
     def flatten(self, axes: tuple[int, ...]) -> None:
         """Makes rows of the leading `axes`, in a format that has them."""
 
-    def rewrite(self, file: IO[bytes], changes: Changes, kept: np.ndarray) -> None:
-        """Writes the `kept` rows, as they were but for the `changes`."""
+    def rewrite(self, file: IO[bytes], changes: Changes, added: Added, kept: np.ndarray) -> None:
+        """Writes the `kept` rows, as they were but for the `changes` and the `added` columns."""
         raise NotImplementedError
 
     def _locate(self, row: int) -> str:

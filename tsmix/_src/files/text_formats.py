@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
 from tsmix._src.files import arrow, cells, names
-from tsmix._src.files.table import Changes, ReadOptions, Table, require_limit, text_fields
+from tsmix._src.files.table import Added, Changes, ReadOptions, Table, require_limit, text_fields
 
 MAX_LINE = 2**24  # characters
 # A table holds too little prose to tell one code page from another.
@@ -30,6 +30,19 @@ def open_text(file: IO[bytes], options: ReadOptions, progress: Callable | None) 
     if re.match(r"\{|\[\s*([\[{]|$)", opening):
         return JsonTable(text, is_array=opening[0] == "[")
     return DelimitedTable(text, options)
+
+
+def read_cells(file: IO[bytes]) -> list[list[str]]:
+    """A small table's rows, with no guess at what they mean. Empty rows and columns are dropped."""
+    require_limit(file.seek(0, 2), "bytes of costs")
+    file.seek(0)
+    lines = list(filter(_is_content, _Text(file, _encoding(file), None).lines()))
+    try:
+        rows = [list(map(str.strip, x)) for x in _reader(lines, _delimiter(lines[:9], ",;\t|"))]
+    except csv.Error as error:
+        raise ValueError(f"it is not CSV ({error})") from error
+    used = {place for row in rows for place, cell in enumerate(row) if cell}
+    return [[x for place, x in enumerate(row) if place in used] for row in rows if any(row)]
 
 
 def _encoding(file: IO[bytes]) -> str:
@@ -101,18 +114,20 @@ class JsonTable(Table):
         next(itertools.islice(self._records(), row, None))
         return f"{self._unit} {self._at}"
 
-    def rewrite(self, file: IO[bytes], changes: Changes, kept: np.ndarray) -> None:
+    def rewrite(self, file: IO[bytes], changes: Changes, added: Added, kept: np.ndarray) -> None:
         # The encoder writes a number's own digits only as text, so a tag marks those to unquote.
         out, tag = self._text.writer(file), uuid.uuid4().hex
         dump = json.JSONEncoder(ensure_ascii=False, default=lambda x: f"{tag}{x.text}{tag}").encode
         # JSON has no infinity; such a logit is probability 0 all the same.
         finite = [x if x.dtype == object else x.clip(-1e38, 1e38) for x in changes.values()]
         records = itertools.compress(self._records(cells.Digits), kept)
+        new_cells = {title: column.cells() for title, column in added.items()}
         for row, (record, values) in enumerate(zip(records, _by_row(finite), strict=True)):
             for column, value in zip(changes, values, strict=True):
                 field, key = self.paths[column]
                 name = self._keys[field]
                 record[name] = cells.replaced(record.get(name), key, value)
+            record |= {title: next(column) for title, column in new_cells.items()}
             if self._is_array:
                 out.write("," if row else "[")
             out.write(dump(record).replace(f'"{tag}', "").replace(f'{tag}"', "") + "\n")
@@ -212,11 +227,15 @@ class DelimitedTable(Table):
         next(itertools.islice(self._rows(), row, None))
         return f"line {self._line}"
 
-    def rewrite(self, file: IO[bytes], changes: Changes, kept: np.ndarray) -> None:
+    def rewrite(self, file: IO[bytes], changes: Changes, added: Added, kept: np.ndarray) -> None:
         out, keep, mark = self._text.writer(file), iter(kept), self._mark
         values = _by_row(list(changes.values()))
-        for text, row, quote in self._records():
+        new_cells = [map(_as_text, column.cells()) for column in added.values()]
+        for number, (text, row, quote) in enumerate(self._records()):
             if not row:
+                head = text.rstrip("\r\n")
+                if added and (number == 0 or next(_reader([head], mark), []) == self._header):
+                    text = mark.join([head, *added]) + text[len(head) :]
                 out.write(text)
             elif next(keep):
                 line = text.rstrip("\r\n")
@@ -227,7 +246,14 @@ class DelimitedTable(Table):
                     row[field] = self._printed(cells.replaced(row[field], key, value), row[field])
                     typed += [""] * (field + 1 - len(typed))
                     typed[field] = self._in_place_of(typed[field], row[field])
+                if added:
+                    typed += [""] * (self._width - len(typed))
+                    typed[self._width : self._width] = [self._quoted(next(x)) for x in new_cells]
                 out.write(mark.join(typed) + text[len(line) :])
+
+    def _quoted(self, cell: str) -> str:
+        is_plain = not re.search(f'["\r\n{self._mark}]', cell) and (cell or self._mark != " ")
+        return cell if is_plain else '"{}"'.format(cell.replace('"', '""'))
 
     def _printed(self, value: Any, old: str) -> str:
         if isinstance(value, float):
@@ -245,8 +271,6 @@ class DelimitedTable(Table):
 
 def _find_layout(text: _Text, options: ReadOptions) -> tuple[str, list[str], int, int]:
     """The delimiter, the header if any, the number of columns, and the lines before the data."""
-    import clevercsv  # slow to load, and of no use to other formats
-
     lines, size = [], 0
     for line in text.lines():
         require_limit(max(map(line.count, ",;\t|")), "columns")
@@ -254,12 +278,7 @@ def _find_layout(text: _Text, options: ReadOptions) -> tuple[str, list[str], int
         size += max(len(line), 2500 if line.strip(",;\t \r\n") else 25)
         if size > 2**18 and len(lines) > 9:
             break
-    # What lists and quotes hold says nothing of the delimiter.
-    bare = re.sub(r'\[[^][]*]|{[^{}]*}|"[^"]*"|\0|```.*', "0", "".join(lines))
-    sample = "".join(line[:500] + "\n" for line in bare.splitlines())
-    # Spaces part numbers, but not the words of a name.
-    marks = ",;\t| " if any(map(cells.is_numeric, sample.split()[-9:])) else ",;\t|"
-    mark = getattr(clevercsv.Detector().detect(sample, list(marks)), "delimiter", "") or ","
+    mark = _delimiter(lines, ",;\t| ")
     reader = _reader(lines, mark)
     rows = {reader.line_num: row for row in reader if "".join(row).strip()}  # noqa: B035
     if not rows:
@@ -269,6 +288,17 @@ def _find_layout(text: _Text, options: ReadOptions) -> tuple[str, list[str], int
     if header[:1] == ["#"] and mark == " ":  # from numpy.savetxt
         header = header[1:]
     return mark, header, len(header or rows[min(rows)]), end
+
+
+def _delimiter(lines: list[str], marks: str) -> str:
+    import clevercsv  # slow to load, and of no use to other formats
+
+    # What lists and quotes hold says nothing of the delimiter.
+    bare = re.sub(r'\[[^][]*]|{[^{}]*}|"[^"]*"|\0|```.*', "0", "".join(lines))
+    sample = "".join(line[:500] + "\n" for line in bare.splitlines())
+    # Spaces part numbers, but not the words of a name.
+    marks = marks if any(map(cells.is_numeric, sample.split()[-9:])) else marks.strip(" ")
+    return getattr(clevercsv.Detector().detect(sample, list(marks)), "delimiter", "") or ","
 
 
 def _header_end(rows: dict[int, list[str]], options: ReadOptions) -> int:
@@ -311,6 +341,13 @@ def _ends(row: list[str]) -> list[str]:
 
 def _is_content(line: str) -> bool:
     return bool(line.strip()) and not line.lstrip().startswith(("#", "//", "```"))
+
+
+def _as_text(cell: str | list[str] | None) -> str:
+    """A name that a spreadsheet would run as a formula gets an apostrophe."""
+    if isinstance(cell, list):
+        return json.dumps(cell, ensure_ascii=False)
+    return re.sub(r"^(?=[=+@\t\r-])(?!-\d+$)", "'", cell or "")
 
 
 def _by_row(arrays: list[np.ndarray]) -> Iterator[tuple[Any, ...]]:

@@ -18,7 +18,7 @@ from tsmix._src.core.arguments import ArrayLike
 from tsmix._src.core.predictions import Scores
 from tsmix._src.core.status import FitStatus, status_name
 from tsmix._src.metrics.intervals import Interval
-from tsmix._src.report import parts
+from tsmix._src.report import deciding, parts
 from tsmix._src.report.words import (
     capitalised,
     counted,
@@ -31,6 +31,15 @@ from tsmix._src.report.words import (
 )
 
 _NAMED_PAIRS = 3
+# What each method mends, and the simpler methods whose gain is not counted as its own.
+_CAUSES = {
+    "temperature_bias": ("classes that are forecast too often or too seldom", [BASELINE]),
+    "curve": ("small probabilities that are wrong in another way than large ones", [BASELINE]),
+    "overlap": ("classes that overlap", [BASELINE]),
+    "vector": ("classes that are miscalibrated each in its own way", ["temperature_bias"]),
+    "matrix": ("classes whose scores say something of each other", ["vector", "curve", "overlap"]),
+    "isotonic": ("probabilities that bend in no simple way", ["matrix", "curve", "overlap"]),
+}
 
 
 def diagnose(
@@ -133,10 +142,10 @@ def sections(
     """All that follows the verdict. `steps` fit and apply its calibrator."""
     before, after = result.before or {}, result.after
     found: dict[str, list[Part]] = {}
-    if result.method is not None:
-        found["steps"] = [f"To fit {label(result.method)}, and to apply it:", Code(steps)]
     if result.candidates:
         found["candidates"] = _candidates(result, parts.judged_mode(before, result.mode))
+    if result.method is not None:  # after the scores, since the flags may name a thousand classes
+        found["steps"] = [f"To fit {label(result.method)}, and to apply it:", Code(steps)]
     if result.decisions is not None:
         is_event = "event" in before or "labels" in before
         found["decisions"] = parts.decision_parts(result.decisions, is_event)
@@ -145,6 +154,10 @@ def sections(
         found["event"] = parts.event_parts(result.classes[result.positive_class], models)
     if "labels" in before:
         found["labels"] = parts.label_parts(before, after)
+    if result.uses is not None and result.candidates:
+        found["uses"] = deciding.use_parts(result.uses, len(result.classes) == 2)
+    if result.by_class is not None and result.candidates:
+        found["classes"] = deciding.class_parts(result.by_class, after is not None)
     if result.confusions:
         found["mistakes"] = _mistakes(result)
     if "groups" in before:
@@ -188,6 +201,8 @@ def diagnosis_facts(result: Diagnosis) -> dict[str, Any]:
         "overlaps": [[classes[x] for x in pair] for pair in result.overlaps],
         "calibrated": result.after,
         "decisions": result.decisions,
+        "uses": result.uses,
+        "by_class": result.by_class,
     }
 
 
@@ -208,22 +223,37 @@ def _reasons(result: Diagnosis) -> list[str]:
     reasons = [_reason(result.grounds)]
     if result.candidates and "vector" not in result.candidates:
         reasons.append("With under two rows a class, no calibrator with terms per class was tried.")
-    if result.overlaps:
-        names = list(map(short, result.classes))
-        pairs = [
-            f"{names[first]} and {names[second]}"
-            for first, second in result.overlaps[:_NAMED_PAIRS]
-        ]
-        if result.overlaps[_NAMED_PAIRS:]:
-            pairs.append(counted(len(result.overlaps) - _NAMED_PAIRS, "more pair"))
-        reasons.append(
-            f"These classes overlap more than a temperature can express: {'; '.join(pairs)}."
-        )
+    if result.verdict == "needs_richer_calibrator" and "labels" not in result.before:
+        reasons += _largest_cause(result)
     if "groups" in result.before:
         reasons.append(
             _group_sentence((result.after or result.before)["groups"], bool(result.after))
         )
     return reasons
+
+
+def _largest_cause(result: Diagnosis) -> list[str]:
+    nll = {name: candidate.nll for name, candidate in result.candidates.items()}
+    gains = {
+        method: min(nll[x] for x in simpler) - nll[method]
+        for method, (_, simpler) in _CAUSES.items()
+        if method in nll
+    }
+    method = max(gains, key=gains.__getitem__)
+    # Noise, or a temperature's infinite loss, says nothing of the cause.
+    if not (np.isfinite(list(gains.values())).all() and result.candidates[method].gain.low > 0):
+        return []
+    cause, _ = _CAUSES[method]
+    said = [f"The largest cause is {cause}: {gains[method]:.3f} nats, which {label(method)} mends."]
+    if method == "overlap" and result.overlaps:
+        names = list(map(short, result.classes))
+        pairs = [f"{names[a]} and {names[b]}" for a, b in result.overlaps[:_NAMED_PAIRS]]
+        if result.overlaps[_NAMED_PAIRS:]:
+            pairs.append(counted(len(result.overlaps) - _NAMED_PAIRS, "more pair"))
+        said.append(
+            f"These classes overlap more than a temperature can express: {'; '.join(pairs)}."
+        )
+    return said
 
 
 def _reason(grounds: Grounds) -> str:

@@ -4,11 +4,12 @@ from typing import Any
 
 from tsmix._src.analysis.audit import judged
 from tsmix._src.calibrators.calibrator import Calibrator
-from tsmix._src.calibrators.fitting import unseen_note
+from tsmix._src.calibrators.fitting import class_notes
 from tsmix._src.calibrators.methods import find_method
 from tsmix._src.console.tables import Part
 from tsmix._src.core.status import FitStatus, status_name
 from tsmix._src.metrics.figures import Figures
+from tsmix._src.report.deciding import rule_parts
 from tsmix._src.report.parts import before_and_after, decision_parts
 from tsmix._src.report.words import figure
 
@@ -24,17 +25,20 @@ def fit_report(
     if held_out and held_out["worse"]:
         report.insert(0, _harm(held_out, calibrator.method))
     title = "On the fitted rows, which flatter a calibrator"
+    if calibrator.rules and calibrator.rules.has_promise:
+        title = "On all the rows"
     report += before_and_after(title, found["before"], found["after"], mode, num_bins)
     if held_out:
         before, after = (figure(held_out[stage]["nll"]) for stage in ("before", "after"))
         report.append(
             f"On {held_out['after']['n']:,} held-out rows, the NLL goes from {before} to {after}."
         )
-    report += decision_parts(
-        found["decisions"], "event" in found["before"] or calibrator.multilabel
-    )
-    if calibrator.unseen:
-        report.append(unseen_note(calibrator))
+    event = found["before"].get("event", {}).get("class")
+    if found["rules"]:
+        report += rule_parts(found["rules"], event, calibrator.multilabel)
+    else:
+        report += decision_parts(found["decisions"], event is not None or calibrator.multilabel)
+    report += class_notes(calibrator)
     return [
         *report,
         f"{_outcome(calibrator)}. {calibrator_facts(calibrator)['message']} Saved to {out}.",

@@ -106,6 +106,7 @@ def save_report(
         parts += _overlaps(diagnosis) if name == "mistakes" else []
         parts += section
         parts += _event(diagnosis) if name == "event" else []
+        parts += _risk_coverage(diagnosis) if name == "uses" else []
         parts += _groups(diagnosis) if name == "groups" else []
         if name == ("decisions" if diagnosis.decisions else "candidates"):
             parts += _reliability(diagnosis)
@@ -141,15 +142,17 @@ def _reliability(result: Diagnosis) -> list[Any]:
     )
     images = {}
     for name in RAW, BASELINE, next((x for x in RICHER if x == result.method), richer):
-        title = (
-            f"{candidate_name(name)} (recommended)"
-            if name == result.method
-            else candidate_name(name)
-        )
-        images[title] = _as_source(
-            plots.reliability_figure(result.candidates[name].bins, result.mode)
-        )
+        title = candidate_name(name) + (" (recommended)" if name == result.method else "")
+        figure = plots.reliability_figure(result.candidates[name].bins, result.mode)
+        images[title] = _as_source(figure)
     return [{"heading": "Confidence and reliability"}, {"images": images}]
+
+
+def _risk_coverage(result: Diagnosis) -> list[Any]:
+    from tsmix._src.report import plots
+
+    curves = {name.capitalize(): x["risk_coverage"] for name, x in (result.uses or {}).items()}
+    return [{"images": {"Risk and coverage": _as_source(plots.risk_coverage_figure(curves))}}]
 
 
 def _event(result: Diagnosis) -> list[Any]:
@@ -158,12 +161,9 @@ def _event(result: Diagnosis) -> list[Any]:
     models = {RAW: result.before} | ({result.method: result.after} if result.method else {})
     bins = {name: figures["event"]["bins"] for name, figures in models.items() if figures}
     span = plots.span_of([x for part in bins.values() for x in part])
+    images = {candidate_name(x): _as_source(plots.event_figure(bins[x], span)) for x in bins}
     return [
-        {
-            "images": {
-                candidate_name(x): _as_source(plots.event_figure(bins[x], span)) for x in bins
-            }
-        },
+        {"images": images},
         "Each dot is an equal share of the rows, on log-odds axes. Below the dashed line, the "
         "event is rarer than forecast. At a triangle it never or always happened.",
     ]

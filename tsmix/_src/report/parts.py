@@ -92,16 +92,13 @@ def group_status(figures: Figures) -> str:
 
 
 def decision_parts(changes: Figures, is_event: bool) -> list[Part]:
-    threshold, same = changes["threshold"], changes["same_share"]
-    before, after = changes["before"], changes["after"]
-    cases = [("Raw", threshold, before), ("Calibrated", threshold, after)]
+    threshold, before, after = changes["threshold"], changes["before"], changes["after"]
     if is_event:
         title = "who is flagged"
         keys = {"share": "Flagged", "precision": "Precision", "recall": "Recall"}
         old, new = percent(before["recall"]), percent(after["recall"])
-        said = f"At a threshold of {threshold:g}, recall " + (
-            f"stays at {old}." if old == new else f"goes from {old} to {new}."
-        )
+        change = f"stays at {old}" if old == new else f"goes from {old} to {new}"
+        said = f"At a threshold of {threshold:g}, recall {change}."
     else:
         title = "which predictions are sure"
         keys = {"share": "At least so sure", "precision": "Right"}
@@ -109,11 +106,24 @@ def decision_parts(changes: Figures, is_event: bool) -> list[Part]:
             f"The share of predictions that are at least {threshold:g} sure is "
             f"{percent(before['share'])} before, and {percent(after['share'])} after."
         )
-    if same is not None and percent(before["share"]) != percent(after["share"]):
-        cases.append(("Calibrated", same["threshold"], same))
-        said += f" To take as many as before, move the threshold to {same['threshold']:.3g}."
-    rows = [[name, f"{at:.3g}", *(percent(x[key]) for key in keys)] for name, at, x in cases]
-    return [Table(f"Calibrating changes {title}", ["", "Threshold", *keys.values()], rows), said]
+    rows = [
+        [name, f"{threshold:.3g}", *(percent(figures[key]) for key in keys)]
+        for name, figures in (("Raw", before), ("Calibrated", after))
+    ]
+    table = Table(f"Calibrating changes {title}", ["", "Threshold", *keys.values()], rows)
+    return [table, f"{said} {_advice(threshold, is_event)}"]
+
+
+def _advice(threshold: float, is_event: bool) -> str:
+    """A calibrated probability needs no tuned threshold: the costs give it."""
+    advice = "Once calibrated, choose a threshold from your costs, or give tsmix fit --costs."
+    if not 0 < threshold < 1:
+        return advice
+    if is_event:
+        price = f"a missed event costs {(1 - threshold) / threshold:.3g} times a false alarm"
+    else:
+        price = f"a wrong answer costs {1 / (1 - threshold):.3g} times an abstention"
+    return f"{advice} This one is right if {price}."
 
 
 def _with_ends(figures: Figures, key: str, digits: int = 3) -> str:

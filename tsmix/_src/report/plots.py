@@ -1,13 +1,13 @@
 """Reliability diagrams, the confidence histogram, and the diagram of an event that may be rare."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator
+from matplotlib.ticker import NullLocator, PercentFormatter
 from scipy import special
 
 from tsmix._src.analysis.audit import audit
@@ -260,6 +260,21 @@ def reliability_figure(bins: ReliabilityBins, mode: Any) -> Figure:
 def event_figure(bins: Sequence[dict[str, Any]], span: tuple[float, float]) -> Figure:
     figure = Figure(figsize=(4, 3.8), layout="constrained")
     _draw_event(bins, figure.subplots(), span)
+    return figure
+
+
+def risk_coverage_figure(curves: Mapping[str, Mapping[str, Sequence[float]]]) -> Figure:
+    figure = Figure(figsize=(4.4, 3.4), layout="constrained")
+    ax = figure.subplots()
+    for (name, curve), colour, style in zip(
+        curves.items(), (GREY, BLUE), ("--", "-"), strict=False
+    ):
+        ax.plot(curve["answered"], curve["error"], style, color=colour, label=name)
+    ax.set(xlim=(0, 1), ylim=(0, None), xlabel="Rows answered, the surest first")
+    ax.set_ylabel("Answers that are wrong")
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+    ax.legend(loc="upper left", frameon=False)
     return figure
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tsmix._src.calibrators.calibrator import Calibrator
 from tsmix._src.core.predictions import Predictions
 from tsmix._src.report.words import counted, label
 
@@ -34,12 +35,15 @@ def reading_note(rows: Predictions) -> str:
 
 
 def rewriting_note(rows: Predictions, method: str, out: str) -> str:
+    added = f"It added {', '.join(rows.source.added)}. " if rows.source.added else ""
     return (
         f"Applied {label(method)}, and wrote {out} with new values in {rows.source.rewritten}. "
-        "Everything else is as it was."
+        f"{added}Everything else is as it was."
     )
 
 
-def export_note(method: str, num_classes: int | None, out: str) -> str:
-    shape = f"float32 [batch, {num_classes or 'classes'}]"
-    return f"Wrote {label(method)} to {out}: from logits to calibrated_logits, both {shape}."
+def export_note(calibrator: Calibrator, out: str) -> str:
+    shape = f"float32 [batch, {calibrator.num_classes or 'classes'}]"
+    written = f"Wrote {label(calibrator.method)} to {out}"
+    note = f"{written}: from logits to calibrated_logits, both {shape}."
+    return f"{note} Its other outputs are the decisions." if calibrator.rules else note

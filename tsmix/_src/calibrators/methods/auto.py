@@ -8,7 +8,6 @@ Where the rows are enough to know each class's rate, a last bias for each class,
 the mean forecast to that rate.
 """
 
-import functools
 import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -46,13 +45,17 @@ _ROWS_FOR_A_LEVEL, _LEVEL_PRIOR = 500, 0.1
 
 
 def _apply(xp: Arrays, params: Params, logits: Array) -> Array:
-    def weighted(chain: Chain) -> Array:
-        calibrated = logits
-        for name in chain:
-            calibrated = methods.find_method(name).apply(xp, _own(params, chain, name), calibrated)
-        return xp.log_softmax(calibrated) + xp.log(params[_field(chain, "share")])
-
-    blended = functools.reduce(xp.logaddexp, [weighted(chain) for chain in _chains(params)])
+    stages: dict[Chain, Array] = {(): logits}  # members that begin alike share those fits
+    for chain in _chains(params):
+        for length, name in enumerate(chain, 1):
+            if chain[:length] not in stages:
+                own, before = _own(params, chain, name), stages[chain[: length - 1]]
+                stages[chain[:length]] = methods.find_method(name).apply(xp, own, before)
+    members = [
+        xp.log_softmax(stages[chain]) + xp.log(params[_field(chain, "share")])
+        for chain in _chains(params)
+    ]
+    blended = xp.log_sum_exp(members)
     blended = without_zeros(xp, blended, params["smoothing"])
     if "level" in params:
         blended = xp.log_softmax(blended + params["level"][None, :])

@@ -25,6 +25,7 @@ from tsmix._src.temperature import solver
 
 _SOURCES = 3  # classes of a row that may have handed its label their mass
 _MAX_PARTNERS = 16
+_DENSE_CLASSES = 128  # up to which a product with the whole map is quicker than a scatter
 _MIN_SHARE = 1e-4
 _FLOOR, _LEAST_LOG_PROB = -1e4, -70.0
 _NUDGE, _TOLERANCE = 1e-2, 5e-4
@@ -70,7 +71,12 @@ def _apply(xp: Arrays, params: Params, logits: Array) -> Array:
     def hand_on(column: int, mapped: Array) -> Array:
         return xp.add_at(mapped, partners[:, column], shares[:, column][:, None] * probs)
 
-    mapped = xp.loop(shares.shape[1], hand_on, mapped)
+    if shares.shape[0] <= _DENSE_CLASSES:
+        classes = xp.positions(shares.shape[0], shares)[:, None, None]
+        handed = xp.where(xp.as_index(partners)[None, ...] == classes, shares[None, ...], 0.0)
+        mapped = mapped + xp.matmul(xp.sum(handed, axis=2), probs)
+    else:
+        mapped = xp.loop(shares.shape[1], hand_on, mapped)
     return xp.log(xp.clip(mapped.T, min=float(xp.finfo(mapped.dtype).smallest_normal)))
 
 
