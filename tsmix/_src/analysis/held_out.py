@@ -7,6 +7,7 @@ import numpy as np
 from tsmix._src.calibrators import fitting
 from tsmix._src.calibrators.calibrator import Calibrator, calibrate
 from tsmix._src.calibrators.folds import CrossValidation, deal, first_folds
+from tsmix._src.calibrators.method import among_offered
 from tsmix._src.calibrators.methods import CALIBRATORS, find_method
 from tsmix._src.calibrators.methods.auto import ENOUGH_HELD
 from tsmix._src.calibrators.sample import Settings
@@ -92,7 +93,8 @@ class Trial:
             parts = [(x, self._folds.held[x].rows.scores) for x in self._folds.numbers]  # type: ignore[misc]
         with np.errstate(all="ignore"):
             logits, statuses = zip(*(self._predict(name, *part) for part in parts), strict=True)
-        calibrated = dataclasses.replace(self.scored, scores=np.concatenate(logits))
+        scores = among_offered(NUMPY, np.concatenate(logits), self.scored.offered)
+        calibrated = dataclasses.replace(self.scored, scores=scores)
         return calibrated, all(status == FitStatus.CONVERGED for status in statuses)
 
     def _held_rows(self) -> Predictions:

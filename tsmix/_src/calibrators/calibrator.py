@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tsmix._src.calibrators import multilabel
-from tsmix._src.calibrators.method import Method
+from tsmix._src.calibrators.method import Method, among_offered
 from tsmix._src.calibrators.methods import find_method
 from tsmix._src.core import arguments, intake, lookalikes
 from tsmix._src.core.arrays import Array, Arrays, Params
@@ -17,7 +17,7 @@ from tsmix._src.core.numpy_arrays import NUMPY
 from tsmix._src.core.predictions import Predictions, Scores, checked_logs
 from tsmix._src.core.pytrees import STATIC, pytree
 from tsmix._src.core.status import FitStatus
-from tsmix._src.decisions.rules import BY_CLASS, Rules
+from tsmix._src.decisions.rules import ABSENT, BY_CLASS, Rules
 
 
 @pytree
@@ -99,12 +99,13 @@ def apply_calibrator(
     order = class_order(calibrator, intake.as_names(given.classes, scores.shape[-1]))
     scores = scores if order is None else scores[..., order]
     rows = Predictions(scores, kind=given.kind, multilabel=calibrator.multilabel)
-    method = find_method(calibrator.method)
-    if on_host(scores) and is_concrete(calibrator.params):
-        calibrated = _apply_on_host(method, to_host(calibrator.params), rows)
+    method, params = find_method(calibrator.method), _params_for(calibrator, given)
+    if on_host(scores) and is_concrete(params):
+        calibrated = _apply_on_host(method, to_host(params), rows)
     else:
-        calibrated = _apply_in_jax(method, calibrator.params, rows)
+        calibrated = _apply_in_jax(method, params, rows)
     calibrated = calibrated if order is None else calibrated[..., np.argsort(order)]
+    calibrated = among_offered(arrays_of(calibrated), calibrated, given.offered)
     if isinstance(logits, Predictions):
         return dataclasses.replace(given, scores=calibrated, kind="logits")
     return calibrated
@@ -112,8 +113,15 @@ def apply_calibrator(
 
 def apply_to_rows(calibrator: Calibrator, rows: Predictions) -> Predictions:
     """For admitted rows, in the calibrator's order."""
-    logits = _apply_on_host(find_method(calibrator.method), calibrator.params, rows)
+    logits = _apply_on_host(find_method(calibrator.method), _params_for(calibrator, rows), rows)
+    logits = among_offered(NUMPY, logits, rows.offered)
     return dataclasses.replace(rows, scores=logits, kind="logits")
+
+
+def _params_for(calibrator: Calibrator, rows: Predictions) -> Params:
+    """If rows say which options they lack, as a file's blanks do, other zeros are the model's."""
+    says = rows.offered is not None or (rows.source is not None and rows.kind == "probs")
+    return {name: x for name, x in calibrator.params.items() if not (says and name == ABSENT)}
 
 
 def calibrate(xp: Arrays, method: Method, params: Params, logits: Array) -> Array:
@@ -123,11 +131,13 @@ def calibrate(xp: Arrays, method: Method, params: Params, logits: Array) -> Arra
         calibrated = calibrate(xp, method, shared, pairs)
         return xp.reshape(calibrated[:, 1] - calibrated[:, 0], (-1, logits.shape[1]))
     valid = xp.all(logits < math.inf, axis=1) & xp.any(logits > -math.inf, axis=1)
+    offered = logits > -math.inf if ABSENT in params else None
     if "mask_gap" in params:
         logits = xp.masked(logits, params["mask_gap"])
     if "clip" in params:
         logits = xp.maximum(xp.log_softmax(logits), xp.log(params["clip"]))
-    return xp.nan_unless(valid[:, None], method.apply(xp, params, logits))
+    calibrated = among_offered(xp, method.apply(xp, params, logits), offered)
+    return xp.nan_unless(valid[:, None], calibrated)
 
 
 def require_calibrator(calibrator: Calibrator) -> None:

@@ -21,13 +21,13 @@ from tsmix._src.core.arguments import ArrayLike
 from tsmix._src.core.arrays import Array, Params
 from tsmix._src.core.dispatch import array_function, arrays_of, is_concrete, on_host, to_host
 from tsmix._src.core.faults import checked
-from tsmix._src.core.formulas import cross_entropy, mask_gap
+from tsmix._src.core.formulas import LEAST_MASK_GAP, cross_entropy, mask_gap
 from tsmix._src.core.numpy_arrays import NUMPY
 from tsmix._src.core.observations import Observations, effective_rows
 from tsmix._src.core.padding import padded
 from tsmix._src.core.predictions import Predictions, Scores
 from tsmix._src.core.status import FitStatus
-from tsmix._src.decisions.rules import as_rules
+from tsmix._src.decisions.rules import ABSENT, as_rules
 from tsmix._src.temperature import solver
 from tsmix._src.temperature.fit import fit_rows
 
@@ -119,6 +119,7 @@ def fit_calibrator(
     )
     has_rules = per_class or any(x is not None for x in (coverage, max_error, costs))
     needs_host = record.blend or has_rules or given.multilabel or given.cases is not None
+    needs_host = needs_host or given.offered is not None
     if needs_host and not is_concrete((given, settings)):
         raise TypeError(_why_not_traced(record))
     if needs_host or on_host(given, settings):
@@ -173,7 +174,7 @@ def sample_of(rows: Predictions, settings: Settings, dtype: Any = None) -> tuple
         logits = NUMPY.map_rows(lambda block: NUMPY.masked(block, gap), logits)
     weights, left_out = worth_of(rows, logits)
     labels = rows.labels.astype(dtype) if rows.labels.ndim > 1 else rows.labels
-    plain = Predictions(logits, labels, weights=weights.astype(dtype))
+    plain = Predictions(logits, labels, weights=weights.astype(dtype), offered=rows.offered)
     return Sample(plain, left_out.astype(dtype), settings), gap
 
 
@@ -193,6 +194,10 @@ def calibrator_of(
     params = {name: np.asarray(value) for name, value in method.compact(fit.params).items()}
     overflowed = any(np.isnan(value).any() for value in params.values())
     checked((None, np.bool_(not overflowed and fit.status != FitStatus.INVALID)), rows)
+    if rows.offered is not None:
+        params[ABSENT] = np.ones((), sample.dtype)
+        if np.isneginf(sample.rows.scores[rows.offered]).any():  # so served zeros come as masks
+            gap = sample.dtype.type(LEAST_MASK_GAP)
     if gap < np.inf and not method.is_plain:
         params["mask_gap"] = np.asarray(gap)
     names = rows.classes, rows.positive_class, _unseen(method, params, sample.seen)

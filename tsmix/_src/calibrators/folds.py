@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tsmix._src.calibrators.method import Chain, Fit
+from tsmix._src.calibrators.method import Chain, Fit, among_offered
 from tsmix._src.calibrators.methods import find_method
 from tsmix._src.calibrators.sample import Sample
 from tsmix._src.core.numpy_arrays import NUMPY
@@ -97,7 +97,8 @@ class CrossValidation:
 
         if (chain, fold) not in self._at_labels:
             labels, _ = self.held[fold].entries
-            log_probs = NUMPY.map_rows(of_block, self.held_out(chain, fold), labels)
+            logits = among_offered(NUMPY, self.held_out(chain, fold), self.held[fold].rows.offered)
+            log_probs = NUMPY.map_rows(of_block, logits, labels)
             self._at_labels[chain, fold] = np.exp(log_probs, dtype=float).ravel()
         return self._at_labels[chain, fold]
 

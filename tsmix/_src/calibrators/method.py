@@ -80,6 +80,10 @@ def tempered(xp: Arrays, logits: Array, temperature: Array) -> Array:
     return xp.log_softmax(xp.temper(xp.below_top(logits), temperature))
 
 
+def among_offered(xp: Arrays, logits: Array, offered: Array | None) -> Array:
+    return logits if offered is None else xp.where(offered, logits, -math.inf)
+
+
 def with_uniform_share(xp: Arrays, logits: Array, share: Array) -> Array:
     uniform = xp.log(share / logits.shape[-1])
     return xp.logaddexp(xp.log1p(-share) + xp.log_softmax(logits), uniform)

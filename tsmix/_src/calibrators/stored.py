@@ -27,6 +27,7 @@ _PER_LABEL = dict.fromkeys((SLOPES, BIASES), Stored(("K",)))
 _OPTIONAL = {
     "clip": Stored(allows=lambda clip: (clip > 0) & (clip < 1)),
     "mask_gap": Stored(allows=positive),
+    decisions.ABSENT: Stored(allows=lambda flag: flag == 1),
 }
 
 

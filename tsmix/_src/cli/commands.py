@@ -144,10 +144,10 @@ def export(flags: argparse.Namespace) -> None:
     require_output(flags, "out", "a calibrator in ONNX")
     calibrator = tsmix.load_calibrator(flags.calibrator)
     try:
-        export_onnx(calibrator, flags.out)
+        export_onnx(calibrator, flags.out, onto=flags.onto, opset=flags.opset)
     except ModuleNotFoundError as error:
         raise ValueError(error) from error
-    print_report([export_note(calibrator, flags.out)])
+    print_report([export_note(calibrator, flags.out, flags.onto)])
 
 
 def _read_options(flags: argparse.Namespace) -> dict[str, Any]:

@@ -79,6 +79,10 @@ def _parser() -> Parser:
     fit.add_argument("--out", required=True, metavar="JSON", help="where to save the calibrator")
     apply.add_argument("--out", required=True, help="in FILE's format; - is standard output")
     export.add_argument("--out", required=True, metavar="ONNX", help="where to save the model")
+    export.add_argument("--onto", metavar="ONNX", help="a model, to append the calibrator to")
+    export.add_argument(
+        "--opset", type=integer(17), metavar="N", help="default: that of --onto, or else 21"
+    )
     add = diagnose.add_argument
     add("--test", metavar="FILE", help="score on these rows (default: cross-validate)")
     add("--test-labels", metavar="FILE", help="as --labels, for --test")
@@ -127,6 +131,8 @@ def _add_reading(parser: Parser, *, multilabel: bool, groups: bool) -> None:
     add("--case-column", metavar="NAME", help="rows that share this id are one case; or none")
     if groups:
         add("--by", metavar="COLUMN", help="also judge each group of rows")
+    add("--class-axis", type=_axis, metavar="N", help="of an array of scores; none for a mask")
+    add("--member-axis", type=int, metavar="N", help="of an ensemble's scores")
     add("--encoding", metavar="NAME", help="of a text file, such as cp1251 or shift_jis")
 
     rows = parser.add_argument_group("rows that cannot be used as they are")
@@ -154,6 +160,10 @@ def _add_reading(parser: Parser, *, multilabel: bool, groups: bool) -> None:
         help="raise every probability to at least P (default: 1e-6)",
     )
     parser.set_defaults(reading=[x.dest for x in columns._group_actions + rows._group_actions])
+
+
+def _axis(text: str) -> int | str:
+    return text if text == "none" else integer(-32, 32)(text)
 
 
 def _limit(text: str) -> tuple[str, float]:

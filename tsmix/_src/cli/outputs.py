@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 STANDARD_STREAM = "-"
-_INPUT_FLAGS = ("calibrator", "file", "a", "b", "labels", "test", "test_labels", "costs")
+_INPUT_FLAGS = ("calibrator", "file", "a", "b", "labels", "test", "test_labels", "costs", "onto")
 _BEGINNINGS = {
     "a calibrator": rb'(?s)\s*\{(?=.*"format"\s*:)(?=.*"method"\s*:)(?=.*"num_classes"\s*:)',
     "an HTML page": rb"(?i)\s*<!doctype html",

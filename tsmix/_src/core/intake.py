@@ -79,6 +79,7 @@ def admit(
         rows.flat(),
         cases=observations.as_cases(given.cases, shape),
         groups=groups,
+        offered=_as_offered(given, rows),
         classes=as_names(given.classes, size),
         positive_class=as_positive_class(given, size),
         group_names=group_names,
@@ -186,7 +187,9 @@ def in_order_of(like: Predictions, rows: Predictions) -> Predictions:
     if order is None:
         return rows
     labels = np.argsort(order)[rows.labels] if rows.labels.ndim == 1 else rows.labels[:, order]
-    return dataclasses.replace(rows, scores=rows.scores[:, order], labels=labels)
+    by_class = {name: getattr(rows, name) for name in ("scores", "members", "offered")}
+    moved = {name: x[..., order] for name, x in by_class.items() if x is not None}
+    return dataclasses.replace(rows, labels=labels, **moved)
 
 
 def as_positive_class(given: Predictions, size: int) -> int | None:
@@ -284,6 +287,16 @@ def _label_columns(given: Predictions) -> Predictions:
         remedy = "give them as tsmix.Probabilities"
         lookalikes.refuse_sigmoids("with multilabel=True, logits", scores, remedy, shares > 0)
     return Predictions(scores, labels, mask, weights, kind=given.kind, multilabel=True)
+
+
+def _as_offered(given: Predictions, rows: Predictions) -> np.ndarray | None:
+    if given.offered is None:
+        return None
+    offered = np.asarray(arguments.as_array("offered", given.offered), bool)
+    arguments.require_shape("offered", offered, rows.scores.shape)
+    if rows.multilabel or (rows.scores[~offered] > (0 if rows.kind == "probs" else -np.inf)).any():
+        raise ValueError("an option that is not offered must be a class of probability 0, or -inf")
+    return offered.reshape(-1, rows.num_classes)
 
 
 def _as_groups(given: Predictions, shape: tuple[int, ...]) -> tuple[Any, tuple[str, ...]]:

@@ -74,6 +74,9 @@ class Predictions:
       weights: Non-negative `[N]`.
       cases: Each row's case, such as its patient, as a number.
       groups: Each row's place in `group_names`.
+      members: An ensemble's scores `[N, M, K]`. `scores` then stand for their mean probabilities.
+      offered: Booleans `[N, K]`; false for an option that a row does not have. Its score must be a
+        probability of zero, and no calibrator raises it.
       kind: `"logits"`, `"probs"`, or `"confidences"` for rows that have only their top label.
       multilabel: Whether each column is a yes-or-no forecast of its own, with its own outcome in
         `labels`. Logits are then log-odds.
@@ -96,6 +99,8 @@ class Predictions:
     weights: Any = None
     cases: Any = None
     groups: Any = None
+    members: Any = None
+    offered: Any = None
     kind: Kind = dataclasses.field(default="logits", metadata=STATIC)
     multilabel: bool = dataclasses.field(default=False, metadata=STATIC)
     counts: bool = dataclasses.field(default=False, metadata=STATIC)

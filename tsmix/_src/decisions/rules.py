@@ -4,6 +4,7 @@ The rules' arrays are among the calibrator's `params`, so they go wherever its o
 """
 
 import dataclasses
+import math
 from typing import Any
 
 from tsmix._src.core import arguments
@@ -14,7 +15,8 @@ from tsmix._src.decisions.costs import as_costs
 
 SET_THRESHOLD, CLASS_THRESHOLDS = "set_threshold", "class_thresholds"
 MIN_CONFIDENCE, COSTS = "min_confidence", "costs"
-ARRAYS = SET_THRESHOLD, CLASS_THRESHOLDS, MIN_CONFIDENCE, COSTS
+ABSENT = "absent_options"  # marks a calibrator for which -inf is an option that the row lacks
+ARRAYS = SET_THRESHOLD, CLASS_THRESHOLDS, MIN_CONFIDENCE, COSTS, ABSENT
 BY_CLASS = CLASS_THRESHOLDS, COSTS  # their first axis is the classes
 
 
@@ -107,6 +109,8 @@ def apply_rules(xp: Arrays, params: Params, calibrated: Array, multilabel: bool)
         found["sets"] = probs >= params[SET_THRESHOLD]
     if CLASS_THRESHOLDS in params:
         found["sets"] = probs >= params[CLASS_THRESHOLDS][None, :]
+    if "sets" in found and ABSENT in params:  # a threshold may be 0
+        found["sets"] = found["sets"] & (calibrated > -math.inf)
     if MIN_CONFIDENCE in params:
         found["answered"] = xp.any(probs >= params[MIN_CONFIDENCE], axis=1)
     if COSTS in params:

@@ -35,6 +35,21 @@ def text_array(texts: Iterable[str | bytes]) -> pa.Array:
     return builder.finish()
 
 
+def repeated(array: Any, rows: np.ndarray) -> Any:
+    """Those rows. A text is held once, however many rows share it."""
+    if array.type != pa.string():
+        return array.take(from_numpy(rows))
+    distinct, codes = coded(array)
+    places = from_numpy(codes[rows], codes[rows] >= 0)
+    return pa.chunked_array([pa.DictionaryArray.from_arrays(places, distinct)])
+
+
+def as_lists(entries: pa.Array, lengths: np.ndarray) -> pa.Array:
+    return pa.ListArray.from_arrays(
+        from_numpy(np.r_[0, lengths.cumsum()].astype(np.int32)), entries
+    )
+
+
 def coded(array: Any) -> tuple[pa.Array, np.ndarray]:
     """The distinct values, and each one's place among them: -1 for null."""
     if pa.types.is_dictionary(array.type):

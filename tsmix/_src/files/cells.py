@@ -73,6 +73,8 @@ def parsed(cell: Any) -> Any:
     for parse in (json.loads, ast.literal_eval):
         with contextlib.suppress(Exception):
             return parse(re.sub(r"np\.\w+\(([^()]*)\)", r"\1", cell.strip()))
+    if re.search(r"\[\s*\[", cell[:20]):  # a matrix, as NumPy or PyTorch prints it
+        return [re.sub(LIST_MARKS, " ", row).split() for row in re.findall(r"\[[^][]*]", cell)]
     entries = re.sub(LIST_MARKS, " ", cell).split()
     return entries if entries and not math.isnan(number(entries[0])) else cell
 
@@ -92,15 +94,22 @@ def part(cell: Any, key: Any) -> Any:
 
 def replaced(cell: Any, key: Any, new: Any) -> Any:
     """The cell, with `new` for its `part`. A class comes as text, and takes the cell's type."""
-    if key is None and isinstance(_first(new), float):
+    if is_gap(new):
+        return cell
+    is_whole = isinstance(_first(new), float) and not (isinstance(new, list) and is_gap(sum(new)))
+    if key is None and is_whole:
         return new
     cell = parsed(cell)
-    if isinstance(cell, list):
-        return [replaced(entry, key, x) for entry, x in zip(cell, new, strict=True)]
+    if isinstance(cell, list):  # which is shorter than `new` if it has fewer options
+        return [replaced(entry, key, x) for entry, x in zip(cell, new, strict=False)]
     if key is not None:
         return cell and cell | {key: replaced(cell.get(key), None, new)}
     kind: Any = type(cell)
     return kind(number(new)) if kind in (bool, int, float, Digits) else new
+
+
+def is_gap(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)
 
 
 def _first(cell: Any) -> Any:

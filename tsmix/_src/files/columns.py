@@ -46,6 +46,21 @@ def find_label_flags(table: Table, of_scores: Table) -> list[int]:
     return found if len(found) > 1 else []
 
 
+def find_outcomes(table: Table) -> dict[str, str]:
+    """The names of the scores that each have their own column of 0 and 1, with that column's."""
+    real, pairs = {}, {}
+    flags = {c: names.class_of(names.OUTCOME, table.names[c]) for c in table.free}
+    if table.matching("|".join(names.LABELS)) or sum(map(bool, flags.values())) < 2:
+        return {}
+    for title in (table.names[c] for c in reversed(table.free) if not is_classes(table, c)):
+        for pattern in reversed(names.SCORES.values()):
+            real[cells.folded(names.class_of(pattern, title) or title)] = title
+    for column, name in flags.items():
+        if name and cells.folded(name) in real and is_classes(table, column):
+            pairs[real[cells.folded(name)]] = table.names[column]
+    return pairs if len(pairs) > 1 else {}
+
+
 def find_predicted(table: Table, options: ReadOptions, labels: Collection[str]) -> list[int]:
     name = options.predicted_column
     if name is not None:
@@ -134,6 +149,14 @@ def classes_of(
     named = dict(zip(classes, columns, strict=False))
     order = sorted(classes, key=int) if all(map(cells.is_integer, classes)) else classes
     return {name: named[name] for name in order}
+
+
+def cores(titles: Sequence[str]) -> list[str]:
+    """Less the start and the end that they all share."""
+    for _ in range(2):
+        start = os.path.commonprefix(titles)  # noqa: RUF071
+        titles = [title.removeprefix(start)[::-1] for title in titles]
+    return list(titles)
 
 
 def only(table: Table, found: list[int], what: str, argument: str) -> list[int]:

@@ -9,7 +9,7 @@ from tsmix._src.core.formulas import without_masks
 from tsmix._src.core.numpy_arrays import NUMPY, row_blocks
 from tsmix._src.core.predictions import Kind, Predictions
 from tsmix._src.files import labels
-from tsmix._src.files.scores import SUM_TOLERANCE, Scores, sample
+from tsmix._src.files.scores import SUM_TOLERANCE, Scores, sample, with_values
 from tsmix._src.files.table import ReadOptions
 
 Place = Callable[[Any], str]
@@ -21,12 +21,15 @@ class WrongOrderError(ValueError):
 
 
 def checked(
-    scores: Scores, rows: Any, options: ReadOptions, place: Place
+    scores: Scores, rows: Any, offered: np.ndarray | None, options: ReadOptions, place: Place
 ) -> tuple[np.ndarray, Kind, int]:
     """Those `rows` with a column for each class, their kind, and how many were clipped."""
     matrix, clip = scores.matrix[rows], options.clip
+    offered = np.broadcast_to(True, (len(matrix), 1)) if offered is None else offered
     is_yes_or_no = scores.is_lone or options.multilabel
     is_logits = scores.written == "logits" or (scores.written == "log_probs" and not is_yes_or_no)
+    if not offered.all():
+        matrix = np.where(offered, matrix, -np.inf if is_logits else 0)
     if not is_logits:
         _require_range(matrix, clip, place)
     elif options.kind != "logits":
@@ -37,9 +40,9 @@ def checked(
         matrix, clipped = _clipped_each(matrix, clip, is_logits)
     elif is_logits:
         _require_finite_top(matrix, place)
-        clipped = _clip_logits(matrix, clip) if clip else 0
+        clipped = _clip_logits(matrix, offered, clip) if clip else 0
     else:
-        clipped = _clip_and_normalize(matrix, clip or 0, place)
+        clipped = _clip_and_normalize(matrix, offered, clip or 0, place)
     if scores.is_lone and scores.order is not None:
         matrix = matrix[:, ::-1]
     return matrix, "logits" if is_logits else "probs", clipped
@@ -152,7 +155,7 @@ def _require_best_order(data: Predictions, *, is_lone: bool) -> None:
 def _refuse_probabilities(scores: Scores) -> None:
     """For scores that only their names call logits."""
     rows = scores.matrix[sample(scores.matrix)]
-    rows = rows[~np.isnan(rows).any(axis=1)]
+    rows = with_values(rows)
     if not rows.size or rows.min() < 0 or np.isinf(rows.max()):
         return
     may_be_shares = not scores.is_lone and (rows % 1).any()
@@ -188,21 +191,22 @@ def _clipped_each(scores: np.ndarray, clip: float | None, is_logits: bool) -> tu
     return scores.clip(low, high), int(((scores < low) | (scores > high)).any(axis=1).sum())
 
 
-def _clip_logits(logits: np.ndarray, clip: float) -> int:
+def _clip_logits(logits: np.ndarray, offered: np.ndarray, clip: float) -> int:
     """In place."""
     clipped = 0
     for rows in row_blocks(logits):
         floor = np.logaddexp.reduce(logits[rows], axis=1, keepdims=True) + np.log(clip)
+        floor = np.where(offered[rows], floor, -np.inf)
         clipped += int((logits[rows] < floor).any(axis=1).sum())
         np.maximum(logits[rows], floor, out=logits[rows])
     return clipped
 
 
-def _clip_and_normalize(probs: np.ndarray, floor: float, place: Place) -> int:
+def _clip_and_normalize(probs: np.ndarray, offered: np.ndarray, clip: float, place: Place) -> int:
     """In place."""
     clipped = 0
     for rows in row_blocks(probs):
-        block = probs[rows]
+        block, floor = probs[rows], offered[rows] * probs.dtype.type(clip)
         _require_unit_sums(block, rows.start, place)
         clipped += int((block < floor).any(axis=1).sum())
         sums = np.maximum(block, floor, out=block).sum(axis=1, keepdims=True, dtype=np.float64)

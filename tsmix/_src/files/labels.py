@@ -16,6 +16,7 @@ _SEVERAL = (
     "has several labels; if they are true at once, give `multilabel`, and if they are votes for "
     "one true class, give `votes`"
 )
+_ALIKE = "name each pair alike, as in prob_cat and label_cat"
 Read = tuple[np.ndarray, np.ndarray, str]  # the labels; negative where there is none; their form
 
 
@@ -31,7 +32,8 @@ class Written(NamedTuple):
 def as_written(table: Table, found: list[int], options: ReadOptions) -> Written:
     lists = [x for x in table.head[found[0]] if isinstance(x, list) and x]
     is_even = len(set(map(len, lists))) == 1 and len(lists[0]) > 1
-    if len(found) > 1 or (is_even and cells.is_numeric(lists[0])):
+    is_choice = not options.multilabel and are_one_hot(lists)  # among differing numbers of options
+    if len(found) > 1 or is_choice or (is_even and cells.is_numeric(lists[0])):
         named = columns.classes_of(table, found, names.LABEL_PREFIXES, ())
         return Written(table, found, None, list(named) if options.multilabel else [])
     categories = table.categories(found)
@@ -41,7 +43,15 @@ def as_written(table: Table, found: list[int], options: ReadOptions) -> Written:
     return Written(table, found, categories, seen)
 
 
-def read_labels(written: Written, classes: list[str], size: int, options: ReadOptions) -> Read:
+def are_one_hot(lists: Sequence[list[Any]]) -> bool:
+    rows = [sorted(map(cells.number, entries)) for entries in lists]
+    return bool(rows) and all(len(x) > 1 and x == [0] * (len(x) - 1) + [1] for x in rows)
+
+
+def read_labels(
+    written: Written, classes: list[str], size: int, options: ReadOptions, *, is_ragged: bool
+) -> Read:
+    """`is_ragged` says that the rows may have differing numbers of options."""
     table, found, categories, seen = written
     is_short = not categories and 0 < table.length(found[0]) < size
     if is_short and (columns.head(table, found) > 1).any() and not options.votes:
@@ -51,7 +61,7 @@ def read_labels(written: Written, classes: list[str], size: int, options: ReadOp
         return _from_sets(table, found[0], spelled(seen, classes, size, options), options)
     if categories:
         return _from_categories(table, categories, classes, size, options)
-    matrix = _aligned(written, classes, size)
+    matrix = _aligned(written, classes, size, is_ragged)
     if options.multilabel:
         return _from_flags(table, matrix, options)
     return _from_votes(written, matrix, options)
@@ -166,18 +176,22 @@ def _unknown(label: str, seen: list[str], wanted: list[str], by_position: bool) 
     return f"{cause} ({listed}); {remedy}"
 
 
-def _aligned(written: Written, classes: list[str], size: int) -> np.ndarray:
+def _aligned(written: Written, classes: list[str], size: int, is_ragged: bool) -> np.ndarray:
     """A number for each row and class, with the columns matched to the classes by name."""
     table = written.table
     named = columns.classes_of(table, written.columns, names.LABEL_PREFIXES, ())
     own = list(named)
     found = list(named.values()) or written.columns
     order = match(classes, own)
+    if min(order, default=0) < 0:  # as prob1_outcome is for prob1, and home_won for p_home
+        order = match(columns.cores(classes), columns.cores(own))
     if own and sorted(order) == list(range(len(own))):
         found = [found[index] for index in order]
     elif own and classes and not (classes[0].isdigit() or own[0].isdigit()):
-        raise ValueError(f"its labels are for {own}, but its scores for {classes}")
-    votes, name = table.numbers(found), table.listing(found)
+        raise ValueError(f"its labels are for {own}, but its scores for {classes}; {_ALIKE}")
+    votes, name = table.numbers(found, ragged=is_ragged), table.listing(found)
+    if is_ragged:
+        votes = np.nan_to_num(votes, posinf=np.inf, neginf=-np.inf)
     if votes.shape[1] != size:
         raise ValueError(f"{name} has {votes.shape[1]} labels a row, but there are {size} classes")
     return votes

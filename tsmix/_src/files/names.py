@@ -7,7 +7,7 @@ _PROB = "prob(?:ability|abilities|as?|s)?"
 _PRED = "(?:y|class|pred|predict(?:ed|ions?)?|scored)"
 # In order of preference, by what they say of their values.
 SCORES = {
-    "logits": f"(?:{_PRED}_?)?logits?|log_?odds",
+    "logits": f"(?:{_PRED}_?)?logits?|log_?odds|log_?likelihoods|filtered_resps",
     "log_probs": f"(?:{_PRED}_?)?(?:log|ln)_?(?:{_PROB}|p|softmax)",
     "probs": f"(?:{_PRED}_?)?{_PROB}|softmax|p",
     "top_label": f"(?:{_PRED}_?)?conf(?:idences?)?|(?:max|top_?1?)_?(?:{_PROB}|score|conf)",
@@ -20,8 +20,10 @@ LABELS = (
     "labels?|targets?|y_?(?:test|val)",
     "y|class|category|outcome|obs|observed|(?:label|class|target)_?(?:id|idx|index)",
     "(?:label|class|target)_?name|(?:label_|vote_)?counts|votes",
+    f"masks|(?:{_TRUE}|ner)_?(?:tags|masks?)",
 )
 LABEL_PREFIXES = "y_?true|labels?|targets?|true|votes?|counts?|y"
+OUTCOME = "outcomes?|actual|observed|obs|result|happened|occurred|won|true|label|is|y"
 _GUESS = "pred(?:s|ict|icted|ictions?)?"
 PREDICTED = (
     f"(?:{_PRED}|top_?1?)_?(?:labels?|class(?:es)?|idx|index)|top_?1|y_?hat|(?:y_?)?{_GUESS}"

@@ -11,11 +11,11 @@ import pyarrow as pa
 from numpy.lib import format as npy
 
 from tsmix._src.files import arrow, cells, names
+from tsmix._src.files.axes import Layout
 from tsmix._src.files.table import (
     Added,
     Changes,
     Columns,
-    ReadOptions,
     Table,
     damaged,
     require_limit,
@@ -24,41 +24,34 @@ from tsmix._src.files.table import (
 
 
 class ArrayTable(Table):
-    """A lone array is named after its file. Scores `[batch, length, K]` are that many rows."""
+    """A lone array is named after its file. Arrays of more axes are rows once `arrange`d."""
 
-    def __init__(self, file: IO[bytes], lone_name: str | None, options: ReadOptions) -> None:
+    def __init__(self, file: IO[bytes], lone_name: str | None) -> None:
         self.format = ".npz" if lone_name is None else ".npy"
         self.suffixes = (self.format,)
         size = file.seek(0, 2)
-        self._arrays = _archive(file) if lone_name is None else {lone_name: _array(file, size)}
-        for name, array in self._arrays.items():
+        self.arrays = _archive(file) if lone_name is None else {lone_name: _array(file, size)}
+        for name, array in self.arrays.items():
             if names.matches(names.CLASSES, name) and array.ndim == 1:
                 self.class_names = list(map(cells.label_text, array[:100_000]))
-            if array.ndim > 2 and (lone_name or name in options.score_columns or names.kind(name)):
-                self.shape = self.shape or array.shape
-        self.flatten(self.shape[:-1])
-
-    def has_masks(self, shape: tuple[int, ...]) -> bool:
-        found = self.matching("|".join(names.LABELS[:2])) if self.format == ".npz" else [0]
-        masks = self._arrays[self.names[found[0]]] if found else np.empty(0)
-        if masks.shape != shape or masks.dtype.kind not in "biuf":
-            return False
-        is_on = masks == (255 if (masks == 255).any() else 1)
-        is_one_hot = any((is_on.sum(axis) == 1).all() for axis in range(len(shape)))
-        is_binary = (is_on | (masks == 0)).all()
-        return bool(is_binary and not is_one_hot and is_on.sum(-1).max(initial=0) > 1)
-
-    def flatten(self, axes: tuple[int, ...]) -> None:
-        self.axes, self._rows = axes, dict(self._arrays)
-        for name, array in self._arrays.items():
-            if axes and array.shape[: len(axes)] == axes:
-                self._rows[name] = array.reshape(math.prod(axes), *array.shape[len(axes) :])
+        self._rows, self._layout = self.arrays, Layout((), None, None)
         super().__init__(self._rows, map(_as_column, self._rows.values()))
+
+    def arrange(self, layout: Layout) -> None:
+        self._layout, self.axes, self.num_members = layout, layout.rows, layout.num_members
+        self._rows = {name: layout.as_rows(array) for name, array in self.arrays.items()}
+        fields = {name: _as_column(array) for name, array in self._rows.items()}
+        if len(self.axes) > 1:
+            self.owners = np.arange(self.axes[0], dtype=np.int32).repeat(math.prod(self.axes[1:]))
+            for name, array in self._rows.items():  # what is said of an image holds for its pixels
+                if array.shape == self.axes[:1] and not names.matches(names.CLASSES, name):
+                    fields[name] = arrow.repeated(fields[name], self.owners)
+        super().__init__(fields, fields.values())
 
     def column(self, column: int) -> Any:
         array, name = super().column(column), self.names[column]
         if array.type == pa.null():
-            found = self._arrays[name]
+            found = self.arrays[name]
             raise ValueError(f"{name!r} is {found.dtype} of shape {found.shape}, not rows of reals")
         return array
 
@@ -70,16 +63,20 @@ class ArrayTable(Table):
         return super().numbers(columns, ragged=ragged)
 
     def rewrite(self, file: IO[bytes], changes: Changes, added: Added, kept: np.ndarray) -> None:
-        arrays = dict(self._arrays)
+        arrays, layout = dict(self.arrays), self._layout
         if not kept.all():
             arrays |= {name: x[kept] for name, x in self._rows.items() if x.shape[:1] == kept.shape}
+            layout = Layout((), None, None)
         for column, values in changes.items():
             old = arrays[self.names[column]]
-            arrays[self.names[column]] = _typed_like(old, values).reshape(old.shape)
-        for title, (chosen, texts) in added.items():
+            arrays[self.names[column]] = layout.from_rows(_typed_like(old, values), old.shape)
+        for title, (chosen, texts, _) in added.items():
             column = chosen if chosen.ndim > 1 else np.array([*texts, ""])[chosen]
-            rows = self.axes if self.axes and kept.all() else (-1,)
-            arrays[title] = column.reshape(*rows, *column.shape[1:])
+            column = column.reshape(*layout.rows or (-1,), *column.shape[1:])
+            is_placed = (
+                chosen.ndim > 1 and layout.num_members == 1 and layout.class_axis is not None
+            )
+            arrays[title] = np.moveaxis(column, -1, layout.class_axis or 0) if is_placed else column
         if self.format == ".npy":
             npy.write_array(file, arrays[self.names[0]], allow_pickle=False)
             return

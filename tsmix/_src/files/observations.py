@@ -41,11 +41,17 @@ def read_cases(
     """Each kept row's case if any two rows share one, and a note of it."""
     if options.case_column == "none":
         return None, ""
+    owners = tables[0].owners
     if options.case_column:
         found = [(_as_cases(*_named(tables, "case_column", options, kept)), options.case_column)]
     else:
         found = _likely_cases(tables, names.CASE, kept, true, options)
         found = found or _likely_cases(tables, names.MAYBE_CASE, kept, true, options)
+        if not found and owners is not None and owners[kept][0] < owners[kept][-1]:
+            cases = np.unique(owners[kept], return_inverse=True)[1].astype(np.int32)
+            count = int(cases[-1]) + 1
+            note = f"; the rows of each sequence or image are one case, of {count:,}"
+            return (cases, note) if count < len(cases) else (None, "")
     # Of patients and their visits, the patients are independent.
     cases, name = min(found, key=lambda pair: pair[0].max(), default=(None, ""))
     if cases is None or cases.max() + 1 == len(cases):
@@ -156,6 +162,8 @@ def _likely_cases(
         count = int(cases.max()) + 1
         if count <= 2 or count == len(cases) or _spell_classes(cases, true):
             continue
+        if tables[0].owners is not None and count >= len(np.unique(tables[0].owners[kept])):
+            continue  # they only name the sequences or the images, or their parts
         if pattern == names.CASE and count < _FEWEST_CASES:
             raise ValueError(
                 f"{name!r} has only {count} values; if the rows of each are one case, give "

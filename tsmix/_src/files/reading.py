@@ -16,7 +16,17 @@ import pyarrow as pa
 
 from tsmix._src.core.alignment import require_aligned
 from tsmix._src.core.predictions import Predictions
-from tsmix._src.files import cells, columns, guards, labels, names, observations, pairing
+from tsmix._src.files import (
+    cells,
+    columns,
+    guards,
+    labels,
+    names,
+    observations,
+    offers,
+    pairing,
+    several,
+)
 from tsmix._src.files.numpy_format import ArrayTable
 from tsmix._src.files.scores import Known, Scores, find_ranks, read_scores
 from tsmix._src.files.table import ReadOptions, Table, damaged, naming, require_limit, require_size
@@ -53,7 +63,8 @@ def read_predictions(
     r"""Reads a file of predictions as the `tsmix` command does.
 
     Args:
-      path: An .npz, .npy, CSV, TSV, JSON or Parquet file, gzipped or not. `"-"` is standard input.
+      path: An .npz, .npy, CSV, TSV, JSON or Parquet file, gzipped or not, or a folder of Parquet
+        parts. `"-"` is standard input.
       on_progress: Is called with the share of a text file that has been read.
       **options: The command's reading flags, as in `kind="probs"`, `label_columns=["truth"]` or
         `by="site"`. Three more refuse a file: `require_labels` if it has no labels,
@@ -97,9 +108,9 @@ def load_predictions(path: str | os.PathLike[str], **options: Any) -> dict[str, 
     Returns:
       `logits` (float32 `[N, K]`, with `-inf` for probability 0), `classes` (text `[K]`) and
       `weights` (`[N]`; ones if the file has none). If the file has them, `labels` (`[N]`, or
-      `[N, K]` if soft), `cases` (integers `[N]`) and `ids`. With `by` there are `groups`; they and
-      `ids` are arrays of `str` objects `[N]`. With `multilabel`, `logits` are log-odds `[N, L]`,
-      `labels` are 0 or 1 `[N, L]`, and `label_names` is `[L]`.
+      `[N, K]` if soft), `cases` (integers `[N]`), `offered` (`[N, K]`) and `ids`. With `by` there
+      are `groups`; they and `ids` are arrays of `str` objects `[N]`. With `multilabel`, `logits`
+      are log-odds `[N, L]`, `labels` are 0 or 1 `[N, L]`, and `label_names` is `[L]`.
 
     Raises:
       ValueError: If the file is bad, ambiguous, or has only each row's top label.
@@ -121,6 +132,7 @@ def load_predictions(path: str | os.PathLike[str], **options: Any) -> dict[str, 
         "classes": np.array(data.class_names),
         "label_names": np.array(data.class_names) if data.multilabel else None,
         "cases": data.cases,
+        "offered": data.offered,
     }
     if data.groups is not None:
         found["groups"] = np.array(data.group_names, object)[data.groups]
@@ -145,6 +157,8 @@ def read_options(**given: Any) -> ReadOptions:
     for first, second in _CLASHES:
         if getattr(options, first) and getattr(options, second):
             raise ValueError(f"give `{first}` or `{second}`, not both")
+    if isinstance(options.class_axis, str) and options.class_axis != "none":
+        raise ValueError(f"`class_axis` must be an integer or none, not {options.class_axis!r}")
     return options
 
 
@@ -166,10 +180,17 @@ def read(
         tables = [table]
         if options.labels and not only_scores:
             tables.append(stack.enter_context(open_table(options.labels, options)))
-        if table.shape and not (options.multilabel or options.votes):
-            table.flatten(table.shape if tables[-1].has_masks(table.shape) else table.axes)
+        known = known or Known((), [], False)
+        tables = several.as_rows(tables, options, known, needs_labels=not only_scores)
+        table = tables[0]
         table.free = list(range(len(table.names)))
         table.claim(table.matching(names.DECIDED))
+        if not (options.label_columns or options.labels or options.multilabel):
+            pairs = columns.find_outcomes(table)
+            chosen = options.score_columns or list(pairs)
+            options = dataclasses.replace(
+                options, score_columns=chosen, label_columns=[*pairs.values()]
+            )
         ranked = find_ranks(table, options)
         written, joined = None, ""
         try:
@@ -180,8 +201,8 @@ def read(
                 raise
         seen = written.seen if written else []
         are_placed = bool(written and not written.categories)
-        known = known or Known((), [], False)
-        known = Known(known.classes or seen, _event(options) or known.lone, are_placed)
+        lone = _event(options) or known.lone
+        known = known._replace(classes=known.classes or seen, lone=lone, are_placed=are_placed)
         scores = read_scores(table, options, ranked, known)
         if scores.is_top_label and options.require_classes:
             raise ValueError(
@@ -190,7 +211,10 @@ def read(
             )
         if are_placed and all(map(str.isdigit, scores.classes)):
             scores = scores._replace(classes=seen or scores.classes)  # the labels' names
-        data = _rows(tables, scores, None if only_scores else written, joined, options)
+        scores = offers.with_letters(scores, seen)
+        if only_scores:
+            written, options = None, dataclasses.replace(options, no_weights=True)
+        data = _rows(tables, scores, written, joined, options, known)
         if not only_scores:
             data = _with_keys(data, tables, options)
         return data, scores
@@ -206,6 +230,13 @@ def _seekable(path: Any, stack: contextlib.ExitStack) -> IO[bytes]:
 
     if path == STANDARD_STREAM and (sys.stdin is None or sys.stdin.isatty()):
         raise ValueError("nothing is piped in")
+    if path != STANDARD_STREAM and Path(path).is_dir():
+        from tsmix._src.files.parquet_format import merge_parts
+
+        file: IO[bytes] = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        merge_parts(Path(path), file)
+        file.seek(0)
+        return file
     file = copy(sys.stdin.buffer) if path == STANDARD_STREAM else Path(path).open("rb")  # noqa: SIM115
     stack.enter_context(file)
     if not file.seekable():
@@ -227,7 +258,7 @@ def _by_content(file: IO[bytes], name: str, options: ReadOptions, progress: Prog
     if re.match(rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|\x1f\x8b", start):
         raise ValueError("only plain gzip is read; unpack it first")
     if re.match(rb"PK\x03\x04|PK\x05\x06|\x93NUMPY", start):
-        return ArrayTable(file, name.split(".")[0] if start[0] == 0x93 else None, options)
+        return ArrayTable(file, name.split(".")[0] if start[0] == 0x93 else None)
     # The other formats' libraries are slow to load.
     if start.startswith(b"PAR1"):
         from tsmix._src.files.parquet_format import ParquetTable
@@ -243,8 +274,6 @@ def _find_labels(
 ) -> tuple[labels.Written | None, str]:
     """With a note of how they were joined to the scores."""
     is_apart = table is not of_scores
-    if is_apart:
-        table.flatten(of_scores.axes)
     may_pair = options.multilabel and not options.label_columns
     found = columns.find_label_flags(table, of_scores) if may_pair else []
     found = table.claim(found or columns.find_labels(table, options, alone=is_apart))
@@ -254,17 +283,21 @@ def _find_labels(
 
 def _labels(written: labels.Written, scores: Scores, options: ReadOptions) -> labels.Read:
     table = written.table
-    num_rows, size = scores.matrix.shape
+    num_rows, size = len(scores.matrix) // scores.table.num_members, scores.matrix.shape[1]
     count = len(table.column(written.columns[0]))
     if count != num_rows:
         raise ValueError(f"it has {count} labels for {num_rows} rows")
     if scores.is_top_label:
         true, status, form = labels.read_outcomes(written.categories, scores.predicted, options)
     else:
-        true, status, form = labels.read_labels(written, scores.classes, scores.size, options)
+        is_ragged = not (written.categories or options.multilabel) and offers.may_vary(scores)
+        true, status, form = labels.read_labels(
+            written, scores.classes, scores.size, options, is_ragged=is_ragged
+        )
     observations.refuse_missing(status == labels.MISSING, "no label", table, options)
-    if table.axes and true.ndim == 1:
-        require_aligned(scores.matrix.reshape(*table.axes, size), true.reshape(table.axes))
+    axes = scores.table.axes
+    if axes and true.shape == (len(scores.matrix),):
+        require_aligned(scores.matrix.reshape(*axes, size), true.reshape(axes))
     return true, status.copy(), f"; labels from {table.listing(written.columns)}, {form}"
 
 
@@ -274,16 +307,19 @@ def _rows(
     written: labels.Written | None,
     joined: str,
     options: ReadOptions,
+    known: Known,
 ) -> Predictions:
     """Those that can be used, checked."""
-    table = tables[0]
-    true, status, note = None, np.zeros(len(scores.matrix), np.int32), ""
+    table, num_members = tables[0], tables[0].num_members
+    true, status, note = None, np.zeros(len(scores.matrix) // num_members, np.int32), ""
     if written:
         with naming(written.table.name):
             true, status, note = _labels(written, scores, options)
     may_count = true is not None and (true.ndim == 1 or options.multilabel)
     weights = observations.read_weights(tables, status, options, may_count=may_count)
-    missing = np.isnan(scores.matrix).any(axis=1)
+    gaps = np.isnan(scores.matrix).reshape(len(status), -1)
+    absent = None if options.multilabel else offers.find_absent(scores, gaps, true, known)
+    missing = (gaps if absent is None else gaps & ~absent).any(axis=1)
     ignored = status == labels.IGNORED
     observations.refuse_missing(missing & ~ignored, "a missing or NaN prediction", table, options)
     kept = (status >= 0) & ~missing
@@ -294,13 +330,22 @@ def _rows(
     def place(row: Any) -> str:
         return table.place(np.flatnonzero(kept)[row])
 
-    matrix, kind, clipped = guards.checked(scores, rows, options, place)
-    reading = _described(scores, options) + note + joined + weights.note
+    offered = None if absent is None else ~absent[rows]
+    each = rows if kept.all() else kept.repeat(num_members)
+    matrix, kind, clipped = guards.checked(
+        scores, each, offered, options, lambda row: place(row // num_members)
+    )
+    members = matrix.reshape(-1, num_members, matrix.shape[1]) if num_members > 1 else None
+    if members is not None:
+        matrix = several.mean_of(members, kind, options.multilabel)
+    reading = _described(scores, offered, options) + note + joined + weights.note
     dropped = int((~kept & ~ignored).sum()), int(ignored.sum())
     data = Predictions(
         matrix,
         None if true is None else true[rows],
         weights=None if weights.values is None else weights.values[rows],
+        members=members,
+        offered=offered,
         kind=kind,
         multilabel=options.multilabel,
         counts=weights.are_counts,
@@ -329,13 +374,19 @@ def _with_keys(data: Predictions, tables: list[Table], options: ReadOptions) -> 
     )
 
 
-def _described(scores: Scores, options: ReadOptions) -> str:
+def _described(scores: Scores, offered: np.ndarray | None, options: ReadOptions) -> str:
     what = f"{scores.size:,} {'yes-or-no labels' if options.multilabel else 'classes'}"
     if scores.is_top_label:
         what = "the predicted class"
     elif scores.is_lone:
         first, second = scores.classes or ["0", "1"]
         what = f"class {second if scores.order is None else first} of 2"
+    elif offered is not None:
+        what = (
+            f"up to {scores.size:,} options, with fewer in {np.sum(~offered.all(1)):,} of the rows,"
+        )
+    if scores.table.num_members > 1:
+        what += f", as the mean of {scores.table.num_members:,} members,"
     why = "by their values"
     if scores.is_said:
         why = "as asked" if options.kind else "by name"
@@ -354,7 +405,7 @@ def _positive_class(scores: Scores, options: ReadOptions) -> int | None:
     """The class that `positive_class` names, or else a lone score's if that has a name."""
     event = _event(options)
     if not event:
-        return 1 if scores.is_lone and scores.classes else None
+        return 1 if scores.is_lone and (scores.classes or scores.table.axes) else None
     if scores.is_top_label or options.multilabel:
         raise ValueError("`positive_class` is not for top-label rows, nor for `multilabel`")
     classes = labels.spelled(event, scores.classes, scores.size, options)

@@ -18,6 +18,7 @@ from tsmix._src.calibrators.deciding import decide_calibrated
 from tsmix._src.core.numpy_arrays import NUMPY, row_blocks
 from tsmix._src.core.predictions import Predictions, two_classes
 from tsmix._src.core.storage import replacing
+from tsmix._src.decisions.rules import ABSENT
 from tsmix._src.files import cells, columns, guards, labels, names, reading
 from tsmix._src.files.scores import Known, Scores, sample
 from tsmix._src.files.table import Added, Choices, ReadOptions, Table, naming
@@ -67,6 +68,8 @@ def rewrite_predictions(
     """
     if Path(out).is_file() and Path(path).exists() and Path(out).samefile(path):
         raise ValueError(f"`out` {out} is also an input; choose another name")
+    if Path(path).resolve() in Path(out).resolve().parents:
+        raise ValueError(f"`out` {out} would become a part of the input; choose another folder")
     calibrator, checked = _for_reading(calibrator, reading.read_options(**options))
     with reading.open_table(path, checked, on_progress) as table:
         suffix = Path(os.fspath(out).lower().removesuffix(".gz")).suffix
@@ -75,7 +78,11 @@ def rewrite_predictions(
         if table.matching(names.DECIDED):
             raise ValueError(f"{table.name} has been calibrated already; give the model's own file")
         before, scores = _read(table, checked, calibrator)
+        table = scores.table
         with naming(table.name):
+            if not before.source.kept.all() and (table.num_members > 1 or not table.may_drop):
+                place = table.place(before.source.kept.argmin())
+                raise ValueError(f"{place} has no scores, and cannot be left out alone; mend it")
             before = _with_sure_classes(calibrator, before, scores)
             after = apply_calibrator(calibrator, before)
             changes = _Changes(table, scores, before, after, checked).cells
@@ -106,7 +113,9 @@ def _for_reading(calibrator: Calibrator, options: ReadOptions) -> tuple[Calibrat
 def _read(table: Table, options: ReadOptions, calibrator: Calibrator) -> tuple[Predictions, Scores]:
     """Labels and weights are a bonus: they are used only if every row has good ones."""
     classes, event = calibrator.classes or (), calibrator.positive_class
-    known = Known(classes, [classes[event]] if classes and event is not None else [], False)
+    lone = [classes[event]] if classes and event is not None else []
+    shape = calibrator.num_classes, ABSENT in calibrator.params, event is not None
+    known = Known(classes, lone, False, *shape)
     strict = dataclasses.replace(options, drop_missing=False, ignore_label=())
     try:
         data, scores = reading.read(table, strict, known)
@@ -197,7 +206,8 @@ class _Changes:
                 values = np.take_along_axis(values, moves, 1)
                 if (moves != np.arange(scores.size)).any():
                     self._put_ranked_classes(scores.ranked.classes, moves)
-        self._put(scores.columns, values)
+        values, count = values[:, : scores.width], self._table.num_members
+        self._put(scores.columns, values if count == 1 else values.repeat(count, axis=0))
 
     def _put_ranked_classes(self, run: list[int], moves: np.ndarray) -> None:
         """With whatever else a list of objects says of each class, such as its id."""
@@ -213,7 +223,7 @@ class _Changes:
         table, size = self._table, self._old.num_classes
         if not (table.matching(names.OF_SCORES, run) and columns.is_numeric(table, run[0])):
             return
-        found = table.numbers(run)
+        found = table.numbers(run, ragged=self._old.offered is not None)
         if len(found) != len(self._kept) or found.shape[1] > size:
             return
         found = found[self._kept][self._some]
@@ -222,13 +232,16 @@ class _Changes:
         named = [cells.label_text(names.class_of(pattern, title) or "") for title in titles]
         places = labels.match(named, self._old.class_names)
         choices = [(False, places)] if min(places) >= 0 and len(places) == found.shape[1] else []
-        if found.shape[1] == size or (size == 2 and not any(named)):
+        if found.shape[1] == self._scores.width > 1:
+            choices.append((False, list(range(found.shape[1]))))
+        elif found.shape[1] == size or (size == 2 and not any(named)):
             choices.append((False, list(range(size - found.shape[1], size))))
         if not self._old.multilabel:
             choices.append((True, list(range(found.shape[1]))))
         kinds = [*reading.KINDS, "log_odds"] if size == 2 else reading.KINDS
         for (is_sorted, places), kind in itertools.product(choices, reversed(kinds)):
-            errors = abs(found - self._old_values(kind, is_sorted)[:, places])
+            old = self._old_values(kind, is_sorted)[:, places]
+            errors = np.where(np.isnan(found) & np.isnan(old), 0, abs(found - old))
             errors /= 100 if kind == "percent" else 1
             if errors.mean() < 0.006 and errors.max() < 0.05:  # as rounding to two places leaves
                 return self._put(run, self._new_values(kind, is_sorted)[:, places])
@@ -289,7 +302,8 @@ class _Changes:
 
 
 def _as_kind(data: Predictions, kind: str, is_sorted: bool = False) -> np.ndarray:
-    if kind == data.kind == "logits" and not is_sorted:
+    """With NaN for an option that a row lacks."""
+    if kind == data.kind == "logits" and not is_sorted and data.offered is None:
         return data.scores
     values = np.empty(data.scores.shape, np.promote_types(data.scores.dtype, np.float32))
     for rows in row_blocks(values):
@@ -302,7 +316,9 @@ def _as_kind(data: Predictions, kind: str, is_sorted: bool = False) -> np.ndarra
             block = NUMPY.log_softmax(block)
         if kind in ("probs", "percent"):
             block = np.exp(block) * (100 if kind == "percent" else 1)
-        values[rows] = np.sort(block)[:, ::-1] if is_sorted else block
+        if data.offered is not None:
+            block = np.where(data.offered[rows], block, np.nan)
+        values[rows] = -np.sort(-block) if is_sorted else block
     return values
 
 

@@ -28,11 +28,15 @@ class Known(NamedTuple):
     classes: Sequence[str]
     lone: list[str]  # the class of a lone score that names none
     are_placed: bool  # whether labels have a value for each column, in the columns' order
+    size: int | None = None  # a calibrator's number of classes
+    has_options: bool = False  # whether a row may lack some of those
+    has_event: bool = False  # whether it may have been fitted to a lone score
 
 
 class Scores(NamedTuple):
     """`matrix` has logits or probabilities, or if `is_top_label`, that of the `predicted` class."""
 
+    table: Table
     matrix: np.ndarray
     columns: list[int]
     classes: list[str]
@@ -44,6 +48,7 @@ class Scores(NamedTuple):
     is_top_label: bool
     is_named: bool  # whether the header gives a class
     is_said: bool  # whether the header or the user gives the kind
+    width: int  # how many of the classes have a place in the file
 
     @property
     def is_lone(self) -> bool:
@@ -60,6 +65,13 @@ def sample(scores: np.ndarray, values: int = 2**20) -> slice:
     return slice(None, None, max(1, scores.size // values))
 
 
+def with_values(rows: np.ndarray) -> np.ndarray:
+    """The rows that have no gap; or if all lack an option, the rows with 0 for those."""
+    gaps = np.isnan(rows)
+    whole = rows[~gaps.any(axis=1)]
+    return whole if len(whole) else np.where(gaps, 0, rows)[~gaps.all(axis=1)]
+
+
 def read_scores(table: Table, options: ReadOptions, ranked: Ranked | None, known: Known) -> Scores:
     given, seen = list(options.classes), known.classes
     words = dict.fromkeys(map(cells.folded, given or seen))
@@ -73,8 +85,8 @@ def read_scores(table: Table, options: ReadOptions, ranked: Ranked | None, known
     if is_yes_first and not (given or known.are_placed):
         classes.reverse()  # a label of 1 is a yes, wherever its column stands
     found = [named[name] for name in classes] or found
-    matrix = table.numbers(found, ragged=bool(ranked))
-    name = table.listing(found)
+    matrix = table.numbers(found, ragged=bool(ranked) or not options.multilabel)
+    name, width = table.listing(found), matrix.shape[1]
     with np.errstate(over="ignore"):
         for gap in np.array(options.missing_value, matrix.dtype):
             matrix[matrix == gap] = np.nan
@@ -84,10 +96,17 @@ def read_scores(table: Table, options: ReadOptions, ranked: Ranked | None, known
     if ranked:
         matrix, classes, order, top = _unrank(matrix, table.categories(ranked.classes), given, seen)
         predicted, is_top = top or predicted, top is not None
+    if known.has_options and order is None and 1 < matrix.shape[1] < (known.size or 0):
+        lacking = (known.size or 0) - width
+        matrix = np.pad(matrix, ((0, 0), (0, lacking)), constant_values=np.nan)
+        rest = [x for x in seen or map(str, range(width + lacking)) if x not in classes]
+        classes = classes + rest if len(rest) == lacking else classes
     if options.multilabel and matrix.shape[1] == 1:
         raise ValueError(f"`multilabel` needs every label's score, but {name} gives one a row")
     is_named = any(cells.folded(x) in words or x.isdigit() for x in classes)
-    if matrix.shape[1] == 1 and not (ranked or is_named or kind == "logits"):
+    if matrix.shape[1] == 1 and not (
+        ranked or is_named or kind == "logits" or table.num_members > 1
+    ):
         likely = predicted or _second_labels(table, options, words)
         if likely and _is_top_label(matrix, kind, said, likely, words):
             predicted, is_top = likely, True
@@ -115,10 +134,8 @@ def read_scores(table: Table, options: ReadOptions, ranked: Ranked | None, known
     else:
         classes = given or classes or stored
     matrix = _converted(each, written).reshape(matrix.shape)
-    is_said = written == kind
-    return Scores(
-        matrix, found, classes, order, written, name, predicted, ranked, is_top, is_named, is_said
-    )
+    reading = predicted, ranked, is_top, is_named, written == kind
+    return Scores(table, matrix, found, classes, order, written, name, *reading, width)
 
 
 def find_ranks(table: Table, options: ReadOptions) -> Ranked | None:
@@ -140,7 +157,7 @@ def find_ranks(table: Table, options: ReadOptions) -> Ranked | None:
 def _find_kind(scores: np.ndarray, kind: str | None, has_classes: bool, name: str) -> str:
     """`kind` is what the names or the user say. One stray value settles nothing."""
     rows = scores[sample(scores)].astype(np.float64)
-    rows = rows[~np.isnan(rows).any(axis=1)]
+    rows = with_values(rows)
     if not len(rows):
         return kind or "probs"
     is_lone = rows.shape[1] == 1
@@ -230,6 +247,9 @@ def _unrank(
             raise ValueError("its labels are numbers, but its ranked classes names; give `classes`")
     classes = given if set(found) <= set(given) else found
     order = np.array(labels.match(ranked.texts, classes))[ranked.codes]
+    is_listed_in_order = ((order == np.arange(order.shape[1])) | (order < 0)).all()
+    if len(classes) == order.shape[1] and is_listed_in_order and (order[:, :1] > order).any():
+        return matrix, classes, None, None  # the names of each row's options, and no ranking
     if len(classes) == order.shape[1] > 1 and ((order < 0) == (order[:, :1] < 0)).all():
         placed = np.full_like(matrix, np.nan)
         np.put_along_axis(placed, order.clip(-1), matrix, axis=1)

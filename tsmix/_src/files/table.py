@@ -22,7 +22,9 @@ _FREE_BYTES, _MAX_RATIO = 2**28, 500
 _ENCODER = json.JSONEncoder(default=str)
 
 Columns = Sequence[int]
-Changes = Mapping[int, np.ndarray]  # a column's new floats or texts: [rows], or lists [rows, k]
+# A column's new floats or texts: [rows], lists [rows, k], or for sentences a list for each row.
+# A cell stays as it is where its new value is NaN.
+Changes = Mapping[int, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +39,8 @@ class ReadOptions:
     no_weights: bool = False
     counts: bool = False
     case_column: str | None = None
+    class_axis: int | str | None = None
+    member_axis: int | None = None
     votes: bool = False
     multilabel: bool = False
     positive_class: str | None = None
@@ -68,12 +72,15 @@ class Choices(NamedTuple):
 
     chosen: np.ndarray
     names: Sequence[str]
+    lengths: np.ndarray | None = None  # how many of them each cell lists, if it is a sentence's
 
     def cells(self) -> Iterator[Any]:
+        names = np.array([*self.names, None], object)
         if self.chosen.ndim == 1:
-            return iter(np.array([*self.names, None], object)[self.chosen])
-        names = np.array(self.names, object)
-        return (names[flags].tolist() for flags in self.chosen)
+            found = iter(names[self.chosen])
+        else:
+            found = (names[:-1][flags].tolist() for flags in self.chosen)
+        return found if self.lengths is None else grouped(found, self.lengths)
 
 
 Added = Mapping[str, Choices]
@@ -87,8 +94,11 @@ class Table:
     suffixes: tuple[str, ...]
     decimal, has_header = ".", True
     class_names: Sequence[str] = ()
-    shape: tuple[int, ...] = ()  # of an array of scores with over two axes
-    axes: tuple[int, ...] = ()  # those of them over which the rows lie
+    # Where a row of the file holds several predictions, each is a row here.
+    axes: tuple[int, ...] = ()  # over which those lie
+    owners: np.ndarray | None = None  # each one's sentence or image
+    num_members = 1  # so many rows of scores in turn are an ensemble's, for one row of the rest
+    may_drop = True  # whether `rewrite` can leave a row out
     is_disposable = False  # whether a column is dropped once it is read, to spare memory
     order: pa.Array | None = None  # the rows to read, to match another file's
 
@@ -172,12 +182,9 @@ class Table:
             parts.append(_spread(np.array([*found, -1], np.int32)[codes], lengths, -1))
         return Categories([*texts, ""], np.hstack(parts), self.listing(columns))
 
-    def has_masks(self, shape: tuple[int, ...]) -> bool:
-        """Whether its labels are a yes or no for each score in that shape, as pixels' are."""
-        return False
-
-    def flatten(self, axes: tuple[int, ...]) -> None:
-        """Makes rows of the leading `axes`, in a format that has them."""
+    def is_ragged(self, column: int) -> bool:
+        """Whether it holds lists of differing lengths."""
+        return bool(self.length(column)) and len(set(self._entries(column, True)[1]) - {0}) > 1
 
     def rewrite(self, file: IO[bytes], changes: Changes, added: Added, kept: np.ndarray) -> None:
         """Writes the `kept` rows, as they were but for the `changes` and the `added` columns."""
@@ -198,13 +205,7 @@ class Table:
         if array.type == pa.string() and any(map(cells.is_numeric, self.head[column])):
             words = pc.replace_substring_regex(_without_gaps(array), cells.LIST_MARKS, " ")
             array = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(words))
-        if array.type == pa.string():
-            lists = [x if isinstance(x, list) else [] for x in _objects(array)]
-            flat = arrow.text_array(map(str, itertools.chain.from_iterable(lists)))
-            lengths = np.array(list(map(len, lists)))
-        else:
-            flat = pc.list_flatten(array)
-            lengths = arrow.to_numpy(pc.list_value_length(array), int)
+        flat, lengths = entries(array)
         uneven = (lengths != length) & (lengths > 0)
         if uneven.any() and not ragged:
             cell = self._cell(column, uneven.argmax())
@@ -246,6 +247,20 @@ def text_fields(records: Iterator[Mapping[Any, Any]]) -> dict[Any, pa.ChunkedArr
             fields[key].append(arrow.text_array([_text(x.get(key, "")) for x in block]))
         count += len(block)
     return {key: pa.chunked_array(parts) for key, parts in fields.items()}
+
+
+def entries(array: Any) -> tuple[Any, np.ndarray]:
+    """Those of a column's lists, and how many each list has."""
+    if array.type != pa.string():
+        return pc.list_flatten(array), arrow.to_numpy(pc.list_value_length(array), int)
+    lists = [x if isinstance(x, list) else [] for x in _objects(array)]
+    flat = arrow.text_array(map(_text, itertools.chain.from_iterable(lists)))
+    return flat, np.array(list(map(len, lists)))
+
+
+def grouped(values: Iterable[Any], lengths: np.ndarray) -> Iterator[list[Any]]:
+    rest = iter(values)
+    return (list(itertools.islice(rest, length)) for length in lengths)
 
 
 def spelled_out(array: Any) -> Any:

@@ -16,12 +16,15 @@ import numpy as np
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
-from tsmix._src.files import arrow, cells, names
+from tsmix._src.files import arrow, cells, harness, names
 from tsmix._src.files.table import Added, Changes, ReadOptions, Table, require_limit, text_fields
 
 MAX_LINE = 2**24  # characters
 # A table holds too little prose to tell one code page from another.
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_AS_RECORDS = 'write an object for each row, as pandas does with to_json(orient="records")'
+# What stands between a cell's quotes, by the mark that escapes a quote. Spark's is a backslash.
+_QUOTED = {'"': '(?:[^"]|"")*+', "\\": r'(?:[^"\\]|\\.)*+'}
 
 
 def open_text(file: IO[bytes], options: ReadOptions, progress: Callable | None) -> Table:
@@ -87,7 +90,11 @@ class JsonTable(Table):
     def __init__(self, text: _Text, *, is_array: bool) -> None:
         self._text, self._is_array = text, is_array
         self._unit = "item" if is_array else "line"
-        fields = text_fields(self._records())
+        first = list(itertools.islice(self._records(), 2))
+        if len(first) == 1 and _is_a_frame(first[0]):
+            raise ValueError(f"it holds a whole table in one object; {_AS_RECORDS}")
+        self._is_harness = bool(first) and harness.SCORES in first[0]
+        fields = text_fields(harness.rows(self._records) if self._is_harness else self._records())
         self._keys = list(fields)
         super().__init__(fields, fields.values())
 
@@ -108,7 +115,8 @@ class JsonTable(Table):
                 self._at += 1
         except (json.JSONDecodeError, RecursionError, TypeError) as error:
             place = f"{self._unit} {self._at}"
-            raise ValueError(f"{place} is not a whole JSON object ({error})") from None
+            remedy = f"; {_AS_RECORDS}" if self._at == 1 else ""
+            raise ValueError(f"{place} is not a whole JSON object ({error}){remedy}") from None
 
     def _locate(self, row: int) -> str:
         next(itertools.islice(self._records(), row, None))
@@ -126,7 +134,10 @@ class JsonTable(Table):
             for column, value in zip(changes, values, strict=True):
                 field, key = self.paths[column]
                 name = self._keys[field]
-                record[name] = cells.replaced(record.get(name), key, value)
+                if self._is_harness and name == harness.SCORES:
+                    record[name] = harness.replaced(record[name], value)
+                elif not cells.is_gap(value):
+                    record[name] = cells.replaced(record.get(name), key, value)
             record |= {title: next(column) for title, column in new_cells.items()}
             if self._is_array:
                 out.write("," if row else "[")
@@ -141,7 +152,7 @@ class DelimitedTable(Table):
     format, suffixes = "CSV", (".csv", ".tsv", ".txt")
 
     def __init__(self, text: _Text, options: ReadOptions) -> None:
-        self._text = text
+        self._text, self._escape = text, '"'
         self._mark, self._header, self._width, self._skip = _find_layout(text, options)
         titles = self._header or [f"column_{index + 1}" for index in range(self._width)]
         titles = [title.strip() for title in (titles[0].removeprefix("#"), *titles[1:])]
@@ -167,8 +178,8 @@ class DelimitedTable(Table):
         except ValueError:
             return []
         texts = (x for field in fields if field.type == "string" for x in field.chunks)
-        spaced = (x for x in texts if (np.frombuffer(x.buffers()[2], np.uint8) <= ord(" ")).any())
-        if any(pc.any(pc.match_substring_regex(x, '^ +"|[\r\n]')).as_py() for x in spaced):
+        marked = (x for x in texts if (np.frombuffer(x.buffers()[2], np.uint8) <= ord('"')).any())
+        if any(pc.any(pc.match_substring_regex(x, r'^ +"|[\r\n]|\\.*"')).as_py() for x in marked):
             return []
         # Only these rows can be blank, a comment or the header again.
         first = arrow.to_numpy(fields[min(floats)], float, np.nan)
@@ -188,13 +199,16 @@ class DelimitedTable(Table):
         yield "".join(itertools.islice(lines, self._skip)), [], None
         self._line = self._skip
         for line in lines:
-            quote = None if '"' in line and self._has_lone_quote(line, copy.copy(lines)) else '"'
-            reader = _reader(itertools.chain([line], copy.copy(lines)), mark, quote)
+            if '\\"' in line and self._fits(line, "\\", '"?') and not self._fits(line, '"', '"'):
+                self._escape = "\\"
+            may_be_lone = '"' in line and self._escape == '"'
+            quote = None if may_be_lone and self._has_lone_quote(line, copy.copy(lines)) else '"'
+            reader = _reader(self._standard(itertools.chain([line], copy.copy(lines))), mark, quote)
             try:
                 row = next(reader)
                 line += "".join(itertools.islice(lines, reader.line_num - 1))
                 if reader.line_num > 1:  # a quote that is never closed would swallow rows
-                    next(csv.reader([line], reader.dialect, strict=True))
+                    next(csv.reader(self._standard([line]), reader.dialect, strict=True))
             except csv.Error as error:
                 message = f"line {self._line + 1} is not CSV; check its quotes ({error})"
                 raise ValueError(message) from error
@@ -208,6 +222,17 @@ class DelimitedTable(Table):
                 )
             else:
                 yield line, row[:width] + [""] * (width - len(row)), quote
+
+    def _fits(self, line: str, escape: str, closing: str) -> bool:
+        """Whether each cell has no quote, or is quoted in that way."""
+        cell = f'(?:"{_QUOTED[escape]}{closing}|[^"{self._mark}]*+)'
+        return bool(re.fullmatch(f"{cell}(?:[{self._mark}]{cell})*+", line.rstrip("\r\n")))
+
+    def _standard(self, lines: Iterable[str]) -> Iterable[str]:
+        """With the doubled quotes that `csv` expects."""
+        if self._escape == '"':
+            return lines
+        return (re.sub(r'\\(?:(")|(\\))', r"\1\1\2", line) for line in lines)
 
     def _is_data(self, row: list[str]) -> bool:
         if not "".join(row).strip(" \t\x1a") or row == self._header:
@@ -239,9 +264,11 @@ class DelimitedTable(Table):
                 out.write(text)
             elif next(keep):
                 line = text.rstrip("\r\n")
-                quoted = '(?:"(?:[^"]|"")*+"?)?' if quote else ""
+                quoted = f'(?:"{_QUOTED[self._escape]}"?)?' if quote else ""
                 typed = re.findall(f"( *+{quoted}[^{mark}]*)[{mark}]", line + mark)
                 for column, value in zip(changes, next(values), strict=True):
+                    if cells.is_gap(value):
+                        continue
                     field, key = self.paths[column]
                     row[field] = self._printed(cells.replaced(row[field], key, value), row[field])
                     typed += [""] * (field + 1 - len(typed))
@@ -253,7 +280,11 @@ class DelimitedTable(Table):
 
     def _quoted(self, cell: str) -> str:
         is_plain = not re.search(f'["\r\n{self._mark}]', cell) and (cell or self._mark != " ")
-        return cell if is_plain else '"{}"'.format(cell.replace('"', '""'))
+        return cell if is_plain else self._in_quotes(cell)
+
+    def _in_quotes(self, cell: str) -> str:
+        escaped = re.sub(f'["{self._escape * 2}]', lambda x: self._escape + x[0], cell)
+        return f'"{escaped}"'
 
     def _printed(self, value: Any, old: str) -> str:
         if isinstance(value, float):
@@ -265,7 +296,7 @@ class DelimitedTable(Table):
         """With the old cell's spaces and quotes."""
         bare = old.lstrip()
         if bare[:1] == '"' or cell[:1] == '"' or self._mark in cell or "\n" in cell:
-            cell = '"{}"'.format(cell.replace('"', '""'))
+            cell = self._in_quotes(cell)
         return old.removesuffix(bare) + cell
 
 
@@ -337,6 +368,13 @@ def _count_numbers(row: list[str]) -> int:
 
 def _ends(row: list[str]) -> list[str]:
     return row[:40] + row[40:][-40:]
+
+
+def _is_a_frame(record: dict[str, Any]) -> bool:
+    """Whether it is a table by columns, by index, or beside its header, as pandas can write one."""
+    keys = {tuple(x) if isinstance(x, dict) else () for x in record.values()}
+    has_header = "data" in record and bool(record.keys() & {"columns", "schema"})
+    return has_header or (len(record) > 1 and len(keys) == 1 and () not in keys)
 
 
 def _is_content(line: str) -> bool:

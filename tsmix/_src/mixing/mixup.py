@@ -41,7 +41,8 @@ def mixup(
         quantities, such as pixels. For token ids, pass their embeddings.
       labels: Integers `[N, ...]` or soft labels `[N, ..., K]`. Those of a row's tokens or pixels
         are mixed as the row is. Integers `[N, K]` are read as one-hot rows, so give sequences of
-        exactly K tokens as soft labels.
+        exactly K tokens as soft labels. A row of 0s and 1s may be multi-hot, with any number of
+        1s. Those are for a sigmoid loss: the softmax losses, `mixup_loss` too, give NaN for them.
       num_classes: K.
       d: Partners per example: 1 is ordinary Mixup, 0 is no mixing.
       alpha: The Dirichlet concentration of the weights; 1 is uniform.
@@ -236,7 +237,7 @@ def _mixup(
         # The first term is the batch as it lies, so on an Auto mesh the sum keeps its sharding.
         return combine(leaf, take, partners, weights)
 
-    return jax.tree.map(mix, (_zero_masked(inputs, mask), as_targets(labels, num_classes, mask)))
+    return jax.tree.map(mix, (_zero_masked(inputs, mask), _as_mixable(labels, num_classes, mask)))
 
 
 @kernel(static_argnames="num_classes", like=lambda inputs, labels, *_: (inputs, labels))
@@ -249,7 +250,7 @@ def _mix_examples(
     def mix(leaf: jax.Array) -> jax.Array:
         return combine(leaf[partners[:, 0]], lambda rows: leaf[rows], partners.T[1:], weights)
 
-    return jax.tree.map(mix, (inputs, as_targets(labels, num_classes)))
+    return jax.tree.map(mix, (inputs, _as_mixable(labels, num_classes)))
 
 
 def _draw_partners(key: jax.Array, count: int, d: int, mask: jax.Array | None) -> jax.Array:
@@ -295,6 +296,16 @@ def as_targets(labels: jax.Array, num_classes: int, mask: jax.Array | None = Non
     if labels.dtype.itemsize < 4 and arguments.is_floating(labels):
         targets /= targets.sum(-1, keepdims=True)  # float32 labels are held to a tighter sum
     return validity.poison(targets, valid)
+
+
+def _as_mixable(labels: jax.Array, num_classes: int, mask: jax.Array | None = None) -> jax.Array:
+    """As `as_targets`, but a multi-hot row is good."""
+    if not arguments.is_floating(labels):
+        return as_targets(labels, num_classes, mask)
+    labels = blank_masked(labels, None if mask is None else _spread(mask, labels))
+    is_multi_hot = ((labels == 0) | (labels == 1)).all(-1)
+    targets = as_targets(labels, num_classes, ~is_multi_hot)
+    return jnp.where(is_multi_hot[..., None], labels.astype(targets.dtype), targets)
 
 
 def _leading(values: jax.Array, array: jax.Array) -> jax.Array:

@@ -42,8 +42,10 @@ def rewriting_note(rows: Predictions, method: str, out: str) -> str:
     )
 
 
-def export_note(calibrator: Calibrator, out: str) -> str:
+def export_note(calibrator: Calibrator, out: str, onto: str | None) -> str:
     shape = f"float32 [batch, {calibrator.num_classes or 'classes'}]"
     written = f"Wrote {label(calibrator.method)} to {out}"
     note = f"{written}: from logits to calibrated_logits, both {shape}."
-    return f"{note} Its other outputs are the decisions." if calibrator.rules else note
+    if onto is not None:
+        note = f"{written}: it is {onto}, with calibrated_logits in place of the model's scores."
+    return f"{note} The decisions are outputs too." if calibrator.rules else note

@@ -141,6 +141,8 @@ def _level(sample: Sample, params: Params) -> np.ndarray:
         return NUMPY.softmax(sample.among_seen(_apply(NUMPY, params, logits)))
 
     probs = NUMPY.map_rows(of_block, sample.rows.scores)
+    if sample.rows.offered is not None:
+        probs *= sample.rows.offered
 
     def expand(level: np.ndarray) -> tuple[Array, Callable]:
         factors = np.exp(level)
