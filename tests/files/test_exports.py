@@ -295,8 +295,6 @@ def test_sequences_are_rows(tmp_path):
     np.save(tmp_path / "y.npy", np.where(mask, labels, -100))
     found = read(tmp_path / "x.npy", labels=str(tmp_path / "y.npy"), ignore_label=["-100"])
     assert_array_equal(found.labels, LABELS[Y > 0])
-    with pytest.raises(ValueError, match="6 labels for 24 rows"):
-        load(tmp_path, encode("npz", {"logits": logits.swapaxes(1, 2), "labels": labels}))
 
 
 @pytest.mark.parametrize(

@@ -79,8 +79,8 @@ def test_a_column_whose_first_value_comes_late_is_read(suffix, start, tmp_path):
 def test_a_class_that_first_appears_late_is_not_dropped(tmp_path):
     rows = [{"logits": {"a": 1.5, "b": -1}, "label": "a"}] * 300
     rows.append({"logits": {"a": 1.5, "b": -1, "c": 9}, "label": "a"})
-    with pytest.raises(ValueError, match=r"row 1 .* a missing or NaN prediction.*300 of 301"):
-        load(tmp_path, "\n".join(map(json.dumps, rows)))
+    found = load(tmp_path, "\n".join(map(json.dumps, rows)))
+    assert found.scores[-2:, 2].tolist() == [-np.inf, 9]
 
 
 @pytest.mark.parametrize("order", [[1, 3, 0, 2], [1, 0, 2, 3], [1, 2, 3, 0]])

@@ -225,7 +225,7 @@ REFUSED = {
     "Parquet is truncated or damaged": encode("parquet", COLUMNS)[:-9],
     "line 2 is not a whole JSON": '{"logits": [1, 2], "label": 0}\n{"logits": ' + "[" * 10**5,
     "line 3 is not a whole JSON": '{"logits": [1, 2], "label": 0}\n\n[1, 2]',
-    "not a list of 2": '{"logits": [1, 2], "label": 0}\n{"logits": [1], "label": 0}',
+    "row 2 (line 2) has a missing": '{"logits": [1, 2], "label": 0}\n{"logits": [1], "label": 0}',
     "two columns are for class '1'": "logit_0,logit_1,logit_1,label\n1,2,3,0",
     "could each be the labels": "logit,label,target\n1,0,1",
     "line 3 has 4 cells": "logit_0,logit_1,label\n1,2,0\n1,2,5,0",

@@ -1,6 +1,6 @@
 """A stored calibrator as a function of any library's arrays.
 
-Whoever has a tensor has imported PyTorch; we never do.
+Whoever has a tensor has imported PyTorch; we do so only for `torch_module`.
 """
 
 import os
@@ -63,6 +63,30 @@ def load(path: str | os.PathLike[str]) -> Callable[..., Any]:
     return Served(stored.load_calibrator(path))
 
 
+def torch_module(path: Calibrator | str | os.PathLike[str]) -> Any:
+    """Reads a calibrator as a `torch.nn.Module`, to keep inside a model. It imports PyTorch.
+
+    It is called as the function from `load` is. Its arrays are buffers, so they follow `.to()` and
+    are part of a `state_dict`. They stay in float32 when the model is cast to half precision.
+
+    Args:
+      path: A file from `save_calibrator` or `tsmix fit`; or the calibrator itself.
+
+    Returns:
+      The module, with `classes`, `actions` and `decide` as for `load`.
+
+    Raises:
+      ValueError: If the file is damaged, or of a newer format.
+      OSError: If it cannot be read.
+
+    Example:
+      >>> import torch, tsmix  # doctest: +SKIP
+      >>> layer = tsmix.serve.torch_module("calibrator.json")  # doctest: +SKIP
+      >>> model = torch.nn.Sequential(torch.nn.Linear(16, 3), layer)  # doctest: +SKIP
+    """
+    return Served(stored.in_float32(stored.as_calibrator(path))).as_module()
+
+
 class Served:
     def __init__(self, calibrator: Calibrator) -> None:
         self.classes = None if calibrator.classes is None else list(calibrator.classes)
@@ -114,6 +138,11 @@ class Served:
             params = for_columns(xp, params, xp.argsort(xp.asarray(order, device=rows.device)))
         found = apply_rules(xp, params, calibrated, self._calibrator.multilabel)
         return in_shape(xp, found, tuple(logits.shape[:-1]))
+
+    def as_module(self) -> Any:
+        from tsmix._src.adapters.torch_layer import CalibratorLayer
+
+        return CalibratorLayer(self, self._calibrator.params)
 
     def _in_their_library(self, logits: Any) -> tuple[Arrays, Params, Array] | None:
         """The library, the parameters and the logits as rows; None for NumPy and JAX."""

@@ -80,6 +80,18 @@ def load_calibrator(path: str | os.PathLike[str]) -> Calibrator:
     return from_document(read_json(path, newest=FORMAT, what="a tsmix calibrator"), path)
 
 
+def as_calibrator(calibrator_or_path: Calibrator | str | os.PathLike[str]) -> Calibrator:
+    if isinstance(calibrator_or_path, str | os.PathLike):
+        return load_calibrator(calibrator_or_path)
+    require_calibrator(calibrator_or_path)
+    return calibrator_or_path
+
+
+def in_float32(calibrator: Calibrator) -> Calibrator:
+    """Values that are valid in float64 may overflow in float32, or round to zero."""
+    return from_document(to_document(calibrator) | {"dtype": "float32"}, "in float32, this")
+
+
 def from_document(document: dict[str, Any], source: str | os.PathLike[str]) -> Calibrator:
     require_format(source, document, "a tsmix calibrator", FORMAT)
     try:

@@ -89,10 +89,10 @@ def find_layout(
     if len(found) == 1 and (found[0].member_axis != 1 or options.member_axis is not None):
         return found[0]
     beside = "" if labels is None else f", with labels of shape {labels.shape},"
+    fault = "leave their axes in doubt" if found else "do not fit"
     raise ValueError(
-        f"scores of shape {shape}{beside} {'leave their axes in doubt' if found else 'do not fit'}; "
-        "name the classes' axis with `class_axis` (none if each value is a yes-or-no score), and "
-        "an ensemble's with `member_axis`"
+        f"scores of shape {shape}{beside} {fault}; name the classes' axis with `class_axis` (none "
+        "if each value is a yes-or-no score), and an ensemble's with `member_axis`"
     )
 
 

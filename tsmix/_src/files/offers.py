@@ -46,9 +46,14 @@ def find_absent(
     elif scores.written in ("probs", "percent"):
         is_absent = is_short & (abs(np.nansum(scores.matrix, axis=1) - 1) < 0.03)
         is_absent &= is_absent.sum() > 0.9 * is_short.sum()
-    elif by_chance >= _CLEAR_LABELS and not is_last[is_short].mean() > 0.9:
+    elif by_chance >= _CLEAR_LABELS:
         is_absent = is_short
     else:
-        is_absent = is_short & is_last & (is_last[is_short].mean() > 0.9)
+        is_usual = is_short.mean() >= 0.1 or all(map(_is_letter, scores.classes or ["?"]))
+        is_absent = is_short & is_last & (is_usual and is_last[is_short].mean() > 0.9)
     absent = gaps & (is_absent & ~is_answered)[:, None]
     return absent if absent.any() else None
+
+
+def _is_letter(name: str) -> bool:
+    return len(name) == 1 and name.isalpha()

@@ -321,7 +321,10 @@ def _rows(
     absent = None if options.multilabel else offers.find_absent(scores, gaps, true, known)
     missing = (gaps if absent is None else gaps & ~absent).any(axis=1)
     ignored = status == labels.IGNORED
-    observations.refuse_missing(missing & ~ignored, "a missing or NaN prediction", table, options)
+    what = "a missing or NaN prediction"
+    if (~gaps[missing]).sum(axis=1).max(initial=0) > 1 and not options.multilabel:
+        what += "; an option that a row lacks, and that is not its label, has the logit -inf"
+    observations.refuse_missing(missing & ~ignored, what, table, options)
     kept = (status >= 0) & ~missing
     if not kept.any():
         raise ValueError("no row is left once missing and ignored ones are dropped")
@@ -382,9 +385,8 @@ def _described(scores: Scores, offered: np.ndarray | None, options: ReadOptions)
         first, second = scores.classes or ["0", "1"]
         what = f"class {second if scores.order is None else first} of 2"
     elif offered is not None:
-        what = (
-            f"up to {scores.size:,} options, with fewer in {np.sum(~offered.all(1)):,} of the rows,"
-        )
+        fewer = np.sum(~offered.all(axis=1))
+        what = f"up to {scores.size:,} options, with fewer in {fewer:,} of the rows,"
     if scores.table.num_members > 1:
         what += f", as the mean of {scores.table.num_members:,} members,"
     why = "by their values"

@@ -1,4 +1,4 @@
-"""A row of a file that holds several predictions: an image, a sentence, or an ensemble's members."""
+"""A row of a file that holds several predictions: an image, a sentence or an ensemble."""
 
 import contextlib
 from typing import IO, Any
