@@ -1,5 +1,6 @@
 import copy
 import io
+import pickle
 
 import jax
 import pytest
@@ -107,3 +108,30 @@ def test_names_are_matched_where_values_cannot_be_seen(folder, transform):
     model = Calibrated(folder / "named.json", classes=list("cadb"))
     logits = torch.from_numpy(reference.predictions(0)[0])
     assert_allclose(transform(model, logits)(logits), model(logits), atol=1e-5)
+
+
+def test_the_module_keeps_its_arrays_as_buffers(case):
+    layer, logits = serve.torch_module(case.path), torch.from_numpy(case.logits)
+    saved = copy.deepcopy(layer.state_dict())
+    assert len(saved) == len(tsmix.load_calibrator(case.path).params)
+    for buffer in layer.buffers():
+        buffer.zero_()
+    assert not torch.allclose(layer(logits[40:-3]), torch.from_numpy(case.expected[40:-3]))
+    layer.load_state_dict(saved)
+    case.check(layer.half()(logits).numpy())
+    assert b"_src" not in pickle.dumps(layer)
+    case.check(pickle.loads(pickle.dumps(layer))(logits).numpy())
+    assert all(x.is_meta for x in layer.to("meta", torch.bfloat16).buffers())
+
+
+def test_the_module_decides_compiles_and_is_exported():
+    logits, labels = reference.predictions(0)
+    calibrator = tsmix.fit_calibrator(logits, labels, coverage=0.8, classes=list("abcd"))
+    layer, tensor = serve.torch_module(calibrator), torch.from_numpy(logits)
+    found = layer.decide(tensor.flip(1), classes=list("dcba")).sets.flip(1)
+    assert_allclose(found, tsmix.decide(calibrator, logits).sets)
+    torch.compiler.reset()
+    program = torch.export.export(layer, (tensor,))
+    assert program.state_dict.keys() == layer.state_dict().keys()
+    for other in (torch.compile(layer, fullgraph=True, backend="eager"), program.module()):
+        assert_allclose(other(tensor), tsmix.apply_calibrator(calibrator, logits), atol=1e-5)

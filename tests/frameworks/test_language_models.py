@@ -7,18 +7,35 @@ from numpy.testing import assert_allclose
 import tsmix
 from tests.support.pages import run_page
 
+OFFLINE = 'distilgpt2")', 'distilgpt2", local_files_only=True)'
 
-def test_the_page():
+
+@pytest.fixture(autouse=True)
+def _needs_the_model():
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         pytest.skip("PyTorch or Transformers is not installed")
     from huggingface_hub import try_to_load_from_cache
-    from torch.nn.functional import cross_entropy
 
     weights = try_to_load_from_cache("distilbert/distilgpt2", "model.safetensors")
     if not isinstance(weights, str):
         pytest.skip("distilgpt2 is not on disk; running docs/language-models.md fetches it")
-    offline = 'distilgpt2")', 'distilgpt2", local_files_only=True)'
-    names = run_page("language-models", [offline, ("500), 96)", "200), 4)")])
+
+
+def test_the_worked_example(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    names = run_page("multiple-choice", [OFFLINE, ("lines, 800)", "lines, 240)")], commands=True)
+    assert "up to 5 options" in " ".join(capsys.readouterr().out.split())
+    is_absent = names["logits"].isinf()
+    assert is_absent.any() and not (
+        names["probs"][is_absent].any() or names["sets"][is_absent].any()
+    )
+    assert names["coverage"] > 0.8 and names["sets"].sum() < 0.7 * (~is_absent).sum()
+
+
+def test_the_page():
+    from torch.nn.functional import cross_entropy
+
+    names = run_page("language-models", [OFFLINE, ("500), 96)", "200), 4)")])
 
     def losses(texts, *temperatures):
         (batch,) = names["batches"](texts)

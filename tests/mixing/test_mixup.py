@@ -103,6 +103,15 @@ def test_masked_rows_anywhere_are_nobodys_partner(key):
     assert_allclose(x.sum(0), mask, rtol=1e-6)
 
 
+def test_multi_hot_labels_are_mixed_as_inputs_are(key):
+    tags = np.array([[1, 1, 0], [0, 1, 1], [1, 0, 0], [0, 0, 0]])
+    inputs, labels = tsmix.mixup(key, tags, tags, num_classes=3, d=2)
+    assert_array_equal(labels, inputs)
+    inputs, labels = tsmix.mix_examples(tags, tags > 0, [[0, 3]], [[0.75, 0.25]], num_classes=3)
+    assert labels.tolist() == [[0.75, 0.75, 0]]
+    assert np.isnan(tsmix.mixup(key, tags, 2 * tags, num_classes=3, d=0)[1][:3]).all()
+
+
 def test_a_bad_label_gives_nan(key):
     assert np.isnan(tsmix.mixup(key, np.eye(3), [0, -1, 2], num_classes=3)[1][1]).all()
 

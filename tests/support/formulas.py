@@ -20,6 +20,9 @@ def _labels(f, z):
 def _row(f, z):
     if "label_slopes" in f:
         return _labels(f, z)
+    if "absent_options" in f:
+        rest = {key: x for key, x in f.items() if key != "absent_options"}
+        return np.where(np.isneginf(z), z, _row(rest, z))
     if "mask_gap" in f:
         z = np.where(z.max() - z >= f["mask_gap"], -np.inf, z)
     if "clip" in f:

@@ -114,7 +114,8 @@ def _fitting_labels(
         found = [x for x in lone if _squeezed(labels.shape) == _squeezed(x.rows)]
     if not found:
         flat = [x for x in layouts if x.member_axis is None and len(labels) == math.prod(x.rows)]
-        found = flat or _last_if_sequences(whole)
+        is_said = options.member_axis is not None
+        found = flat or _last_if_sequences([x for x in whole if is_said or x.member_axis is None])
     if len(found) > 1 and labels.dtype.kind in "iu" and all(x.member_axis is None for x in found):
         # As many positions as classes: the last axis is the classes' if the labels clearly say so.
         hits = [_hits(layout, scores, labels) for layout in found]

@@ -241,7 +241,7 @@ def _unrank(
         found = list(alike.values())
     if all(map(cells.is_integer, found)):
         found.sort(key=int)
-    elif (ranked.codes != ranked.codes[0]).any():
+    elif ((ranked.codes != ranked.codes.max(axis=0)) & (ranked.codes >= 0)).any():
         found.sort()
         if seen and all(map(cells.is_integer, seen)) and not given:
             raise ValueError("its labels are numbers, but its ranked classes names; give `classes`")

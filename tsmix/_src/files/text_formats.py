@@ -199,7 +199,7 @@ class DelimitedTable(Table):
         yield "".join(itertools.islice(lines, self._skip)), [], None
         self._line = self._skip
         for line in lines:
-            if '\\"' in line and self._fits(line, "\\", '"?') and not self._fits(line, '"', '"'):
+            if '\\"' in line and self._needs_backslashes(line):
                 self._escape = "\\"
             may_be_lone = '"' in line and self._escape == '"'
             quote = None if may_be_lone and self._has_lone_quote(line, copy.copy(lines)) else '"'
@@ -223,10 +223,13 @@ class DelimitedTable(Table):
             else:
                 yield line, row[:width] + [""] * (width - len(row)), quote
 
-    def _fits(self, line: str, escape: str, closing: str) -> bool:
-        """Whether each cell has no quote, or is quoted in that way."""
-        cell = f'(?:"{_QUOTED[escape]}{closing}|[^"{self._mark}]*+)'
-        return bool(re.fullmatch(f"{cell}(?:[{self._mark}]{cell})*+", line.rstrip("\r\n")))
+    def _needs_backslashes(self, line: str) -> bool:
+        """Whether it begins a record with Spark's quotes, and is no whole one with the usual."""
+        mark, line = self._mark, line.rstrip("\r\n")
+        usual, escaped = (f'(?:[^"{mark}]*+|"{x}(?:"|$))' for x in _QUOTED.values())
+        is_usual = re.fullmatch(f"{usual}(?:[{mark}]{usual}){{{self._width - 1}}}", line)
+        is_whole = is_usual and line.count('"') % 2 == 0
+        return not is_whole and bool(re.fullmatch(f"{escaped}(?:[{mark}]{escaped})*", line))
 
     def _standard(self, lines: Iterable[str]) -> Iterable[str]:
         """With the doubled quotes that `csv` expects."""
