@@ -45,7 +45,7 @@ def test_any_opset(name, opset, folder, tmp_path):
     source, out = folder / f"{name}.json", tmp_path / "c.onnx"
     assert main(["export", str(source), "--opset", str(opset), "--out", str(out)]) == 0
     found, calibrator = onnx.load(out), tsmix.load_calibrator(source)
-    assert [x.version for x in found.opset_import] == [opset] and len(found.graph.node) < 320
+    assert [x.version for x in found.opset_import] == [opset] and len(found.graph.node) < 280
     logits = reference.predictions(1, classes=calibrator.num_classes)[0]
     expected = tsmix.apply_calibrator(calibrator, logits)
     assert_allclose(run(out, logits=logits)["calibrated_logits"], expected, atol=2e-5)

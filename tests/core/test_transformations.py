@@ -189,6 +189,7 @@ CALLED_WITH_ANOTHER = {
 }
 TAKE_NO_BATCH = {
     *("load", "save_report", "format_report", "as_apply_fn", "export_onnx"),
+    *("fold_into", "torch_module"),
     *("read_predictions", "pair_predictions", "rewrite_predictions", "read_costs"),
     *("init_metrics", "sample_simplex", "sample_gaussians", "sample_overlapping"),
     *("load_calibrator", "load_images", "load_predictions", "load_variables", "save_calibrator"),

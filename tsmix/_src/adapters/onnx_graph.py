@@ -178,6 +178,8 @@ def _outputs(xp: Arrays, calibrator: Calibrator, logits: Array, axis: int | None
 class _OnnxArrays(Arrays):
     """ndonnx guards its reductions and products with `If` nodes, which runtimes get wrong."""
 
+    is_graph = True
+
     def max(self, values: Array, axis: int, keepdims: bool = False) -> Array:
         axes = self.asarray([axis % values.ndim], dtype=self.int64)
         return self._operator("reduce_max", values, axes, keepdims=int(keepdims))
@@ -194,8 +196,8 @@ class _OnnxArrays(Arrays):
     def log_softmax(self, logits: Array) -> Array:
         return self._operator("log_softmax", logits)
 
-    def between(self, values: Array, low: Array, high: Array) -> Array:
-        return self._operator("clip", values, low, high)
+    def nan_unless(self, valid: Array, values: Array) -> Array:
+        return self.where(valid, values, np.nan)
 
     def moved(self, values: Array, source: int, target: int) -> Array:
         is_there = source % values.ndim == target % values.ndim

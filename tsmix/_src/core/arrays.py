@@ -22,6 +22,8 @@ FEW_COLUMNS = 32
 
 
 class Arrays:
+    is_graph = False  # whether each operation becomes a node of a stored graph
+
     def __init__(self, namespace: Any) -> None:
         self.namespace = namespace
 

@@ -32,6 +32,8 @@ def rows(records: Callable[[], Iterator[Record]]) -> Iterator[Record]:
         )
     for number, (record, targets) in enumerate(zip(records(), readings, strict=True), 1):
         kept = {key: value for key, value in record.items() if key not in _UNUSED}
+        if isinstance(kept.get("doc"), dict):  # whose lists could pass for ranked classes
+            kept["doc"] = {key: x for key, x in kept["doc"].items() if not isinstance(x, list)}
         yield kept | {SCORES: _scores(record, number), "target": targets[best]}
 
 

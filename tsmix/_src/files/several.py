@@ -130,7 +130,8 @@ def _from_lists(
                 "in a table, `member_axis` is 1, and each row lists every member's scores"
             )
         return [MemberTable(table, lengths), *tables[1:]]
-    if not found and true is not None and not options.multilabel and _are_tags(truth, true):
+    may_be_tags = not (found or options.multilabel or options.votes)
+    if may_be_tags and true is not None and _are_tags(truth, true):
         found = [column for column in scored if table.length(column)]
     if not found:
         return tables

@@ -90,11 +90,13 @@ class JsonTable(Table):
     def __init__(self, text: _Text, *, is_array: bool) -> None:
         self._text, self._is_array = text, is_array
         self._unit = "item" if is_array else "line"
-        first = list(itertools.islice(self._records(), 2))
-        if len(first) == 1 and _is_a_frame(first[0]):
+        records = self._records()
+        first = list(itertools.islice(records, 2))
+        if len(first) == 1 and not is_array and _is_a_frame(first[0]):
             raise ValueError(f"it holds a whole table in one object; {_AS_RECORDS}")
         self._is_harness = bool(first) and harness.SCORES in first[0]
-        fields = text_fields(harness.rows(self._records) if self._is_harness else self._records())
+        records = itertools.chain(first, records)
+        fields = text_fields(harness.rows(self._records) if self._is_harness else records)
         self._keys = list(fields)
         super().__init__(fields, fields.values())
 

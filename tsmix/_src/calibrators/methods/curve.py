@@ -44,15 +44,22 @@ _CELL_OF_QUARTER = np.searchsorted(4 * _CELLS, np.arange(4 * _CELLS[-1] + 1), "r
 
 
 def _apply(xp: Arrays, params: Params, logits: Array) -> Array:
-    log_probs = tempered(xp, logits, params["unit"])
-    knots = [params["knots"][index] for index in range(len(_KNOTS))]
-    bent = _bend(params["slopes"], _pieces(xp, log_probs, knots))
+    bent = _on_curve(xp, tempered(xp, logits, params["unit"]), params["knots"], params["slopes"])
     bent = without_zeros(xp, bent, params["smoothing"])
     # Rounding must not tie a runner-up with the predicted class.
     top = xp.max(bent, axis=-1, keepdims=True)
     below = top - 2 * float(xp.finfo(top.dtype).eps) * (1 + xp.abs(top))
     behind = logits < xp.max(logits, axis=-1, keepdims=True)
     return xp.where(behind, xp.minimum(bent, below), top)
+
+
+def _on_curve(xp: Arrays, log_probs: Array, knots: Array, slopes: Array) -> Array:
+    if not xp.is_graph:
+        return _bend(slopes, _pieces(xp, log_probs, [knots[x] for x in range(len(_KNOTS))]))
+    # All the pieces at once take more memory, but far fewer nodes.
+    ends = xp.concat([xp.constant([-np.inf], knots), knots, xp.constant([0], knots)])
+    pieces = xp.minimum(xp.maximum(log_probs[..., None], ends[:-1]), ends[1:]) - ends[1:]
+    return xp.sum(slopes * pieces, axis=-1)
 
 
 def _pieces(xp: Arrays, log_probs: Array, knots: list[Array]) -> list[Array]:
