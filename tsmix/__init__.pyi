@@ -3,6 +3,7 @@
 from ._src.analysis.audit import audit as audit
 from ._src.analysis.confusions import Confusion as Confusion
 from ._src.analysis.diagnose import Candidate as Candidate, Diagnosis as Diagnosis
+from ._src.analysis.monitor import adapt as adapt
 from ._src.analysis.trying import try_calibrator as try_calibrator
 from ._src.calibrators.calibrator import (
     Calibrator as Calibrator,
@@ -80,6 +81,7 @@ from ._src.mixing.neighbors import (
 from ._src.mixing.simplex import sample_simplex as sample_simplex
 from ._src.report.comparison import compare as compare
 from ._src.report.diagnosis import diagnose as diagnose
+from ._src.report.monitoring import monitor as monitor
 from ._src.report.page import format_report as format_report, save_report as save_report
 from ._src.temperature.fit import (
     TemperatureFit as TemperatureFit,

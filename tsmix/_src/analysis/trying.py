@@ -1,5 +1,6 @@
 """A fit, with what it does to its own rows and to held-out ones."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,11 @@ from tsmix._src.calibrators import fitting
 from tsmix._src.calibrators.calibrator import Calibrator, apply_to_rows
 from tsmix._src.calibrators.deciding import fit_with_rules
 from tsmix._src.calibrators.methods.auto import ENOUGH_HELD
+from tsmix._src.calibrators.rates import NewRates
+from tsmix._src.calibrators.summary import at_new_rates
 from tsmix._src.core import intake
 from tsmix._src.core.arguments import ArrayLike
+from tsmix._src.core.numpy_arrays import NUMPY
 from tsmix._src.core.predictions import Predictions, Scores
 from tsmix._src.decisions.rules import as_rules
 from tsmix._src.metrics.figures import Figures
@@ -31,6 +35,7 @@ def try_calibrator(
     per_class: bool = False,
     max_error: float | None = None,
     costs: Any = None,
+    rates: Any = None,
     threshold: float | None = None,
     mode: EventMode = "top_label",
     regularization: float = 1.0,
@@ -41,7 +46,8 @@ def try_calibrator(
 
     Args:
       logits, labels, method, regularization, num_bins: As for `fit_calibrator`.
-      coverage, per_class, max_error, costs: Likewise.
+      coverage, per_class, max_error, costs, rates: Likewise. With `rates`, every figure is for
+        rows at those rates.
       threshold, mode: As for `diagnose`.
       **rows: `mask`, `weights`, `classes`, `positive_class`, `cases`, `counts` and `multilabel`, as
         for `fit_calibrator`.
@@ -77,12 +83,18 @@ def try_calibrator(
             return trial.calibrator(method)  # the same fit, from the same folds
         return fitting.fit_on_host(rows, record, settings)
 
-    calibrator, spare = fit_with_rules(fit, admitted, rules, matrix)
-    held = None
+    real = None if rates is None else NewRates(rates, admitted)
+    calibrator, spare = fit_with_rules(fit, admitted, rules, matrix, real)
+    held = []
     if spare is not None:
-        held = spare, apply_to_rows(calibrator, spare)
+        held = [spare, apply_to_rows(calibrator, spare)]
     elif trial and len(trial.scored.scores):
-        held = trial.scored, trial.predict(method)[0]
+        held = [trial.scored, trial.predict(method)[0]]
+        if real:
+            moved = at_new_rates(NUMPY, calibrator.params, held[1].scores)
+            held[1] = dataclasses.replace(held[1], scores=moved)
+    if real:
+        admitted, *held = map(real.weighted, (admitted, *held))
     raw = score_questions(admitted, options)
     calibrated = score_questions(apply_to_rows(calibrator, admitted), options)
     return {
@@ -90,8 +102,10 @@ def try_calibrator(
         "before": summarise(admitted, raw, options),
         "after": summarise(admitted, calibrated, options),
         "decisions": thresholds.changes(raw, calibrated, threshold),
-        "held_out": held and _held_out(*held, options),
-        "rules": rules and held and rule_benefits(calibrator, *held, options.event),
+        "held_out": _held_out(held[0], held[1], options) if held else None,
+        "rules": rule_benefits(calibrator, held[0], held[1], options.event)
+        if rules and held
+        else None,
     }
 
 

@@ -10,12 +10,13 @@ import numpy as np
 from tsmix._src.calibrators import multilabel
 from tsmix._src.calibrators.method import Method
 from tsmix._src.calibrators.methods import find_method
+from tsmix._src.calibrators.summary import RATE_SHIFT, Summary, at_new_rates
 from tsmix._src.core import arguments, intake, lookalikes
 from tsmix._src.core.arrays import Array, Arrays, Params
 from tsmix._src.core.dispatch import array_function, arrays_of, is_concrete, on_host, to_host
 from tsmix._src.core.numpy_arrays import NUMPY
 from tsmix._src.core.predictions import Predictions, Scores, checked_logs
-from tsmix._src.core.pytrees import STATIC, pytree
+from tsmix._src.core.pytrees import DROPPED, STATIC, pytree
 from tsmix._src.core.status import FitStatus
 from tsmix._src.decisions.rules import BY_CLASS, Rules
 
@@ -34,6 +35,8 @@ class Calibrator:
       positive_class: The column that is the event, if the fit was told.
       unseen: The columns that had no row to learn from. They keep the model's own level.
       rules: What `decide` gives and promises, if the fit was asked for any decisions.
+      summary: Sums over the fitting rows, for `monitor` and `adapt`. Its layout is private. A fit
+        in JAX gives none, and a calibrator that comes back from JAX has lost it.
     """
 
     params: dict[str, Array]
@@ -44,6 +47,9 @@ class Calibrator:
     positive_class: int | None = dataclasses.field(default=None, metadata=STATIC)
     unseen: tuple[int, ...] = dataclasses.field(default=(), metadata=STATIC)
     rules: Rules | None = dataclasses.field(default=None, metadata=STATIC)
+    summary: Summary | None = dataclasses.field(
+        default=None, metadata=DROPPED, repr=False, compare=False
+    )
 
     @property
     def converged(self) -> Array:
@@ -127,7 +133,10 @@ def calibrate(xp: Arrays, method: Method, params: Params, logits: Array) -> Arra
         logits = xp.masked(logits, params["mask_gap"])
     if "clip" in params:
         logits = xp.maximum(xp.log_softmax(logits), xp.log(params["clip"]))
-    return xp.nan_unless(valid[:, None], method.apply(xp, params, logits))
+    calibrated = method.apply(xp, params, logits)
+    if RATE_SHIFT in params:
+        calibrated = at_new_rates(xp, params, calibrated)
+    return xp.nan_unless(valid[:, None], calibrated)
 
 
 def require_calibrator(calibrator: Calibrator) -> None:
@@ -157,7 +166,11 @@ def class_order(calibrator: Calibrator, names: Sequence[str] | None) -> np.ndarr
 def _tells_classes_apart(calibrator: Calibrator) -> bool:
     arrays = find_method(calibrator.method).stored(calibrator.params)
     has_terms = any("K" in stored.shape for stored in arrays.values())
-    return has_terms or calibrator.multilabel or any(x in calibrator.params for x in BY_CLASS)
+    return (
+        has_terms
+        or calibrator.multilabel
+        or any(x in calibrator.params for x in (*BY_CLASS, RATE_SHIFT))
+    )
 
 
 def checked_scores(calibrator: Calibrator, given: Predictions) -> Array:

@@ -13,6 +13,7 @@ from tsmix._src.calibrators.calibrator import (
     class_order,
     require_calibrator,
 )
+from tsmix._src.calibrators.rates import NewRates, with_rates
 from tsmix._src.core import arguments, intake
 from tsmix._src.core.arrays import Array, Params
 from tsmix._src.core.dispatch import array_function, arrays_of, is_jax, to_host
@@ -89,15 +90,20 @@ def _decide(params: Params, calibrated: Array, multilabel: bool) -> Decisions:
 
 
 def fit_with_rules(
-    fit: Callable[[Predictions], Calibrator], rows: Predictions, rules: Rules | None, costs: Params
+    fit: Callable[[Predictions], Calibrator],
+    rows: Predictions,
+    rules: Rules | None,
+    costs: Params,
+    real: NewRates | None,
 ) -> tuple[Calibrator, Predictions | None]:
     """For admitted rows. With the calibrator come the rows that were kept from its fit, if any."""
-    if rules is None:
-        return fit(rows), None
-    promises = Promises(rows, rules) if rules.has_promise else None
+    promises = Promises(rows, rules) if rules and rules.has_promise else None
     calibrator, thresholds = fit(promises.fitted if promises else rows), {}
+    if real is not None:
+        calibrator = with_rates(calibrator, real.rates)
     if promises:
-        rules, thresholds = promises.keep(functools.partial(_probabilities, calibrator))
+        weighted = real.weighted if real else lambda rows: rows
+        rules, thresholds = promises.keep(functools.partial(_probabilities, calibrator), weighted)
     dtype = arguments.wide_dtype(*calibrator.params.values())
     arrays = {name: np.asarray(value, dtype) for name, value in (costs | thresholds).items()}
     calibrator = dataclasses.replace(calibrator, params=calibrator.params | arrays, rules=rules)

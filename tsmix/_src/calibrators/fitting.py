@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from tsmix._src.calibrators import multilabel
-from tsmix._src.calibrators.calibrator import Calibrator
+from tsmix._src.calibrators.calibrator import Calibrator, calibrate
 from tsmix._src.calibrators.deciding import fit_with_rules
 from tsmix._src.calibrators.folds import CrossValidation, deal, first_folds
 from tsmix._src.calibrators.method import Fit, Method
 from tsmix._src.calibrators.methods import CALIBRATORS, find_method
 from tsmix._src.calibrators.methods.auto import ENOUGH_HELD
+from tsmix._src.calibrators.rates import NewRates
 from tsmix._src.calibrators.sample import Sample, Settings
+from tsmix._src.calibrators.summary import summarise
 from tsmix._src.core import arguments, intake, observations, validity
 from tsmix._src.core.arguments import ArrayLike
 from tsmix._src.core.arrays import Array, Params
@@ -49,6 +51,7 @@ def fit_calibrator(
     per_class: bool = False,
     max_error: float | None = None,
     costs: Any = None,
+    rates: Any = None,
     regularization: ArrayLike = 1.0,
     num_bins: int = 15,
     multilabel: bool = False,
@@ -79,6 +82,7 @@ def fit_calibrator(
         from the calibrator, to set the thresholds.
       costs: Asks for the action of the least expected cost. It is `[true class, action]`: an array,
         or with names, a dict of dicts or a DataFrame.
+      rates: The classes' real rates, as for `adapt`, where the rows have been downsampled.
       regularization: Multiplies the method's prior; 0 removes it. `"temperature"` has none.
       num_bins: The equal-width bins of `"histogram"`.
       multilabel: Whether each column is a yes-or-no forecast of its own. `logits` are then log-odds
@@ -117,7 +121,7 @@ def fit_calibrator(
         multilabel=multilabel,
         **known,
     )
-    has_rules = per_class or any(x is not None for x in (coverage, max_error, costs))
+    has_rules = per_class or any(x is not None for x in (coverage, max_error, costs, rates))
     needs_host = record.blend or has_rules or given.multilabel or given.cases is not None
     if needs_host and not is_concrete((given, settings)):
         raise TypeError(_why_not_traced(record))
@@ -125,7 +129,9 @@ def fit_calibrator(
         rows = admit_for(record, given)
         fit = functools.partial(fit_on_host, method=record, settings=to_host(settings))
         rules = as_rules(rows, coverage, per_class, max_error, costs)
-        calibrator, _ = fit_with_rules(fit, rows, *rules)
+        calibrator, _ = fit_with_rules(
+            fit, rows, *rules, None if rates is None else NewRates(rates, rows)
+        )
     else:
         calibrator = _fit_in_jax(given, record, settings)
     for note in class_notes(calibrator):
@@ -196,7 +202,11 @@ def calibrator_of(
     if gap < np.inf and not method.is_plain:
         params["mask_gap"] = np.asarray(gap)
     names = rows.classes, rows.positive_class, _unseen(method, params, sample.seen)
-    return Calibrator(params, np.int32(fit.status), method.name, rows.num_classes, *names)
+    has_biases = method.blend is not None or "bias" in params
+    with np.errstate(all="ignore"):
+        summary = summarise(sample, functools.partial(calibrate, NUMPY, method, params), has_biases)
+    status = np.int32(fit.status)
+    return Calibrator(params, status, method.name, rows.num_classes, *names, summary=summary)
 
 
 def class_notes(calibrator: Calibrator) -> list[str]:

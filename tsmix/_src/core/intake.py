@@ -159,8 +159,8 @@ def matching_order(wanted: Sequence[str], names: Sequence[str]) -> np.ndarray | 
     """Where columns of these names have each wanted class; None if they are in its order."""
     places = {name: place for place, name in enumerate(names)}
     if not places.keys() >= set(wanted):
-        places = {_loosely(name): place for place, name in enumerate(names)}
-        wanted = [_loosely(name) if _loosely(name) in places else name for name in wanted]
+        places = {loosely(name): place for place, name in enumerate(names)}
+        wanted = [loosely(name) if loosely(name) in places else name for name in wanted]
     order = [places.get(name, -1) for name in wanted]  # `torch.compile` can branch on a list
     if min(order) < 0 or len(set(order)) < len(names):
         raise ValueError(
@@ -170,7 +170,7 @@ def matching_order(wanted: Sequence[str], names: Sequence[str]) -> np.ndarray | 
     return None if order == sorted(order) else np.array(order)
 
 
-def _loosely(name: str) -> str:
+def loosely(name: str) -> str:
     """A header may spell the class "Red fox" as red_fox."""
     return re.sub(r"(?<=\w)[\s_.-]+(?=\w)", "_", name.strip().casefold())
 
@@ -183,6 +183,11 @@ def in_order_of(like: Predictions, rows: Predictions) -> Predictions:
         )
     order = matching_order(like.classes, rows.classes) if like.classes and rows.classes else None
     rows = dataclasses.replace(rows, classes=like.classes, positive_class=like.positive_class)
+    return reordered(rows, order)
+
+
+def reordered(rows: Predictions, order: np.ndarray | None) -> Predictions:
+    """Admitted rows, with those of their columns first, second and so on."""
     if order is None:
         return rows
     labels = np.argsort(order)[rows.labels] if rows.labels.ndim == 1 else rows.labels[:, order]

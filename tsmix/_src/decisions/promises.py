@@ -45,19 +45,25 @@ class Promises:
         if not (len(self.fitted.scores) and len(self.spare.scores)):
             raise self._too_few("a promise", 2 * self._count + 2)
 
-    def keep(self, probabilities: Probabilities) -> tuple[Rules, Params]:
-        """The rules, with the classes that they pool; and their thresholds."""
-        rules, probs, found = self._rules, probabilities(self.spare), {}
+    def keep(self, probabilities: Probabilities, weighted: Callable) -> tuple[Rules, Params]:
+        """The rules, with the classes that they pool; and their thresholds.
+
+        `weighted` gives some of the rows the weights that they have among new ones.
+        """
+        rules, spare, found = self._rules, weighted(self.spare), {}
+        probs = probabilities(spare)
         if rules.coverage is not None:
-            truths = sets.Truths.of(self.spare, probs)
+            truths = sets.Truths.of(spare, probs)
             found[SET_THRESHOLD] = self._set_threshold(truths, rules.coverage)
             if rules.per_class:
                 thresholds, pooled = sets.class_thresholds(truths, rules.coverage, probs.shape[1])
                 rules = dataclasses.replace(rules, pooled=pooled)
                 found = {CLASS_THRESHOLDS: thresholds}
         if rules.max_error is not None:
-            own_probs = probabilities(self.fitted)
-            found[MIN_CONFIDENCE] = self._min_confidence(own_probs, probs, rules.max_error)
+            fitted, limit = weighted(self.fitted), rules.max_error
+            tried, first = abstention.thresholds_to_try(fitted, probabilities(fitted), limit)
+            answers = abstention.Answers.at(tried, spare, probs)
+            found[MIN_CONFIDENCE] = tried[self._last_to_pass(answers, first, limit)]
         return rules, found
 
     def _spared(self) -> int:
@@ -83,12 +89,10 @@ class Promises:
             raise self._too_few(asked, max(growth, 1.1) * self._count)
         return threshold
 
-    def _min_confidence(self, own_probs: np.ndarray, probs: np.ndarray, max_error: float) -> float:
-        thresholds, first = abstention.thresholds_to_try(self.fitted, own_probs, max_error)
-        answers = abstention.Answers.at(thresholds, self.spare, probs)
+    def _last_to_pass(self, answers: abstention.Answers, first: int, max_error: float) -> int:
         last = abstention.last_to_pass(answers, first, max_error)
         if last is not None:
-            return thresholds[last]
+            return last
         asked, growth = f"`max_error={max_error}`", abstention.growth_needed(answers, max_error)
         if growth < math.inf:
             raise self._too_few(f"for this model, {asked} probably", growth * self._count)
