@@ -34,7 +34,10 @@ from ._src.files.reading import (
     load_predictions as load_predictions,
     read_predictions as read_predictions,
 )
-from ._src.files.rewriting import rewrite_predictions as rewrite_predictions
+from ._src.files.rewriting import (
+    read_new_predictions as read_new_predictions,
+    rewrite_predictions as rewrite_predictions,
+)
 from ._src.metrics.errors import (
     ReliabilityBins as ReliabilityBins,
     adaptive_calibration_error as adaptive_calibration_error,

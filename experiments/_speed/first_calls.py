@@ -171,6 +171,9 @@ def time_processes(bench: Bench, baseline: Path | None) -> Table:
     if installed("sklearn"):
         rows += bench.versus(10_000, 100, _SCRIPT, fit, _command("diagnose"))
         rows += bench.versus(10_000, 10, _SCRIPT, evaluate, _OUR_SCRIPT)
+    calibrator = bench.folder / "for-monitor.json"
+    run_python([*_command("fit", "--out", calibrator).arguments, bench.write(10_000, 10)])
+    rows += bench.versus(1_000_000, 10, evaluate, _command("monitor", calibrator))
     if baseline is not None:
         other = Job("the baseline", evaluate.arguments, checkout=baseline)
         rows += bench.versus(10_000_000, 10, other, evaluate)

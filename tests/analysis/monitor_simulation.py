@@ -89,7 +89,7 @@ def false_alarms(trials, classes, fit_rows, new_rows, periods, method="auto"):
         calibrator = fitted(random, classes, fit_rows, method)
         logits, _ = draw(random, new_rows, usual_rates(classes))
         groups = np.arange(new_rows) % periods if periods > 1 else None
-        alarms += tsmix.monitor(calibrator, logits, groups=groups)["verdict"] != "unchanged"
+        alarms += tsmix.monitor(calibrator, logits, by=groups)["verdict"] != "unchanged"
     return alarms
 
 

@@ -17,7 +17,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 import tsmix
 from tests.support import reference
 
-SIZES, SPLITS, DRAWS, NEW_ROWS = (500, 2500), 4, 10, 1000
+SIZES, SPLITS, DRAWS, NEW_ROWS = (500, 2500), 3, 6, 1000
 CALIBRATIONS = None, "ts", "bcts", "nbvs", "vs"
 
 
@@ -44,7 +44,9 @@ def estimators(logits, labels):
         for exact in (True, False):
             peer = EMQ(model, False, (logits, labels), exact, name, on_calib_error="backup")
             with contextlib.suppress(ValueError, AssertionError):  # a class has no row
-                found[f"{name}, {'labels' if exact else 'forecasts'}"] = peer.fit(logits, labels).predict
+                found[f"{name}, {'labels' if exact else 'forecasts'}"] = peer.fit(
+                    logits, labels
+                ).predict
     return found
 
 
@@ -56,7 +58,10 @@ def errors(logits, labels, size):
         known, pool = np.split(random.permutation(len(labels)), [size])
         fitted = estimators(logits[known], labels[known])
         for _ in range(DRAWS):
-            rates, counts = random.dirichlet([0.5] * classes), np.bincount(labels[pool], None, classes)
+            rates, counts = (
+                random.dirichlet([0.5] * classes),
+                np.bincount(labels[pool], None, classes),
+            )
             chances = (rates / counts.clip(1))[labels[pool]]
             new = random.choice(pool, NEW_ROWS, p=chances / chances.sum())
             truth = np.bincount(labels[new], None, classes) / NEW_ROWS
@@ -67,14 +72,21 @@ def errors(logits, labels, size):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    cells = {}
     for path in map(Path, sys.argv[1:]):
         data = tsmix.load_predictions(path)
         for size in sorted({min(size, len(data["labels"]) // 2) for size in SIZES}):
             with contextlib.redirect_stdout(io.StringIO()):
-                found = errors(data["logits"], data["labels"], size)
-            ours = found.pop("tsmix")
-            best, advised = min(found, key=found.get), found.get("bcts, forecasts", np.nan)
-            print(
-                f"| {path.stem} | {size:,} | {ours:.2%} | {advised:.2%} | {found[best]:.2%} | {best} |",
-                flush=True,
-            )
+                cells[path.stem, size] = errors(data["logits"], data["labels"], size)
+            print(path.stem, size, cells[path.stem, size], file=sys.stderr, flush=True)
+    ours = np.array([cell.pop("tsmix") for cell in cells.values()])
+    peers = {
+        name: np.array([cell.get(name, np.nan) for cell in cells.values()])
+        for name in next(iter(cells.values()))
+    }
+    peers["the best of each cell"] = np.nanmin(list(peers.values()), axis=0)
+    print(f"Ours has a mean error of {ours.mean():.2%}, over {len(ours)} cells.")
+    for name, found in peers.items():
+        print(
+            f"| {name} | {np.nanmean(found):.2%} | {np.sum(ours < found)} of {np.sum(found >= 0)} |"
+        )

@@ -59,8 +59,8 @@ def adapt(
       >>> import numpy as np, tsmix
       >>> calibrator = tsmix.fit_calibrator([[0.0, 0.0]] * 1000, [0, 1] * 500)
       >>> adapted = tsmix.adapt(calibrator, rates={1: 0.1})
-      >>> np.exp(tsmix.apply_calibrator(adapted, [0.0, 0.0])).round(2).tolist()
-      [0.9, 0.1]
+      >>> round(float(np.exp(tsmix.apply_calibrator(adapted, [0.0, 0.0]))[1]), 3)
+      0.1
     """
     summary, noise = summary_of(calibrator), 0.0
     if (logits is None) == (rates is None):
@@ -73,7 +73,7 @@ def adapt(
                 "the scores have moved in a way that no class rates explain; label about "
                 f"{labels_needed(summary.current):,} new rows, and fit again"
             )
-        if not shift.have_rates_moved():
+        if not (shift.have_rates_moved() or shift.verdict() == "rates_moved"):
             return calibrator
         rates, noise = shift.rates, 1 / shift.count
     adapted = with_rates(calibrator, as_rates(rates, _names(calibrator), summary.current), noise)

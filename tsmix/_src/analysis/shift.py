@@ -17,9 +17,11 @@ from tsmix._src.metrics.intervals import LEVEL, normal_quantile
 Verdict: TypeAlias = Literal["unchanged", "rates_moved", "scores_moved"]
 
 FALSE_ALARM = 0.04  # of the 5% that is promised, since the tests' tails are approximate
-_UNEXPLAINED = 0.15  # it is safer to ask for labels in vain than to adapt to rates that did not move
+_UNEXPLAINED = (
+    0.15  # it is safer to ask for labels in vain than to adapt to rates that did not move
+)
 # What matters: a rate that changes by this factor, and this share of the rows in other cells.
-_RATE_FACTOR, _SOME_ROWS, _MANY_ROWS = 1.1, 0.02, 0.12
+_RATE_FACTOR, _SOME_ROWS, _MANY_ROWS = 1.1, 0.04, 0.12
 _LEFT_OVER = 0.2  # a part of the whole difference that an explanation may leave
 _ROWS_A_CELL = 5
 _EM_ROUNDS, _SETTLED, _MAX_WORK, _DENSE_CLASSES = 200, 2e-5, 10**10, 2000

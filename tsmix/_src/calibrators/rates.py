@@ -10,7 +10,7 @@ from tsmix._src.calibrators.calibrator import Calibrator, require_calibrator
 from tsmix._src.calibrators.summary import Summary
 from tsmix._src.core import arguments, intake
 from tsmix._src.core.predictions import Predictions
-from tsmix._src.decisions.rules import ARRAYS, COSTS, Rules
+from tsmix._src.decisions.rules import THRESHOLDS, Rules
 
 
 def summary_of(calibrator: Calibrator) -> Summary:
@@ -50,9 +50,7 @@ def as_rates(rates: Any, classes: tuple[str, ...], usual: np.ndarray) -> np.ndar
 def with_rates(calibrator: Calibrator, rates: np.ndarray, noise: float = 0) -> Calibrator:
     """It keeps its costs. The thresholds of its promises held for other rates, and go."""
     summary, dtype = summary_of(calibrator), arguments.wide_dtype(*calibrator.params.values())
-    params = {
-        name: x for name, x in calibrator.params.items() if name == COSTS or name not in ARRAYS
-    }
+    params = {name: x for name, x in calibrator.params.items() if name not in THRESHOLDS}
     params |= {name: np.asarray(value, dtype) for name, value in summary.stage(rates).items()}
     actions = calibrator.rules and calibrator.rules.actions
     return dataclasses.replace(

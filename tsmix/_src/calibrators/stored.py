@@ -29,6 +29,7 @@ _ADAPTED = {RATE_SCALE: Stored(allows=positive), RATE_SHIFT: Stored(("K",))}
 _OPTIONAL = {
     "clip": Stored(allows=lambda clip: (clip > 0) & (clip < 1)),
     "mask_gap": Stored(allows=positive),
+    decisions.ABSENT: Stored(allows=lambda flag: flag == 1),
 }
 
 

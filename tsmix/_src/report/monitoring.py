@@ -32,7 +32,7 @@ def monitor(
     labels: ArrayLike | None = None,
     *,
     classes: Sequence[object] | None = None,
-    groups: Any = None,
+    by: Any = None,
     mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     cases: Any = None,
@@ -45,7 +45,7 @@ def monitor(
       calibrator: From `fit_calibrator`, `load_calibrator` or `adapt`.
       logits, classes: The raw model's, of new rows, as for `apply_calibrator`.
       labels: If some rows have them; the others have -1, or a soft label of zeros.
-      groups: Each row's period, such as its month.
+      by: Each row's period, such as its month.
       mask, weights, cases: As for `fit_calibrator`.
 
     Returns:
@@ -65,7 +65,7 @@ def monitor(
       >>> found["verdict"], round(found["rates"]["1"], 2)
       ('rates_moved', 0.1)
     """
-    known = {"classes": classes, "groups": groups, "mask": mask, "weights": weights, "cases": cases}
+    known = {"classes": classes, "groups": by, "mask": mask, "weights": weights, "cases": cases}
     found = find_shift(calibrator, intake.gathered(logits, labels=labels, **known))
     event = calibrator.positive_class
     found["watched"] = _watched(
@@ -87,6 +87,12 @@ def monitor_parts(found: Figures) -> list[Part]:
             "Where the scores have moved, the rates and the expected figures may be far off."
         )
     return [*report, BLIND_SPOT]
+
+
+def saving_note(out: str, is_saved: bool) -> str:
+    if is_saved:
+        return f"Saved a calibrator for the new rates to {out}."
+    return f"Nothing was written to {out}, since only moved rates can be adapted to."
 
 
 def _watched(found: Figures, event: int | None) -> str:

@@ -278,6 +278,30 @@ def risk_coverage_figure(curves: Mapping[str, Mapping[str, Sequence[float]]]) ->
     return figure
 
 
+def rates_figure(periods: Mapping[str, Mapping[str, Any]], name: str, fitted: float) -> Figure:
+    """One class's estimated rate in each period, coloured by the period's verdict."""
+    figure = Figure(figsize=(7.5, 3.4), layout="constrained")
+    ax, results = figure.subplots(), list(periods.values())
+    rates = np.array([period["rates"][name] for period in results])
+    low, high = np.transpose([period["intervals"][name] for period in results])
+    places = np.arange(len(results))
+    ax.axhline(fitted, color=GREY, linestyle="--", linewidth=1, label="Calibrated for")
+    for verdict, colour in ("unchanged", GREY), ("rates_moved", BLUE), ("scores_moved", RED):
+        own = np.array([period["verdict"] == verdict for period in results])
+        if own.any():
+            ax.vlines(places[own], low[own], high[own], color=colour)
+            ax.plot(places[own], rates[own], "o", color=colour, label=verdict.replace("_", " "))
+    real = [x["actual"]["rates"][name] if x["actual"] else np.nan for x in results]
+    if not np.isnan(real).all():
+        ax.plot(places, real, "x", color="black", label="labelled rows")
+    step = 1 + len(places) // 16
+    ax.set_xticks(places[::step], list(periods)[::step], rotation=30, ha="right", parse_math=False)
+    ax.set(xlim=(-0.5, len(places) - 0.5), ylim=(0, None), ylabel="Rate (95% interval)")
+    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    return figure
+
+
 def _observed(logits: Scores, labels: Any, mask: Any, weights: Any) -> Predictions:
     """With weights that count observations."""
     rows = intake.admit(logits, labels, mask=mask, weights=weights)
