@@ -89,10 +89,10 @@ def find_layout(
     if len(found) == 1 and (found[0].member_axis != 1 or options.member_axis is not None):
         return found[0]
     beside = "" if labels is None else f", with labels of shape {labels.shape},"
+    fault = "leave their axes in doubt" if found else "do not fit"
     raise ValueError(
-        f"scores of shape {shape}{beside} {'leave their axes in doubt' if found else 'do not fit'}; "
-        "name the classes' axis with `class_axis` (none if each value is a yes-or-no score), and "
-        "an ensemble's with `member_axis`"
+        f"scores of shape {shape}{beside} {fault}; name the classes' axis with `class_axis` (none "
+        "if each value is a yes-or-no score), and an ensemble's with `member_axis`"
     )
 
 
@@ -114,7 +114,8 @@ def _fitting_labels(
         found = [x for x in lone if _squeezed(labels.shape) == _squeezed(x.rows)]
     if not found:
         flat = [x for x in layouts if x.member_axis is None and len(labels) == math.prod(x.rows)]
-        found = flat or _last_if_sequences(whole)
+        is_said = options.member_axis is not None
+        found = flat or _last_if_sequences([x for x in whole if is_said or x.member_axis is None])
     if len(found) > 1 and labels.dtype.kind in "iu" and all(x.member_axis is None for x in found):
         # As many positions as classes: the last axis is the classes' if the labels clearly say so.
         hits = [_hits(layout, scores, labels) for layout in found]
