@@ -3,6 +3,7 @@
 from ._src.analysis.audit import audit as audit
 from ._src.analysis.confusions import Confusion as Confusion
 from ._src.analysis.diagnose import Candidate as Candidate, Diagnosis as Diagnosis
+from ._src.analysis.monitor import adapt as adapt
 from ._src.analysis.trying import try_calibrator as try_calibrator
 from ._src.calibrators.calibrator import (
     Calibrator as Calibrator,
@@ -33,7 +34,10 @@ from ._src.files.reading import (
     load_predictions as load_predictions,
     read_predictions as read_predictions,
 )
-from ._src.files.rewriting import rewrite_predictions as rewrite_predictions
+from ._src.files.rewriting import (
+    read_new_predictions as read_new_predictions,
+    rewrite_predictions as rewrite_predictions,
+)
 from ._src.metrics.errors import (
     ReliabilityBins as ReliabilityBins,
     adaptive_calibration_error as adaptive_calibration_error,
@@ -80,6 +84,7 @@ from ._src.mixing.neighbors import (
 from ._src.mixing.simplex import sample_simplex as sample_simplex
 from ._src.report.comparison import compare as compare
 from ._src.report.diagnosis import diagnose as diagnose
+from ._src.report.monitoring import monitor as monitor
 from ._src.report.page import format_report as format_report, save_report as save_report
 from ._src.temperature.fit import (
     TemperatureFit as TemperatureFit,

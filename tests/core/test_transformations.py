@@ -68,6 +68,10 @@ def calibrator():
     return jax.device_get(fit)
 
 
+def watchful():
+    return tsmix.fit_calibrator(BATCH["logits"], BATCH["labels"], method="temperature")
+
+
 def nearest(b):
     return theory.nearest_neighbor_interpolator(b.logits, b.labels, num_classes=4)
 
@@ -142,6 +146,8 @@ ON_HOST = {
     tsmix.audit: lambda b: tsmix.audit(b.logits, b.labels, mask=b.mask, groups=b.labels)["groups"],
     tsmix.compare: lambda b: tsmix.compare(b.logits, b.rivals, b.labels, mask=b.mask)["raw"],
     tsmix.evaluate: scored(tsmix.evaluate),
+    tsmix.monitor: lambda b: tsmix.monitor(watchful(), b.logits, mask=b.mask)["rates"],
+    tsmix.adapt: lambda b: tsmix.adapt(watchful(), b.logits).params,
     tsmix.try_calibrator: lambda b: scored(tsmix.try_calibrator, method="curve")(b)["after"],
     tsmix.find_neighbors: lambda b: vars(tsmix.find_neighbors(b.logits, b.labels)[b.labels]),
     tsmix.fit_temperature_from_batches: lambda b: tsmix.fit_temperature_from_batches(
@@ -191,6 +197,7 @@ TAKE_NO_BATCH = {
     *("load", "save_report", "format_report", "as_apply_fn", "export_onnx"),
     *("fold_into", "torch_module"),
     *("read_predictions", "pair_predictions", "rewrite_predictions", "read_costs"),
+    *("read_new_predictions",),
     *("init_metrics", "sample_simplex", "sample_gaussians", "sample_overlapping"),
     *("load_calibrator", "load_images", "load_predictions", "load_variables", "save_calibrator"),
     *("save_variables", "locked", "read_json", "replacing", "write_json", "overlapping_supports"),

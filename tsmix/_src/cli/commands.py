@@ -95,6 +95,7 @@ def fit(flags: argparse.Namespace) -> None:
     require_output(flags, "out", "a calibrator")
     rules = {name: getattr(flags, name) for name in ("coverage", "per_class", "max_error")}
     rules["costs"] = None if flags.costs is None else tsmix.read_costs(flags.costs)
+    rules["rates"] = flags.rates and dict(flags.rates)
     is_plain = flags.method == "temperature"  # the others can raise a probability of 0
     rows = _read(flags.file, flags, require_classes=True, require_support=is_plain)
     with _naming(rows):
@@ -136,6 +137,32 @@ def apply(flags: argparse.Namespace) -> None:
     report.append(rewriting_note(rows, calibrator.method, flags.out))
     facts = calibrator_facts(calibrator) | {"before": before} | reading_facts(raw)
     _show(flags, after | facts, report)
+
+
+def monitor(flags: argparse.Namespace) -> int:
+    from tsmix._src.report.monitoring import monitor_report, saving_note
+
+    for flag, kind in ("out", "a calibrator"), ("html", "an HTML page"):
+        if getattr(flags, flag) is not None:
+            require_output(flags, flag, kind)
+    if flags.out is not None and flags.by is not None:
+        raise ValueError("--out adapts to one period; give that period's rows alone, without --by")
+    calibrator = tsmix.load_calibrator(flags.calibrator)
+    with stage("Reading") as progress:
+        options = _read_options(flags)
+        rows = tsmix.read_new_predictions(calibrator, flags.file, on_progress=progress, **options)
+    with _naming(rows):
+        found = tsmix.monitor(calibrator, rows)
+    notes, is_saved = [reading_note(rows)], flags.out and found["verdict"] == "rates_moved"
+    if is_saved:
+        tsmix.save_calibrator(flags.out, tsmix.adapt(calibrator, rows))
+    if flags.out is not None:
+        notes.append(saving_note(flags.out, is_saved))
+    if flags.html is not None:
+        tsmix.save_report(flags.html, found, title=rows.source.name, notes=notes)
+    facts = found | reading_facts(rows) | {"adapted": flags.out if is_saved else None}
+    _show(flags, facts, [*monitor_report(found), *notes])
+    return int(found["verdict"] != "unchanged")
 
 
 def export(flags: argparse.Namespace) -> None:
@@ -180,7 +207,8 @@ def _mode(flags: argparse.Namespace, rows: tsmix.Predictions) -> str:
 
 def _show(flags: argparse.Namespace, facts: dict[str, Any], report: Report) -> None:
     if flags.json:
-        print(strict_json({"format": _JSON_FORMAT, **facts, "num_bins": flags.bins}))
+        bins = {"num_bins": flags.bins} if "bins" in flags else {}
+        print(strict_json({"format": _JSON_FORMAT, **facts, **bins}))
     else:
         print_report(report, stderr=getattr(flags, "out", None) == STANDARD_STREAM)
 

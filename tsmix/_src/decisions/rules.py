@@ -16,7 +16,8 @@ from tsmix._src.decisions.costs import as_costs
 SET_THRESHOLD, CLASS_THRESHOLDS = "set_threshold", "class_thresholds"
 MIN_CONFIDENCE, COSTS = "min_confidence", "costs"
 ABSENT = "absent_options"  # marks a calibrator for which -inf is an option that the row lacks
-ARRAYS = SET_THRESHOLD, CLASS_THRESHOLDS, MIN_CONFIDENCE, COSTS, ABSENT
+THRESHOLDS = SET_THRESHOLD, CLASS_THRESHOLDS, MIN_CONFIDENCE
+ARRAYS = *THRESHOLDS, COSTS, ABSENT
 BY_CLASS = CLASS_THRESHOLDS, COSTS  # their first axis is the classes
 
 

@@ -86,7 +86,10 @@ def require_likely(data: Predictions, scores: Scores, options: ReadOptions) -> N
             "they are in the classes' order, give `trust_order`"
         )
     if data.labels is not None:
-        _require_best_order(data, is_lone=scores.is_lone)
+        is_labelled = data.labels >= 0 if data.labels.ndim == 1 else data.labels.any(1)
+        labelled = data if is_labelled.all() else data.take(is_labelled)
+        if is_labelled.any():
+            _require_best_order(labelled, is_lone=scores.is_lone)
 
 
 def _require_agreement(data: Predictions, scores: Scores, options: ReadOptions) -> None:

@@ -294,6 +294,10 @@ def _labels(written: labels.Written, scores: Scores, options: ReadOptions) -> la
         true, status, form = labels.read_labels(
             written, scores.classes, scores.size, options, is_ragged=is_ragged
         )
+    if options.some_labels and (status == labels.MISSING).any():
+        true = true.copy()
+        true[status == labels.MISSING] = -1 if true.ndim == 1 else 0
+        status = np.where(status == labels.MISSING, 0, status)
     observations.refuse_missing(status == labels.MISSING, "no label", table, options)
     axes = scores.table.axes
     if axes and true.shape == (len(scores.matrix),):

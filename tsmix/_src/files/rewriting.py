@@ -75,8 +75,7 @@ def rewrite_predictions(
         suffix = Path(os.fspath(out).lower().removesuffix(".gz")).suffix
         if suffix in _SUFFIXES and suffix not in table.suffixes:
             raise ValueError(f"`out` {out}: the output is {table.format}, as the input is")
-        if table.matching(names.DECIDED):
-            raise ValueError(f"{table.name} has been calibrated already; give the model's own file")
+        _require_raw(table)
         before, scores = _read(table, checked, calibrator)
         table = scores.table
         with naming(table.name):
@@ -92,6 +91,57 @@ def rewrite_predictions(
     rewritten = table.listing(sorted(changes), 6)
     source = dataclasses.replace(before.source, rewritten=rewritten, added=tuple(added))
     return before, dataclasses.replace(after, source=source)
+
+
+def read_new_predictions(
+    calibrator: Calibrator,
+    path: str | os.PathLike[str],
+    *,
+    on_progress: reading.Progress = None,
+    **options: Any,
+) -> Predictions:
+    r"""Reads new rows for a calibrator, as `tsmix monitor` does. Any of them may lack a label.
+
+    Args:
+      calibrator: Its classes, its positive class and its clip say how to read the scores.
+      path, on_progress, **options: As for `read_predictions`.
+
+    Returns:
+      The rows, for `monitor`, `adapt`, `decide` or `apply_calibrator`. A row without a label has
+      -1, or a soft label of zeros.
+
+    Raises:
+      ValueError: If the file is bad, or its classes are not the calibrator's.
+
+    Example:
+      >>> import pathlib, tempfile, tsmix
+      >>> path = pathlib.Path(tempfile.mkdtemp(), "new.csv")
+      >>> _ = path.write_text("prob,label\n0.9,1\n0.2,\n")
+      >>> calibrator = tsmix.fit_calibrator([[4.0, 0.0]] * 4, [0, 0, 0, 1])
+      >>> tsmix.read_new_predictions(calibrator, path).labels.tolist()
+      [1, -1]
+    """
+    given = reading.read_options(**options)
+    calibrator, checked = _for_reading(calibrator, given)
+    checked = dataclasses.replace(checked, case_column=given.case_column, some_labels=True)
+    with reading.open_table(path, checked, on_progress) as table:
+        _require_raw(table)
+        table.is_disposable = True
+        rows, scores = reading.read(table, checked, _known(calibrator))
+        with naming(table.name):
+            return _with_sure_classes(calibrator, rows, scores)
+
+
+def _require_raw(table: Table) -> None:
+    if table.matching(names.DECIDED):
+        raise ValueError(f"{table.name} has been calibrated already; give the model's own file")
+
+
+def _known(calibrator: Calibrator) -> Known:
+    classes, event = calibrator.classes or (), calibrator.positive_class
+    lone = [classes[event]] if classes and event is not None else []
+    shape = calibrator.num_classes, ABSENT in calibrator.params, event is not None
+    return Known(classes, lone, False, *shape)
 
 
 def _for_reading(calibrator: Calibrator, options: ReadOptions) -> tuple[Calibrator, ReadOptions]:
@@ -112,10 +162,7 @@ def _for_reading(calibrator: Calibrator, options: ReadOptions) -> tuple[Calibrat
 
 def _read(table: Table, options: ReadOptions, calibrator: Calibrator) -> tuple[Predictions, Scores]:
     """Labels and weights are a bonus: they are used only if every row has good ones."""
-    classes, event = calibrator.classes or (), calibrator.positive_class
-    lone = [classes[event]] if classes and event is not None else []
-    shape = calibrator.num_classes, ABSENT in calibrator.params, event is not None
-    known = Known(classes, lone, False, *shape)
+    known = _known(calibrator)
     strict = dataclasses.replace(options, drop_missing=False, ignore_label=())
     try:
         data, scores = reading.read(table, strict, known)

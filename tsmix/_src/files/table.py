@@ -29,7 +29,7 @@ Changes = Mapping[int, np.ndarray]
 
 @dataclasses.dataclass(frozen=True)
 class ReadOptions:
-    """All but the last three are flags of the commands."""
+    """All but the last four are flags of the commands."""
 
     kind: str | None = None
     score_columns: Sequence[str] = ()
@@ -57,6 +57,7 @@ class ReadOptions:
     require_labels: bool = False
     require_classes: bool = False
     require_support: bool = False
+    some_labels: bool = False  # whether a row may lack its label
 
 
 class Categories(NamedTuple):
