@@ -92,6 +92,10 @@ def test_lost_scores_are_not_taken_for_absent_options(tmp_path):
         content = encode("csv", as_blanks("logit_", logits, kept, names) | {"y": drawn(logits)})
         with pytest.raises(ValueError, match=r"missing or NaN prediction; an option .* -inf"):
             load(tmp_path, content)
+    columns["logit_bus"][1] = None  # a stray one, among true options
+    assert load(
+        tmp_path, encode("csv", columns | {"y": labels}), drop_missing=True
+    ).offered.shape == (299, 3)
     wrong = np.r_[ANSWERS[:-1], 4], [*as_lists(OPTIONS)[:-1], [1.0, 2.0]]
     with pytest.raises(ValueError, match=r"row 120 .*\(1 of 120\)"):
         load(tmp_path, encode("jsonl", {"label": wrong[0], "logits": wrong[1]}))

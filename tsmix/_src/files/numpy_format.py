@@ -71,12 +71,10 @@ class ArrayTable(Table):
             old = arrays[self.names[column]]
             arrays[self.names[column]] = layout.from_rows(_typed_like(old, values), old.shape)
         for title, (chosen, texts, _) in added.items():
-            column = chosen if chosen.ndim > 1 else np.array([*texts, ""])[chosen]
-            column = column.reshape(*layout.rows or (-1,), *column.shape[1:])
-            is_placed = (
-                chosen.ndim > 1 and layout.num_members == 1 and layout.class_axis is not None
-            )
-            arrays[title] = np.moveaxis(column, -1, layout.class_axis or 0) if is_placed else column
+            new = chosen if chosen.ndim > 1 else np.array([*texts, ""])[chosen]
+            arrays[title] = new.reshape(*layout.rows or (-1,), *new.shape[1:])
+            if new.ndim > 1 and layout.member_axis is None and layout.class_axis is not None:
+                arrays[title] = np.moveaxis(arrays[title], -1, layout.class_axis)
         if self.format == ".npy":
             npy.write_array(file, arrays[self.names[0]], allow_pickle=False)
             return

@@ -48,10 +48,10 @@ def read_cases(
         found = _likely_cases(tables, names.CASE, kept, true, options)
         found = found or _likely_cases(tables, names.MAYBE_CASE, kept, true, options)
         if not found and owners is not None and owners[kept][0] < owners[kept][-1]:
-            cases = np.unique(owners[kept], return_inverse=True)[1].astype(np.int32)
-            count = int(cases[-1]) + 1
+            numbers = np.unique(owners[kept], return_inverse=True)[1].astype(np.int32)
+            count = int(numbers[-1]) + 1
             note = f"; the rows of each sequence or image are one case, of {count:,}"
-            return (cases, note) if count < len(cases) else (None, "")
+            return (numbers, note) if count < len(numbers) else (None, "")
     # Of patients and their visits, the patients are independent.
     cases, name = min(found, key=lambda pair: pair[0].max(), default=(None, ""))
     if cases is None or cases.max() + 1 == len(cases):

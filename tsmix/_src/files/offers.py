@@ -8,7 +8,7 @@ import numpy as np
 from tsmix._src.files.scores import Known, Scores
 
 _FEWEST_ROWS = 3  # with blanks, for those to be a habit of the file
-_CLEAR_LABELS = 10  # so many would have fallen on the blanks, were those lost scores
+_CLEAR_LABELS = 5  # so many would have fallen on a column's blanks, were those lost scores
 
 
 def may_vary(scores: Scores) -> bool:
@@ -31,29 +31,25 @@ def find_absent(
     if not (gaps.any() and may_vary(scores)):
         return None
     is_short = gaps.any(axis=1) & ((~gaps).sum(axis=1) > 1)
-    is_answered, by_chance = np.zeros(len(gaps), bool), 0.0
+    is_answered, by_chance = np.zeros(len(gaps), bool), np.zeros(scores.size)
     if true is not None:
         chosen = true[:, None] == np.arange(scores.size) if true.ndim == 1 else true > 0
         is_answered = is_short & (chosen & gaps).any(axis=1)
-        by_chance = gaps[is_short].sum(axis=0) @ chosen.mean(axis=0)
-    is_last = ~(gaps[:, :-1] & ~gaps[:, 1:]).any(axis=1)
+        by_chance = gaps[is_short].sum(axis=0) * chosen.mean(axis=0)
+    is_lettered = all(len(name) == 1 and name.isalpha() for name in scores.classes or ["?"])
+    in_order = gaps[:, np.argsort(scores.classes)] if is_lettered else gaps
+    is_last = ~(in_order[:, :-1] & ~in_order[:, 1:]).any(axis=1)
     if known.has_options:
         is_absent = is_short
-    elif scores.table.length(scores.columns[0]) and scores.table.is_ragged(scores.columns[0]):
-        is_absent = is_short & is_last
-    elif is_short.sum() < _FEWEST_ROWS or is_answered.sum() > by_chance / 10:
+    elif scores.table.is_ragged(scores.columns[0]):
+        is_absent = is_last
+    elif is_short.sum() < _FEWEST_ROWS or is_answered.sum() > by_chance.sum() / 10:
         return None
     elif scores.written in ("probs", "percent"):
-        is_absent = is_short & (abs(np.nansum(scores.matrix, axis=1) - 1) < 0.03)
-        is_absent &= is_absent.sum() > 0.9 * is_short.sum()
-    elif by_chance >= _CLEAR_LABELS:
-        is_absent = is_short
+        is_absent = abs(np.nansum(scores.matrix, axis=1) - 1) < 0.03
+        is_absent &= is_absent[is_short].mean() > 0.9
     else:
-        is_usual = is_short.mean() >= 0.1 or all(map(_is_letter, scores.classes or ["?"]))
-        is_absent = is_short & is_last & (is_usual and is_last[is_short].mean() > 0.9)
-    absent = gaps & (is_absent & ~is_answered)[:, None]
+        is_usual = (is_lettered or is_short.mean() >= 0.1) and is_last[is_short].mean() > 0.9
+        is_absent = (is_last & is_usual) | ~gaps[:, by_chance < _CLEAR_LABELS].any(axis=1)
+    absent = gaps & (is_absent & is_short & ~is_answered)[:, None]
     return absent if absent.any() else None
-
-
-def _is_letter(name: str) -> bool:
-    return len(name) == 1 and name.isalpha()
