@@ -40,6 +40,7 @@ DOCUMENTS["wide-overlap"] = DOCUMENTS["2-overlap"] | {
     "shares": [[0.2, 0.1]] * 130,
     "spread": [0.01] * 130,
 }
+DOCUMENTS["options"] = DOCUMENTS["2-overlap"] | {"format": 3, "absent_options": 1}
 DOCUMENTS["named"] = DOCUMENTS["2-vector"] | {"format": 3, "classes": list("abcd"), "mask_gap": 1e3}
 
 

@@ -42,13 +42,16 @@ def test_rows_that_say_so_need_no_such_fit():
     assert_array_equal(np.isneginf(found), ~OFFERED)
 
 
-def test_a_models_own_zero_is_still_smoothed():
+@pytest.mark.parametrize("method", ["auto", "curve"])
+def test_a_models_own_zero_is_still_smoothed(method):
     logits = ROWS.scores.copy()
     logits[:30, 0] = -np.inf
     rows = dataclasses.replace(ROWS, scores=logits)
-    calibrator = tsmix.fit_calibrator(rows)
+    calibrator = tsmix.fit_calibrator(rows, method=method)
     found = tsmix.apply_calibrator(calibrator, rows).scores
     assert_array_equal(np.isneginf(found), ~OFFERED)
+    adapted = tsmix.apply_calibrator(tsmix.adapt(calibrator, rates=[0.2] * 5), rows).scores
+    assert_array_equal(np.isfinite(adapted), OFFERED)
     assert softmax(found, 1)[:30, 0].min() > 1e-3
     logits[:30, 0] = -1e4  # as serving tells the two apart
     assert_allclose(tsmix.apply_calibrator(calibrator, logits), found, atol=1e-5)
