@@ -10,6 +10,7 @@ from tsmix._src.console.command import Parser, integer, number, run_command
 _METHODS = ("erm", "early-stopping", "mixup", "nn-mixup", "4-nn-mixup")
 _TRAINING = {"model": "mlp", "epochs": 40, "seeds": 3, "batch_size": 200, "learning_rate": 0.002}
 _DATA = {"classes": [2, 20, 100], "overlap": [0.2, 0.62], "spread": 2.0, "train_size": 3000}
+_CALIBRATORS = ("temperature", "auto", settings.WITH_FEATURES)
 _DIM = 32
 _TEST_SIZE = 5000
 
@@ -23,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         ("train_size", integer(30), "training points"),
     ):
         settings.add_number(parser, f"--{name.replace('_', '-')}", kind, _DATA[name], text)
-    settings.add_training_flags(parser, _METHODS, calibrators=["temperature", "auto"])
+    settings.add_training_flags(parser, _METHODS, calibrators=_CALIBRATORS)
     execution.add_flags(parser)
     flags = parser.parse_args(argv)
 

@@ -16,6 +16,7 @@ from ._src.calibrators.stored import (
     load_calibrator as load_calibrator,
     save_calibrator as save_calibrator,
 )
+from ._src.calibrators.terms.inputs import Inputs as Inputs
 from ._src.core.conversions import (
     as_rows as as_rows,
     logits_from_binary as logits_from_binary,
@@ -29,7 +30,10 @@ from ._src.core.predictions import (
 from ._src.core.status import FitStatus as FitStatus
 from ._src.decisions.rules import Decisions as Decisions, Rules as Rules
 from ._src.files.costs import read_costs as read_costs
-from ._src.files.pairing import pair_predictions as pair_predictions
+from ._src.files.pairing import (
+    join_predictions as join_predictions,
+    pair_predictions as pair_predictions,
+)
 from ._src.files.reading import (
     load_predictions as load_predictions,
     read_predictions as read_predictions,

@@ -7,7 +7,7 @@ from scipy import special
 
 import tsmix
 from experiments._study.problems import Problem
-from experiments._study.settings import Config
+from experiments._study.settings import WITH_FEATURES, Config
 
 PROTOCOLS = ("standard", "paper")
 # Which metric the tables call "ACE".
@@ -57,9 +57,13 @@ def model_rows(protocol: str, held: Labelled, test: Labelled, problem: Problem) 
     return [row | {f"oracle_{key}": x for key, x in oracle.items()} for row in (plain, scaled)]
 
 
-def calibrator_row(name: str, held: Labelled, test: Labelled, problem: Problem) -> Row:
-    calibrator = tsmix.fit_calibrator(*held, method=name)
-    logits = np.asarray(tsmix.apply_calibrator(calibrator, test[0]))
+def calibrator_row(
+    name: str, held: Labelled, test: Labelled, problem: Problem, features: Any = (None, None)
+) -> Row:
+    """`features` are those of the held and of the test rows."""
+    method = "auto" if name == WITH_FEATURES else name
+    calibrator = tsmix.fit_calibrator(*held, method=method, features=features[0])
+    logits = tsmix.apply_calibrator(calibrator, test[0], features=features[1])
     row = _test_row("standard", logits, test[1], problem)
     row |= {"scaled": True, "calibrator": name, "temperature": None}
     return row | {"status": _status(calibrator), "blend": calibrator.blend}

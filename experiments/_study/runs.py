@@ -14,9 +14,10 @@ from flax import serialization
 
 import tsmix
 from experiments._study import folder, protocols, recipes
+from experiments._study.features import last_hidden_layer
 from experiments._study.problems import Problem, seed_key
 from experiments._study.protocols import INTERPOLATES, Row
-from experiments._study.settings import Config, Method
+from experiments._study.settings import WITH_FEATURES, Config, Method
 from experiments._study.summary import Condition, select
 from tsmix import training
 from tsmix.storage import replacing, write_json
@@ -58,8 +59,16 @@ class Run:
         for name in self.config["calibrators"]:
             if not select(rows, calibrator=name):
                 held, test = folder.read_predictions(self.path, "standard")
-                rows.append(self.keys | protocols.calibrator_row(name, held, test, problem) | fit)
+                features = self._features(problem) if name == WITH_FEATURES else (None, None)
+                row = protocols.calibrator_row(name, held, test, problem, features)
+                rows.append(self.keys | row | fit)
         folder.write_run(self.path, record)
+
+    def _features(self, problem: Problem) -> list[np.ndarray]:
+        model = recipes.build_model(self.config, problem.num_classes)
+        variables = training.load_variables(self.path / "weights")
+        splits = problem.calibration, problem.test
+        return [last_hidden_layer(model, variables, inputs) for inputs, _ in splits]
 
 
 @dataclasses.dataclass

@@ -46,6 +46,7 @@ PAPER: Config = {
     "alpha": 1.0,
 }
 # What is the same in all presets.
+WITH_FEATURES = "auto-features"  # a calibrator: auto, with the last hidden layer
 DEFAULTS: Config = {
     "precision": "float32",
     "optimizer": "adam",
@@ -154,7 +155,7 @@ def add_training_flags(
         nargs="+",
         default=calibrators,
         metavar="NAME",
-        help="score each model under these methods of tsmix fit; it always gets a temperature "
+        help="score each model under these methods of tsmix fit, or auto-features "
         f"(default: {' '.join(calibrators)})",
     )
     add("--seeds", type=integer(1), metavar="N", help="run the seeds 0 to N - 1")
@@ -243,9 +244,10 @@ def training_config(flags: argparse.Namespace, quick: Config) -> Config:
 
 def require_sensible(config: Config) -> None:
     for name in config["calibrators"]:
-        if name not in tsmix.CALIBRATORS:
+        known = *tsmix.CALIBRATORS, WITH_FEATURES
+        if name not in known:
             raise ValueError(
-                f"--calibrators: unknown calibrator {name!r}; choose {', '.join(tsmix.CALIBRATORS)}"
+                f"--calibrators: unknown calibrator {name!r}; choose {', '.join(known)}"
             )
     neighbors, rows = config["neighbors"], config["train_size"]
     for method in map(parse_method, config["methods"]):

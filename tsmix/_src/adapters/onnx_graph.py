@@ -11,6 +11,7 @@ from tsmix import __version__
 from tsmix._src.calibrators.calibrator import Calibrator, calibrate
 from tsmix._src.calibrators.methods import find_method
 from tsmix._src.calibrators.stored import as_calibrator, in_float32
+from tsmix._src.calibrators.terms.inputs import Extra, Inputs, combine, own_terms
 from tsmix._src.core.arguments import require_int
 from tsmix._src.core.arrays import Array, Arrays, Params
 from tsmix._src.core.storage import replacing
@@ -30,7 +31,8 @@ def export_onnx(
 
     The model maps `logits` to `calibrated_logits`, both float32 `[batch, K]`. Its metadata has
     `method` and, if the calibrator names them, `classes` as a JSON list. A calibrator with rules
-    also gives the fields of `Decisions` that it has, and its metadata names the `actions`.
+    also gives the fields of `Decisions` that it has, and its metadata names the `actions`. One
+    with other inputs takes `features`, and `groups` as places in its metadata's list of them.
 
     Args:
       calibrator_or_path: From `fit_calibrator`, or a file from `save_calibrator` or `tsmix fit`.
@@ -56,6 +58,8 @@ def export_onnx(
     if onto is not None and Path(path).exists() and Path(path).samefile(onto):
         raise ValueError(f"{path} is also an input; choose another name")
     calibrator = in_float32(as_calibrator(calibrator_or_path))
+    if onto is not None and calibrator.inputs is not None:
+        raise ValueError("`onto` gives the calibrator one model's logits, and this one needs more")
     try:
         model = _model(calibrator, onto, opset)
     except ModuleNotFoundError as error:
@@ -87,6 +91,7 @@ def _model(calibrator: Calibrator, onto: str | os.PathLike[str] | None, opset: i
     names = {
         "classes": calibrator.classes,
         "actions": calibrator.rules and calibrator.rules.actions,
+        "groups": calibrator.inputs and calibrator.inputs.groups,
     }
     listed = {key: json.dumps(value) for key, value in names.items() if value}
     old = {entry.key: entry.value for entry in model.metadata_props if onto}
@@ -111,8 +116,10 @@ def _graph(calibrator: Calibrator, scores: Any, opset: int, *, is_probs: bool) -
         is_odds = calibrator.multilabel or axis is None or shape[axis] == 1
         logits = xp.log(logits) - xp.log1p(-logits) if is_odds else xp.log(logits)
     with np.errstate(all="ignore"):  # constants are folded, infinite ones too
-        outputs = _outputs(xp, calibrator, logits, axis)
-        model = ndonnx.build({"logits": given}, outputs)
+        inputs = {"logits": given}
+        if calibrator.inputs is not None:
+            inputs, logits = _with_terms(xp, calibrator, calibrator.inputs)
+        model = ndonnx.build(inputs, _outputs(xp, calibrator, logits, axis))
         edits.simplify(model)
     edits.set_opset(model, opset)
     rows = [size for index, size in enumerate(shape) if index != axis]
@@ -124,6 +131,26 @@ def _graph(calibrator: Calibrator, scores: Any, opset: int, *, is_probs: bool) -
             sizes = [*rows[:axis], 2, *rows[len(rows) if axis is None else axis :]]
         output.type.CopyFrom(onnx.helper.make_tensor_type_proto(kind, sizes))
     return model
+
+
+def _with_terms(xp: Arrays, calibrator: Calibrator, inputs: Inputs) -> tuple[Params, Array]:
+    """The graph's inputs, and the sum of their terms. Members come first, or after the rows."""
+    shape, are_first = ["batch", calibrator.num_classes], inputs.member_axis in (0, -3)
+    if inputs.num_members:
+        shape.insert(0 if are_first else 1, inputs.num_members)
+    given = {"logits": xp.argument(shape=tuple(shape), dtype=xp.float32)}
+    if inputs.num_features:
+        given["features"] = xp.argument(shape=("batch", inputs.num_features), dtype=xp.float32)
+    if inputs.groups:
+        given["groups"] = xp.argument(shape=("batch",), dtype=xp.int64)
+    logits, members = given["logits"], None
+    if inputs.num_members:
+        members = xp.moved(logits, 0 if are_first else 1, 1)
+        logits = xp.mean_of_members(members)
+    own = {name: xp.asarray(x) for name, x in own_terms(calibrator.params).items()}
+    return given, combine(
+        xp, own, logits, Extra(given.get("features"), given.get("groups"), members)
+    )
 
 
 def _class_axis(shape: list[Any], calibrator: Calibrator, name: str) -> int | None:

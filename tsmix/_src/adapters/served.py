@@ -21,6 +21,8 @@ from tsmix._src.calibrators.calibrator import (
 )
 from tsmix._src.calibrators.deciding import decide, require_rules
 from tsmix._src.calibrators.methods import find_method
+from tsmix._src.calibrators.terms import inputs as terms
+from tsmix._src.calibrators.terms.inputs import Extra, Inputs
 from tsmix._src.core import arguments, intake
 from tsmix._src.core.arrays import Array, Arrays, Params
 from tsmix._src.core.dispatch import is_jax
@@ -37,7 +39,7 @@ def load(path: str | os.PathLike[str]) -> Callable[..., Any]:
     of the same library, shape and device, in float32, or in float64 if the logits are. Gradients
     pass through it, and it works under `torch.export`, `torch.compile` and `jax.jit`. A row with a
     bad value becomes NaN. Another K than the calibrator's is a `ValueError`, and so are
-    probabilities in place of logits. Its keyword `classes` names the columns, as in
+    probabilities in place of logits. Its keywords `classes`, `features` and `groups` are those of
     `apply_calibrator`.
 
     Args:
@@ -116,28 +118,28 @@ class Served:
             state = head | rest | state["_params"]
         Served.__init__(self, stored.from_document(state, "the pickle"))
 
-    def __call__(self, logits: Any, *, classes: Sequence[object] | None = None) -> Any:
+    def __call__(self, logits: Any, **known: Any) -> Any:
         placed = self._in_their_library(logits)
         if placed is not None:
-            xp, params, rows = placed
-            return xp.reshape(self._calibrate(xp, params, rows, classes), tuple(logits.shape))
-        calibrated = apply_calibrator(self._calibrator, logits, classes=classes)
-        is_wide = not is_jax(logits) and getattr(logits, "dtype", np.float64) == np.float64
+            calibrated, shape = self._calibrate(*placed, tuple(logits.shape), **known)
+            return placed[0].reshape(calibrated, shape)
+        calibrated = apply_calibrator(self._calibrator, logits, **known)
+        is_wide = not is_jax(calibrated) and getattr(logits, "dtype", np.float64) == np.float64
         return calibrated.astype(np.float64) if is_wide else calibrated
 
-    def decide(self, logits: Any, *, classes: Sequence[object] | None = None) -> Decisions:
+    def decide(self, logits: Any, **known: Any) -> Decisions:
         """As `tsmix.decide`, with arrays of the logits' own library."""
         require_rules(self._calibrator)
         placed = self._in_their_library(logits)
         if placed is None:
-            return decide(self._calibrator, logits, classes=classes)
+            return decide(self._calibrator, logits, **known)
         xp, params, rows = placed
-        calibrated = self._calibrate(xp, params, rows, classes)
-        order = class_order(self._calibrator, intake.as_names(classes, rows.shape[1]))
+        calibrated, shape = self._calibrate(*placed, tuple(logits.shape), **known)
+        order = class_order(self._calibrator, intake.as_names(known.get("classes"), shape[-1]))
         if order is not None:
             params = for_columns(xp, params, xp.argsort(xp.asarray(order, device=rows.device)))
         found = apply_rules(xp, params, calibrated, self._calibrator.multilabel)
-        return in_shape(xp, found, tuple(logits.shape[:-1]))
+        return in_shape(xp, found, shape[:-1])
 
     def as_module(self) -> Any:
         from tsmix._src.adapters.torch_layer import CalibratorLayer
@@ -191,15 +193,28 @@ class Served:
             )
 
     def _calibrate(
-        self, xp: Arrays, params: Params, rows: Array, classes: Sequence[object] | None
-    ) -> Array:
-        method = find_method(self._calibrator.method)
-        order = class_order(self._calibrator, intake.as_names(classes, rows.shape[1]))
-        if order is None:
-            return calibrate(xp, method, params, rows)
-        columns = xp.asarray(order, device=rows.device)
-        calibrated = calibrate(xp, method, params, xp.take(rows, columns, axis=1))
-        return xp.take(calibrated, xp.argsort(columns), axis=1)
+        self,
+        xp: Arrays,
+        params: Params,
+        rows: Array,
+        shape: tuple[int, ...],
+        *,
+        classes: Sequence[object] | None = None,
+        features: Any = None,
+        groups: Any = None,
+    ) -> tuple[Array, tuple[int, ...]]:
+        """For logits of that shape, as rows: the calibrated rows, and the shape that is theirs."""
+        calibrator = self._calibrator
+        terms.require_inputs(calibrator.inputs, features, groups)
+        order = class_order(calibrator, intake.as_names(classes, shape[-1]))
+        if order is not None:
+            columns = xp.asarray(order, device=rows.device)
+            rows = xp.take(rows, columns, axis=1)
+        if calibrator.inputs is not None:
+            whole = xp.reshape(rows, shape)
+            rows, shape = _combined(xp, calibrator.inputs, params, whole, features, groups)
+        rows = calibrate(xp, find_method(calibrator.method), params, rows)
+        return rows if order is None else xp.take(rows, xp.argsort(columns), axis=1), shape
 
     def _refuse_probabilities(self, rows: Array) -> None:
         if rows.is_cuda and sys.modules["torch"].cuda.is_current_stream_capturing():
@@ -230,6 +245,33 @@ class Served:
             name: x.to(rows.dtype if x.is_floating_point() else torch.int64).to(rows.device)
             for name, x in tensors.items()
         }
+
+
+def _combined(
+    xp: Arrays, inputs: Inputs, params: Params, logits: Array, features: Any, groups: Any
+) -> tuple[Array, tuple[int, ...]]:
+    """The sum of the terms, as rows; and its shape."""
+
+    def beside_logits(values: Any) -> Array:
+        is_there = isinstance(values, type(logits))
+        return values if is_there else xp.asarray(values, device=logits.device)
+
+    members = None
+    if inputs.num_members:
+        terms.require_members(inputs, tuple(logits.shape), inputs.member_axis)
+        members = xp.moveaxis(logits, inputs.member_axis, -2)
+        logits = xp.mean_of_members(members)
+    if features is not None:
+        features = xp.astype(beside_logits(features), logits.dtype)
+    if groups is not None:
+        groups = xp.as_index(beside_logits(terms.places_of_groups(xp, inputs, groups)))
+    shape, extra = tuple(logits.shape), Extra(features, groups, members)
+    terms.require_shapes(inputs, shape[:-1], extra)
+    flat, *others = (
+        None if x is None else xp.reshape(x, (-1, *x.shape[len(shape) - 1 :]))
+        for x in (logits, *extra)
+    )
+    return terms.combine(xp, terms.own_terms(params), flat, Extra(*others)), shape
 
 
 class _TorchArrays(Arrays):

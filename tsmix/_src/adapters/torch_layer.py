@@ -1,7 +1,7 @@
 """A calibrator as a layer of a PyTorch model. This file alone imports PyTorch."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,11 +19,11 @@ class CalibratorLayer(torch.nn.Module):
         for name, buffer in self._names.items():
             self.register_buffer(buffer, torch.tensor(params[name]))
 
-    def forward(self, logits: Array, *, classes: Sequence[object] | None = None) -> Array:
-        return self._with_buffers()(logits, classes=classes)
+    def forward(self, logits: Array, **known: Any) -> Array:
+        return self._with_buffers()(logits, **known)
 
-    def decide(self, logits: Array, *, classes: Sequence[object] | None = None) -> Decisions:
-        return self._with_buffers().decide(logits, classes=classes)
+    def decide(self, logits: Array, **known: Any) -> Decisions:
+        return self._with_buffers().decide(logits, **known)
 
     def extra_repr(self) -> str:
         return repr(self._served)

@@ -99,7 +99,7 @@ def by_class(rows: Predictions) -> dict[str, Figures]:
 
 
 def _as_logits(rows: Predictions) -> Predictions:
-    return dataclasses.replace(rows, scores=rows.logits(), kind="logits")
+    return dataclasses.replace(rows, scores=rows.logits(), kind="logits", members=None)
 
 
 def _coverage(rows: Predictions, is_in_set: np.ndarray) -> Figures:

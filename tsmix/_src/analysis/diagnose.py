@@ -14,12 +14,14 @@ from tsmix._src.analysis.verdict import Grounds, Verdict, decide, too_few
 from tsmix._src.calibrators import fitting, multilabel
 from tsmix._src.calibrators.folds import deal
 from tsmix._src.calibrators.sample import Settings
+from tsmix._src.calibrators.terms.fitting import MAX_CLASSES
+from tsmix._src.calibrators.terms.inputs import Extra
 from tsmix._src.core.observations import Observations
 from tsmix._src.core.predictions import Predictions
 from tsmix._src.core.pytrees import STATIC, pytree
 from tsmix._src.metrics.bins import tally
 from tsmix._src.metrics.errors import ReliabilityBins, diagram
-from tsmix._src.metrics.figures import ScoredRows
+from tsmix._src.metrics.figures import ScoredRows, score_rows
 from tsmix._src.metrics.intervals import Interval, mean_difference
 from tsmix._src.metrics.table import ERRORS
 from tsmix._src.temperature.fit import TemperatureFit
@@ -83,6 +85,8 @@ class Diagnosis:
       uses: Under `"raw"` and `"calibrated"`: the `risk_coverage` curve, the mean `set_sizes` at
         three coverages, and an event's `auc` and `average_precision`. None with several labels.
       by_class: Each class's `rate`, `mean_forecast`, `recall` and `precision`, under `method`.
+      inputs: For `"features"`, `"groups"` and `"members"`, if given: how much lower the held-out
+        NLL of `auto` is with that input than without it.
       grounds: The numbers of `reason`. Their layout is private.
     """
 
@@ -105,6 +109,7 @@ class Diagnosis:
     claim: dict[str, float] | None = None
     uses: dict[str, Any] | None = None
     by_class: dict[str, Any] | None = None
+    inputs: dict[str, Interval] = dataclasses.field(default_factory=dict)
     grounds: Grounds | None = dataclasses.field(default=None, metadata=STATIC, repr=False)
 
 
@@ -127,6 +132,7 @@ def find_diagnosis(
     if grounds is None:
         scored = trial.scored
         grounds, found = _try_candidates(trial, options, min_gain, on_progress)
+        found["inputs"] = _gains_of_inputs(some, None if test else trial, seed)
 
     raw = score_questions(scored, options)
     before, after, changes = summarise(scored, raw, options, seed), None, None
@@ -160,6 +166,25 @@ def find_diagnosis(
         grounds=grounds,
         **found,
     )
+
+
+def _gains_of_inputs(rows: Predictions, trial: Trial | None, seed: int) -> dict[str, Interval]:
+    """By cross-validation on `rows`. `trial` is that of their logits alone, if it has been made."""
+    given = [name for name in Extra._fields if getattr(rows, name) is not None]
+    if not given or rows.multilabel or rows.num_classes > MAX_CLASSES:
+        return {}
+
+    def losses(trial: Trial) -> np.ndarray:
+        return score_rows(trial.predict("auto")[0], None).scores["nll"]
+
+    shares, gains = deal(rows, seed), {}
+    trial = trial or Trial(rows, shares=shares)
+    plain, observations = losses(trial), Observations.of(trial.scored)
+    for name in given:
+        alone = dataclasses.replace(rows, **{other: None for other in given if other != name})
+        with_input = Trial(fitting.terms_of(alone).held_out, shares=shares)
+        gains[name] = mean_difference(plain, losses(with_input), observations)
+    return gains
 
 
 def _too_few(rows: Predictions) -> Grounds | None:

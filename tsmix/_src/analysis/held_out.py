@@ -65,7 +65,9 @@ class Trial:
             shares[:2] if rows.scores.size > _COSTLY and len(rows.scores) >= _AMPLE_ROWS else shares
         )
         self._folds = CrossValidation(self.sample, self._shares)
-        self.scored = self._held_rows() if test is None else self._with_logits(test)
+        plain = dataclasses.replace(rows, scores=self.sample.rows.scores, kind="logits")
+        plain = dataclasses.replace(plain, members=None, features=None)
+        self.scored = self.held(plain) if test is None else self._with_logits(test)
 
     @property
     def methods(self) -> list[str]:
@@ -97,9 +99,9 @@ class Trial:
         calibrated = dataclasses.replace(self.scored, scores=scores)
         return calibrated, all(status == FitStatus.CONVERGED for status in statuses)
 
-    def _held_rows(self) -> Predictions:
+    def held(self, rows: Predictions) -> Predictions:
+        """Of the same rows under any scores, those that are predicted."""
         chosen = [np.flatnonzero(share) for share in self._shares]
-        rows = dataclasses.replace(self._rows, scores=self.sample.rows.scores, kind="logits")
         held = rows.take(np.concatenate([np.zeros(0, int), *chosen]))
         if not rows.counts or not chosen:
             return held

@@ -9,7 +9,14 @@ from typing import Any, get_args
 import numpy as np
 
 from tsmix._src.analysis.shift import Shift, Verdict
-from tsmix._src.calibrators.calibrator import Calibrator, apply_to_rows, checked_scores, class_order
+from tsmix._src.calibrators.calibrator import (
+    Calibrator,
+    apply_to_rows,
+    checked_scores,
+    class_order,
+    gathered_for,
+    with_inputs_applied,
+)
 from tsmix._src.calibrators.deciding import decide_calibrated
 from tsmix._src.calibrators.rates import as_rates, summary_of, with_rates
 from tsmix._src.core import intake
@@ -32,6 +39,8 @@ def adapt(
     *,
     rates: Any = None,
     classes: Sequence[object] | None = None,
+    features: Any = None,
+    groups: Any = None,
 ) -> Calibrator:
     """A calibrator for new rates of the classes, which are known or are estimated without labels.
 
@@ -43,7 +52,7 @@ def adapt(
         calibrator comes back as it is.
       rates: In place of `logits`: a share for each class, or a dict of some by name. The other
         classes then share the rest as they did.
-      classes: The names of the columns of `logits`, as for `apply_calibrator`.
+      classes, features, groups: Those of `logits`, as for `apply_calibrator`.
 
     Returns:
       The `Calibrator`.
@@ -66,8 +75,9 @@ def adapt(
     if (logits is None) == (rates is None):
         raise ValueError("give the `logits` of new rows, or else their known `rates`")
     if rates is None:
-        rows = _unlabelled(calibrator, intake.gathered(logits, classes=classes))
-        shift = _Period(calibrator, rows, None, 1).shift
+        given = gathered_for(calibrator, logits, classes=classes, features=features, groups=groups)
+        plain, given = with_inputs_applied(calibrator, given)
+        shift = _Period(plain, _unlabelled(plain, given), None, 1).shift
         if shift.is_beyond_rates(_SURELY):
             raise ValueError(
                 "the scores have moved in a way that no class rates explain; label about "
@@ -86,9 +96,13 @@ def adapt(
     return adapted
 
 
-def find_shift(calibrator: Calibrator, given: Predictions) -> Figures:
+def find_shift(calibrator: Calibrator, given: Predictions, by: Any) -> Figures:
     """For a caller's rows, of which some may have labels. Its sentence is left out."""
     summary = summary_of(calibrator)
+    if calibrator.inputs and calibrator.inputs.groups:  # which are not periods
+        calibrator, given = with_inputs_applied(calibrator, given)
+        given = dataclasses.replace(given, groups=None)
+    calibrator, given = with_inputs_applied(calibrator, intake.gathered(given, groups=by))
     rows, labelled = _unlabelled(calibrator, given), _labelled(calibrator, given)
     periods = _periods(rows)
     found = _Period(calibrator, rows, labelled, 1).figures(1 + len(periods))

@@ -15,6 +15,7 @@ from tsmix._src.calibrators.deciding import fit_with_rules
 from tsmix._src.calibrators.methods.auto import ENOUGH_HELD
 from tsmix._src.calibrators.rates import NewRates
 from tsmix._src.calibrators.summary import at_new_rates
+from tsmix._src.calibrators.terms.inputs import has_inputs
 from tsmix._src.core import intake
 from tsmix._src.core.arguments import ArrayLike
 from tsmix._src.core.numpy_arrays import NUMPY
@@ -36,6 +37,7 @@ def try_calibrator(
     max_error: float | None = None,
     costs: Any = None,
     rates: Any = None,
+    member_axis: int | None = None,
     threshold: float | None = None,
     mode: EventMode = "top_label",
     regularization: float = 1.0,
@@ -46,11 +48,11 @@ def try_calibrator(
 
     Args:
       logits, labels, method, regularization, num_bins: As for `fit_calibrator`.
-      coverage, per_class, max_error, costs, rates: Likewise. With `rates`, every figure is for
-        rows at those rates.
+      coverage, per_class, max_error, costs, rates, member_axis: Likewise. With `rates`, every
+        figure is for rows at those rates.
       threshold, mode: As for `diagnose`.
-      **rows: `mask`, `weights`, `classes`, `positive_class`, `cases`, `counts` and `multilabel`, as
-        for `fit_calibrator`.
+      **rows: `mask`, `weights`, `classes`, `positive_class`, `cases`, `counts`, `features`,
+        `groups` and `multilabel`, as for `fit_calibrator`.
 
     Returns:
       The `calibrator`; the fitted rows' figures `before` and `after` it, as `audit` gives them but
@@ -71,17 +73,21 @@ def try_calibrator(
     """
     record, settings = fitting.as_method(method), fitting.as_settings(regularization, num_bins)
     thresholds.require_threshold(threshold)
-    admitted = fitting.admit_for(record, intake.gathered(logits, labels=labels, **rows))
+    given = intake.gathered(logits, labels=labels, **rows)
+    given = given if member_axis is None else intake.with_members(given, member_axis)
+    admitted = fitting.admit_for(record, given)
     options = AuditOptions.of(admitted, mode, num_bins)
     rules, matrix = as_rules(admitted, coverage, per_class, max_error, costs)
     trial, some = None, thinned(admitted, np.random.default_rng(0))
     if rules is None or not rules.has_promise:
-        trial = Trial(some, settings=settings, enough=ENOUGH_HELD)
+        combined = fitting.terms_of(some).held_out if has_inputs(some) else some
+        trial = Trial(combined, settings=settings, enough=ENOUGH_HELD)
 
     def fit(rows: Predictions) -> Calibrator:
-        if trial and record.blend and some is admitted and not admitted.multilabel:
+        is_plain = not (admitted.multilabel or has_inputs(admitted))
+        if trial and record.blend and some is admitted and is_plain:
             return trial.calibrator(method)  # the same fit, from the same folds
-        return fitting.fit_on_host(rows, record, settings)
+        return fitting.fit_with_terms(rows, record, settings)
 
     real = None if rates is None else NewRates(rates, admitted)
     calibrator, spare = fit_with_rules(fit, admitted, rules, matrix, real)
@@ -89,7 +95,7 @@ def try_calibrator(
     if spare is not None:
         held = [spare, apply_to_rows(calibrator, spare)]
     elif trial and len(trial.scored.scores):
-        held = [trial.scored, trial.predict(method)[0]]
+        held = [trial.held(some), trial.predict(method)[0]]
         if real:
             moved = at_new_rates(NUMPY, calibrator.params, held[1].scores)
             held[1] = dataclasses.replace(held[1], scores=moved)

@@ -11,10 +11,13 @@ from tsmix._src.calibrators import multilabel
 from tsmix._src.calibrators.method import Method, among_offered
 from tsmix._src.calibrators.methods import find_method
 from tsmix._src.calibrators.summary import RATE_SHIFT, Summary, at_new_rates
+from tsmix._src.calibrators.terms import inputs as terms
+from tsmix._src.calibrators.terms.inputs import Extra, Inputs
 from tsmix._src.core import arguments, intake, lookalikes
 from tsmix._src.core.arrays import Array, Arrays, Params
 from tsmix._src.core.dispatch import array_function, arrays_of, is_concrete, on_host, to_host
 from tsmix._src.core.numpy_arrays import NUMPY
+from tsmix._src.core.observations import as_ids
 from tsmix._src.core.predictions import Predictions, Scores, checked_logs
 from tsmix._src.core.pytrees import DROPPED, STATIC, pytree
 from tsmix._src.core.status import FitStatus
@@ -35,6 +38,7 @@ class Calibrator:
       positive_class: The column that is the event, if the fit was told.
       unseen: The columns that had no row to learn from. They keep the model's own level.
       rules: What `decide` gives and promises, if the fit was asked for any decisions.
+      inputs: What it needs beside the logits, if the fit had features, groups or members.
       summary: Sums over the fitting rows, for `monitor` and `adapt`. Its layout is private. A fit
         in JAX gives none, and a calibrator that comes back from JAX has lost it.
     """
@@ -47,6 +51,7 @@ class Calibrator:
     positive_class: int | None = dataclasses.field(default=None, metadata=STATIC)
     unseen: tuple[int, ...] = dataclasses.field(default=(), metadata=STATIC)
     rules: Rules | None = dataclasses.field(default=None, metadata=STATIC)
+    inputs: Inputs | None = dataclasses.field(default=None, metadata=STATIC)
     summary: Summary | None = dataclasses.field(
         default=None, metadata=DROPPED, repr=False, compare=False
     )
@@ -73,7 +78,12 @@ class Calibrator:
 
 
 def apply_calibrator(
-    calibrator: Calibrator, logits: Scores, *, classes: Sequence[object] | None = None
+    calibrator: Calibrator,
+    logits: Scores,
+    *,
+    classes: Sequence[object] | None = None,
+    features: Any = None,
+    groups: Any = None,
 ) -> Any:
     """Calibrates logits. It works under `jit` and `vmap` with every method.
 
@@ -82,13 +92,16 @@ def apply_calibrator(
       logits: `[..., K]`, `Probabilities` or `Predictions`; `-inf` means probability zero.
       classes: The names of the columns, which are matched to the calibrator's. Without names,
         the columns must be in the order that it was fitted to.
+      features, groups: If the fit had them. Under a trace, groups are whole numbers. If it had a
+        `member_axis`, `logits` have one too.
 
     Returns:
       The calibrated logits `[..., K]`, in the caller's order, in float32 or wider. A row with a bad
       value becomes NaN. `Predictions` come back as `Predictions` that hold those logits.
 
     Raises:
-      ValueError: If K or the names are not the calibrator's, or if `logits` are probabilities.
+      ValueError: If K or the names are not the calibrator's, if `logits` are probabilities, or if
+        an input that the fit had is missing.
       TypeError: If `calibrator` is something else.
 
     Example:
@@ -100,11 +113,13 @@ def apply_calibrator(
       True
     """
     require_calibrator(calibrator)
-    given = intake.gathered(logits, classes=classes)
+    given = gathered_for(calibrator, logits, classes=classes, features=features, groups=groups)
     scores = checked_scores(calibrator, given)
     order = class_order(calibrator, intake.as_names(given.classes, scores.shape[-1]))
     scores = scores if order is None else scores[..., order]
     rows = Predictions(scores, kind=given.kind, multilabel=calibrator.multilabel)
+    rows = _with_terms(calibrator, rows, given, order)
+    scores = rows.scores
     method, params = find_method(calibrator.method), _params_for(calibrator, given)
     if on_host(scores) and is_concrete(params):
         calibrated = _apply_on_host(method, to_host(params), rows)
@@ -113,15 +128,90 @@ def apply_calibrator(
     calibrated = calibrated if order is None else calibrated[..., np.argsort(order)]
     calibrated = among_offered(arrays_of(calibrated), calibrated, given.offered)
     if isinstance(logits, Predictions):
-        return dataclasses.replace(given, scores=calibrated, kind="logits")
+        return dataclasses.replace(given, scores=calibrated, kind="logits", members=None)
     return calibrated
+
+
+def gathered_for(calibrator: Calibrator, logits: Scores, **known: Any) -> Predictions:
+    """A caller's arguments, with the inputs that the calibrator needs. A file's may have more."""
+    given, inputs = intake.gathered(logits, **known), calibrator.inputs or Inputs()
+    features = given.features if inputs.num_features else known.get("features")
+    terms.require_inputs(inputs, features, given.groups if inputs.groups else known.get("groups"))
+    if inputs.num_members and given.members is None:
+        terms.require_members(inputs, np.shape(given.scores), inputs.member_axis)
+        return intake.with_members(given, inputs.member_axis)
+    if inputs.num_members:
+        terms.require_members(inputs, np.shape(given.members), -2)
+    return given
+
+
+def _with_terms(
+    calibrator: Calibrator, rows: Predictions, given: Predictions, order: np.ndarray | None
+) -> Predictions:
+    """`rows` hold the scores of `given`, in the calibrator's order."""
+    inputs, extra = calibrator.inputs, Extra()
+    if inputs is None:
+        return rows
+    if inputs.num_features:
+        extra = extra._replace(features=arguments.as_floats("`features`", given.features))
+    if inputs.groups:
+        ids = given.groups if arguments.is_jax(given.groups) else as_ids("groups", given.groups)
+        places = terms.places_of_groups(arrays_of(ids), inputs, ids, given.group_names)
+        extra = extra._replace(groups=places)
+    if inputs.num_members:
+        extra = extra._replace(
+            members=given.members if order is None else given.members[..., order]
+        )
+    terms.require_shapes(inputs, rows.batch_shape, extra)
+    own = terms.own_terms(calibrator.params)
+    own = to_host(own) if on_host(rows, extra) and is_concrete(own) else own
+    return Predictions(_combined(own, Predictions(rows.scores, kind=rows.kind), extra))
+
+
+@array_function(like=lambda own, rows, extra: rows.scores)
+def _combined(own: Params, rows: Predictions, extra: Extra) -> Array:
+    xp, rank = arrays_of(rows.scores, *extra, *own.values()), rows.scores.ndim - 1
+
+    def as_logits(scores: Array) -> Array:
+        logits = checked_logs(scores) if rows.kind == "probs" else scores
+        return xp.astype(xp.below_top(arguments.widen(logits)), np.float32)
+
+    def of_block(scores: Array, *arrays: Array) -> Array:
+        found = dict(zip(names, arrays, strict=True))
+        if "members" in found:
+            found["members"] = as_logits(found["members"])
+        if "features" in found:
+            found["features"] = xp.astype(found["features"], np.float32)
+        return terms.combine(xp, own, as_logits(scores), Extra(**found))
+
+    names = [name for name, array in extra._asdict().items() if array is not None]
+    arrays = [rows.scores, *(getattr(extra, name) for name in names)]
+    flat = [array.reshape(-1, *array.shape[rank:]) for array in arrays]
+    combined = NUMPY.map_rows(of_block, *flat) if xp is NUMPY else of_block(*flat)
+    return combined.reshape(rows.scores.shape)
 
 
 def apply_to_rows(calibrator: Calibrator, rows: Predictions) -> Predictions:
     """For admitted rows, in the calibrator's order."""
-    logits = _apply_on_host(find_method(calibrator.method), _params_for(calibrator, rows), rows)
+    method, params = find_method(calibrator.method), _params_for(calibrator, rows)
+    logits = _apply_on_host(method, params, _with_terms(calibrator, rows, rows, None))
     logits = among_offered(NUMPY, logits, rows.offered)
-    return dataclasses.replace(rows, scores=logits, kind="logits")
+    return dataclasses.replace(rows, scores=logits, kind="logits", members=None)
+
+
+def with_inputs_applied(
+    calibrator: Calibrator, given: Predictions
+) -> tuple[Calibrator, Predictions]:
+    """The same calibration of a caller's rows, by a calibrator that needs only their logits."""
+    if calibrator.inputs is None:
+        return calibrator, given
+    scores = checked_scores(calibrator, given)
+    order = class_order(calibrator, intake.as_names(given.classes, scores.shape[-1]))
+    rows = Predictions(scores if order is None else scores[..., order], kind=given.kind)
+    logits = _with_terms(calibrator, rows, given, order).scores
+    logits = logits if order is None else logits[..., np.argsort(order)]
+    plain = dataclasses.replace(given, scores=logits, kind="logits", members=None, features=None)
+    return dataclasses.replace(calibrator, inputs=None), plain
 
 
 def _params_for(calibrator: Calibrator, rows: Predictions) -> Params:
@@ -177,6 +267,7 @@ def _tells_classes_apart(calibrator: Calibrator) -> bool:
     has_terms = any("K" in stored.shape for stored in arrays.values())
     return (
         has_terms
+        or calibrator.inputs is not None
         or calibrator.multilabel
         or any(x in calibrator.params for x in (*BY_CLASS, RATE_SHIFT))
     )
@@ -202,6 +293,7 @@ def checked_scores(calibrator: Calibrator, given: Predictions) -> Array:
 
 def _apply_on_host(method: Method, params: Params, rows: Predictions) -> np.ndarray:
     # Tables were fitted in their own dtype, and a tie at a knot or an edge must stay one.
+    params = {name: x for name, x in params.items() if not name.startswith(terms.PREFIX)}
     tables = [value for value in params.values() if value.ndim]
     dtype = min(arguments.wide_dtype(rows.scores), arguments.wide_dtype(*tables or [rows.scores]))
     params = _in_dtype(params, dtype)

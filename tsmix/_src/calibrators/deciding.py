@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from tsmix._src.calibrators.calibrator import (
     apply_calibrator,
     apply_to_rows,
     class_order,
+    gathered_for,
     require_calibrator,
 )
 from tsmix._src.calibrators.rates import NewRates, with_rates
@@ -32,13 +34,18 @@ from tsmix._src.decisions.rules import (
 
 
 def decide(
-    calibrator: Calibrator, logits: Scores, *, classes: Sequence[object] | None = None
+    calibrator: Calibrator,
+    logits: Scores,
+    *,
+    classes: Sequence[object] | None = None,
+    features: Any = None,
+    groups: Any = None,
 ) -> Decisions:
     """Calibrates logits, and applies the calibrator's rules. It works under `jit` and `vmap`.
 
     Args:
       calibrator: From a fit with `coverage`, `max_error` or `costs`.
-      logits, classes: The raw model's, as for `apply_calibrator`.
+      logits, classes, features, groups: The raw model's, as for `apply_calibrator`.
 
     Returns:
       The `Decisions`. Their classes are in the order of the caller's columns.
@@ -55,7 +62,7 @@ def decide(
       ([True, True], 0, 1)
     """
     require_rules(calibrator)
-    given = intake.gathered(logits, classes=classes)
+    given = gathered_for(calibrator, logits, classes=classes, features=features, groups=groups)
     return decide_calibrated(calibrator, apply_calibrator(calibrator, given))
 
 

@@ -18,6 +18,8 @@ from tsmix._src.calibrators.methods.auto import ENOUGH_HELD
 from tsmix._src.calibrators.rates import NewRates
 from tsmix._src.calibrators.sample import Sample, Settings
 from tsmix._src.calibrators.summary import summarise
+from tsmix._src.calibrators.terms.fitting import Terms
+from tsmix._src.calibrators.terms.inputs import PREFIX, has_inputs
 from tsmix._src.core import arguments, intake, observations, validity
 from tsmix._src.core.arguments import ArrayLike
 from tsmix._src.core.arrays import Array, Params
@@ -52,6 +54,9 @@ def fit_calibrator(
     max_error: float | None = None,
     costs: Any = None,
     rates: Any = None,
+    features: Any = None,
+    groups: Any = None,
+    member_axis: int | None = None,
     regularization: ArrayLike = 1.0,
     num_bins: int = 15,
     multilabel: bool = False,
@@ -83,6 +88,11 @@ def fit_calibrator(
       costs: Asks for the action of the least expected cost. It is `[true class, action]`: an array,
         or with names, a dict of dicts or a DataFrame.
       rates: The classes' real rates, as for `adapt`, where the rows have been downsampled.
+      features: `[..., D]`, such as the model's last hidden layer.
+      groups: Each row's group `[...]`, as text or numbers. Each gets terms of its own, as far as it
+        proves to differ from the rest.
+      member_axis: The axis of `logits` along which lie several models, seeds or prompts. This and
+        the last two are needed again wherever the calibrator is applied.
       regularization: Multiplies the method's prior; 0 removes it. `"temperature"` has none.
       num_bins: The equal-width bins of `"histogram"`.
       multilabel: Whether each column is a yes-or-no forecast of its own. `logits` are then log-odds
@@ -97,7 +107,7 @@ def fit_calibrator(
       ValueError: For a bad value, no example, or too few rows for a promise. With `"temperature"`,
         also for a true class of probability zero. Under a trace the arrays are NaN instead, and the
         status `INVALID`.
-      TypeError: Under a trace, for `"auto"`, `cases`, several labels or a rule.
+      TypeError: Under a trace, for `"auto"`, `cases`, several labels, a rule or another input.
 
     Warns:
       UserWarning: Naming the classes that have no row to fit to, or too few for `per_class`.
@@ -112,6 +122,7 @@ def fit_calibrator(
     """
     record, settings = as_method(method), as_settings(regularization, num_bins)
     known = {"classes": classes, "positive_class": positive_class, "cases": cases}
+    known |= {"features": features, "groups": groups}
     given = intake.gathered(
         logits,
         labels=labels,
@@ -121,14 +132,15 @@ def fit_calibrator(
         multilabel=multilabel,
         **known,
     )
+    given = given if member_axis is None else intake.with_members(given, member_axis)
     has_rules = per_class or any(x is not None for x in (coverage, max_error, costs, rates))
     needs_host = record.blend or has_rules or given.multilabel or given.cases is not None
-    needs_host = needs_host or given.offered is not None
+    needs_host = needs_host or given.offered is not None or has_inputs(given)
     if needs_host and not is_concrete((given, settings)):
         raise TypeError(_why_not_traced(record))
     if needs_host or on_host(given, settings):
         rows = admit_for(record, given)
-        fit = functools.partial(fit_on_host, method=record, settings=to_host(settings))
+        fit = functools.partial(fit_with_terms, method=record, settings=to_host(settings))
         rules = as_rules(rows, coverage, per_class, max_error, costs)
         calibrator, _ = fit_with_rules(
             fit, rows, *rules, None if rates is None else NewRates(rates, rows)
@@ -152,6 +164,24 @@ def as_settings(regularization: ArrayLike, num_bins: int) -> Settings:
 
 def admit_for(method: Method, given: Predictions) -> Predictions:
     return intake.admit(given, None, ("logits", "probs"), needs_support=method.is_plain)
+
+
+def fit_with_terms(rows: Predictions, method: Method, settings: Settings) -> Calibrator:
+    """For admitted rows, with any features, groups and members that they have."""
+    if not has_inputs(rows):
+        return fit_on_host(rows, method, settings)
+    terms = terms_of(rows)
+    calibrator = fit_on_host(terms.held_out, method, settings)
+    params = calibrator.params | {PREFIX + name: x for name, x in terms.params.items()}
+    unseen = (
+        tuple(np.flatnonzero(terms.params["seen"] == 0).tolist()) if "seen" in terms.params else ()
+    )
+    return dataclasses.replace(calibrator, params=params, unseen=unseen, inputs=terms.inputs)
+
+
+def terms_of(rows: Predictions) -> Terms:
+    with np.errstate(all="ignore"):
+        return Terms(rows, sample_of(rows, Settings(), np.float32)[0])
 
 
 def fit_on_host(rows: Predictions, method: Method, settings: Settings) -> Calibrator:
@@ -244,7 +274,7 @@ def _unseen(method: Method, params: Params, seen: Array) -> tuple[int, ...]:
 
 def _why_not_traced(method: Method) -> str:
     if method.blend is None:
-        return "`cases`, `multilabel` and the rules run on the host; fit outside jit, vmap and grad"
+        return "all but logits, labels, mask and weights run on the host; fit outside jit and vmap"
     traceable = ", ".join(repr(name) for name in CALIBRATORS if find_method(name).blend is None)
     return (
         f"method={method.name!r}, the default, cross-validates on the host, and cannot be fitted "

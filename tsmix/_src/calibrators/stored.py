@@ -13,6 +13,7 @@ from tsmix._src.calibrators.methods import CALIBRATORS, find_method
 from tsmix._src.calibrators.methods.per_class import CERTAIN
 from tsmix._src.calibrators.multilabel import BIASES, SLOPES
 from tsmix._src.calibrators.summary import RATE_SCALE, RATE_SHIFT, Summary
+from tsmix._src.calibrators.terms.inputs import as_inputs, stored_arrays
 from tsmix._src.core.arguments import require_choice, require_int, wide_dtype
 from tsmix._src.core.arrays import Params
 from tsmix._src.core.dispatch import to_host
@@ -132,6 +133,7 @@ def to_document(calibrator: Calibrator) -> dict[str, Any]:
         "status": status_name(calibrator.status),
         "dtype": str(wide_dtype(*params.values())),
         **({} if calibrator.rules is None else {"rules": dataclasses.asdict(calibrator.rules)}),
+        **({} if calibrator.inputs is None else {"inputs": dataclasses.asdict(calibrator.inputs)}),
         **params,
         **({} if calibrator.summary is None else {"summary": vars(calibrator.summary)}),
     }
@@ -161,6 +163,8 @@ def _calibrator(document: dict[str, Any]) -> Calibrator:
         document = migrated(method, document)
     rules, size = _rules(document.get("rules")), document.get("num_classes", "missing")
     arrays = _stored_arrays(method, document) | _arrays_of(rules)
+    inputs = as_inputs(document["inputs"]) if "inputs" in document else None
+    arrays |= {} if inputs is None else stored_arrays(inputs, document)
     if size is not None or any(stored.shape for stored in arrays.values()):
         require_int("num_classes", size, 2)
     params = _params(document, arrays, size, np.dtype(document["dtype"]))
@@ -171,7 +175,7 @@ def _calibrator(document: dict[str, Any]) -> Calibrator:
     status = np.int32(_STATUSES[document["status"]])
     classes = _names("classes", document.get("classes"), size)
     summary = _summary(document.get("summary"), size)
-    return Calibrator(params, status, method, size, classes, event, unseen, rules, summary)
+    return Calibrator(params, status, method, size, classes, event, unseen, rules, inputs, summary)
 
 
 def _summary(fields: Any, size: int) -> Summary | None:

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +21,7 @@ from tsmix._src.metrics.table import KEYS
 from tsmix._src.report.reading import export_note, reading_facts, reading_note, rewriting_note
 
 _JSON_FORMAT = 1
+_INPUT_FLAGS = {"groups": "by", "features": "feature_columns"}
 
 
 def evaluate(flags: argparse.Namespace) -> int:
@@ -46,8 +48,10 @@ def diagnose(flags: argparse.Namespace) -> None:
         require_output(flags, "html", "an HTML page")
     if flags.test is None and flags.test_labels is not None:
         raise ValueError("--test-labels needs --test")
+    if flags.test is not None and flags.members:
+        raise ValueError("--test is one model's file; leave it out, to cross-validate several")
     by = flags.by if flags.test is None else None  # the groups are those of the scored rows
-    rows = _read(flags.file, flags, require_classes=True, by=by)
+    rows = _read_members(flags, by=by)
     test, notes, facts = None, [reading_note(rows)], reading_facts(rows)
     if flags.test is not None:
         test = _read(flags.test, flags, require_classes=True, labels=flags.test_labels)
@@ -61,7 +65,7 @@ def diagnose(flags: argparse.Namespace) -> None:
     if result.method not in (None, "temperature"):
         reason = f"{result.reason} Use --method {result.method}."
         result = dataclasses.replace(result, reason=reason)
-    steps = _next_commands(flags, result.method) if result.method else []
+    steps = _next_commands(flags, result) if result.method else []
     if flags.html is not None:
         tsmix.save_report(flags.html, result, title=rows.source.name, steps=steps, notes=notes)
     if flags.json:
@@ -97,7 +101,7 @@ def fit(flags: argparse.Namespace) -> None:
     rules["costs"] = None if flags.costs is None else tsmix.read_costs(flags.costs)
     rules["rates"] = flags.rates and dict(flags.rates)
     is_plain = flags.method == "temperature"  # the others can raise a probability of 0
-    rows = _read(flags.file, flags, require_classes=True, require_support=is_plain)
+    rows = _read_members(flags, require_support=is_plain and not flags.members)
     with _naming(rows):
         found = tsmix.try_calibrator(
             rows, method=flags.method, threshold=flags.threshold, **rules, **_scoring(flags)
@@ -126,7 +130,12 @@ def apply(flags: argparse.Namespace) -> None:
     calibrator = tsmix.load_calibrator(flags.calibrator)
     with stage("Calibrating") as progress:
         raw, rows = tsmix.rewrite_predictions(
-            calibrator, flags.file, flags.out, on_progress=progress, **_read_options(flags)
+            calibrator,
+            flags.file,
+            flags.out,
+            members=flags.members,
+            on_progress=progress,
+            **_read_options(flags),
         )
     report: list[Part] = [reading_note(raw)]
     before, after = None, dict.fromkeys(KEYS) | {"n": len(rows.scores)}
@@ -148,11 +157,9 @@ def monitor(flags: argparse.Namespace) -> int:
     if flags.out is not None and flags.by is not None:
         raise ValueError("--out adapts to one period; give that period's rows alone, without --by")
     calibrator = tsmix.load_calibrator(flags.calibrator)
-    with stage("Reading") as progress:
-        options = _read_options(flags)
-        rows = tsmix.read_new_predictions(calibrator, flags.file, on_progress=progress, **options)
+    rows, periods = _read_new(calibrator, flags)
     with _naming(rows):
-        found = tsmix.monitor(calibrator, rows)
+        found = tsmix.monitor(calibrator, rows, by=periods)
     notes, is_saved = [reading_note(rows)], flags.out and found["verdict"] == "rates_moved"
     if is_saved:
         tsmix.save_calibrator(flags.out, tsmix.adapt(calibrator, rows))
@@ -189,6 +196,32 @@ def _read(path: str, flags: argparse.Namespace, **options: Any) -> tsmix.Predict
         return tsmix.read_predictions(path, on_progress=progress, require_labels=True, **options)
 
 
+def _read_members(flags: argparse.Namespace, **options: Any) -> tsmix.Predictions:
+    """FILE; with the other models' predictions as its members, if there are any."""
+    rows = _read(flags.file, flags, require_classes=True, **options)
+    if not flags.members:
+        return rows
+    of_members = _read_options(flags) | {"by": None, "feature_columns": None}
+    others = [tsmix.read_predictions(path, **of_members) for path in flags.members]
+    return tsmix.join_predictions([rows, *others], drop_missing=flags.drop_missing)
+
+
+def _read_new(calibrator: tsmix.Calibrator, flags: argparse.Namespace) -> tuple[Any, Any]:
+    """The rows; and their periods, unless those are their groups."""
+    options, inputs = _read_options(flags), calibrator.inputs or tsmix.Inputs()
+    with stage("Reading") as progress:
+        rows = tsmix.read_new_predictions(calibrator, flags.file, on_progress=progress, **options)
+    periods = None
+    if inputs.groups and flags.by is not None:
+        periods = np.array(rows.group_names, object)[rows.groups]
+    if inputs.group_column is not None and flags.by not in (None, inputs.group_column):
+        rows = tsmix.read_new_predictions(calibrator, flags.file, **options | {"by": None})
+    alone = dataclasses.replace(calibrator, inputs=None)
+    options |= {"by": None, "feature_columns": None}
+    others = [tsmix.read_new_predictions(alone, path, **options) for path in flags.members]
+    return tsmix.join_predictions([rows, *others]) if others else rows, periods
+
+
 @contextlib.contextmanager
 def _naming(rows: tsmix.Predictions) -> Iterator[None]:
     try:
@@ -213,13 +246,14 @@ def _show(flags: argparse.Namespace, facts: dict[str, Any], report: Report) -> N
         print_report(report, stderr=getattr(flags, "out", None) == STANDARD_STREAM)
 
 
-def _next_commands(flags: argparse.Namespace, method: str) -> list[str]:
+def _next_commands(flags: argparse.Namespace, result: tsmix.Diagnosis) -> list[str]:
     """They read the file with the flags that this command was given."""
-    reading = flags.parser.given(flags, {*flags.reading, "bins", "mode"} - {"by"})
-    file = out = flags.file
-    if file != STANDARD_STREAM:
-        out = f"calibrated-{Path(file).name}"
-        file = f"./{file}" if file.startswith("-") else file
-    fit = ["tsmix", "fit", file, *reading, "--method", method, "--out", "calibrator.json"]
-    apply = ["tsmix", "apply", "calibrator.json", file, *reading, "--out", out]
+    useful = {name for name, gain in result.inputs.items() if gain.low > 0}
+    unused = {flag for name, flag in _INPUT_FLAGS.items() if name not in useful}
+    reading = flags.parser.given(flags, {*flags.reading, "bins", "mode"} - unused)
+    files = [f"./{x}" if re.match("-.", x) else x for x in (flags.file, *flags.members)]
+    out = flags.file if flags.file == STANDARD_STREAM else f"calibrated-{Path(flags.file).name}"
+    options = "--method", str(result.method), "--out", "calibrator.json"
+    fit = ["tsmix", "fit", *files, *reading, *options]
+    apply = ["tsmix", "apply", "calibrator.json", *files, *reading, "--out", out]
     return [shlex.join(fit), shlex.join(apply)]

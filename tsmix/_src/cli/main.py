@@ -45,11 +45,13 @@ def _parser() -> Parser:
         for name in ("a", "b") if own is compare else ("file",):
             own.add_argument(name, metavar=name.upper(), help=_FILE)
         _add_scoring(own)
-        _add_reading(own, multilabel=own is not compare, groups=own in (evaluate, diagnose))
+        _add_reading(own, multilabel=own is not compare, groups=own is not compare)
     monitor.add_argument("file", metavar="FILE", help=_FILE)
     _add_reading(monitor, multilabel=False, groups=True)
     for own in (evaluate, fit, apply, diagnose, compare, monitor):
         own.add_argument("--json", action="store_true", help="print one JSON object, and no tables")
+    for own in (fit, apply, diagnose, monitor):
+        own.add_argument("members", nargs="*", metavar="FILE", help="other models' predictions")
     for own in (diagnose, monitor):
         own.add_argument("--html", metavar="FILE", help="also write a page with plots")
     for own in (fit, diagnose):
@@ -144,7 +146,8 @@ def _add_reading(parser: Parser, *, multilabel: bool, groups: bool) -> None:
     add("--counts", action="store_true", help="each weight is a number of observations")
     add("--case-column", metavar="NAME", help="rows that share this id are one case; or none")
     if groups:
-        add("--by", metavar="COLUMN", help="also judge each group of rows")
+        add("--by", metavar="COLUMN", help="each row's group; for monitor, its period")
+        add("--feature-columns", nargs="+", metavar="NAME", help="embeddings, to fit to; * matches")
     add("--class-axis", type=_axis, metavar="N", help="of an array of scores; none for a mask")
     add("--member-axis", type=int, metavar="N", help="of an ensemble's scores")
     add("--encoding", metavar="NAME", help="of a text file, such as cp1251 or shift_jis")

@@ -40,4 +40,4 @@ def require_output(flags: argparse.Namespace, flag: str, kind: str | None) -> No
 
 def inputs(flags: argparse.Namespace) -> list[str]:
     paths = (getattr(flags, flag, None) for flag in _INPUT_FLAGS)
-    return [path for path in paths if path is not None]
+    return [path for path in paths if path is not None] + getattr(flags, "members", [])

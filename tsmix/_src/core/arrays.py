@@ -84,6 +84,12 @@ class Arrays:
         masses = self.exp(self.below_top(logits))
         return masses * (1 / self.row_sum(masses))
 
+    def mean_of_members(self, members: Array) -> Array:
+        """The logits of the mean probabilities of `[..., M, K]` logits."""
+        count = int(members.shape[-2])
+        each = [self.log_softmax(members[..., index, :]) for index in range(count)]
+        return self.log_sum_exp(each) - math.log(count)
+
     def logaddexp(self, first: Array, second: Array) -> Array:
         """ONNX's own underflows, and PyTorch's has a NaN gradient where both are `-inf`."""
         return self.log_sum_exp([first, second])

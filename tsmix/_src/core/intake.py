@@ -14,7 +14,7 @@ import numpy as np
 from tsmix._src.core import arguments, lookalikes, observations, validity
 from tsmix._src.core.alignment import require_aligned
 from tsmix._src.core.arguments import ArrayLike
-from tsmix._src.core.dispatch import is_concrete, on_host, to_host
+from tsmix._src.core.dispatch import arrays_of, is_concrete, on_host, to_host
 from tsmix._src.core.faults import checked, require_support
 from tsmix._src.core.numpy_arrays import NUMPY
 from tsmix._src.core.predictions import Confidences, Kind, Predictions, Probabilities, Scores
@@ -80,6 +80,9 @@ def admit(
         cases=observations.as_cases(given.cases, shape),
         groups=groups,
         offered=_as_offered(given, rows),
+        features=_as_features(given, rows),
+        members=_as_members(given, rows),
+        member_axis=given.member_axis,
         classes=as_names(given.classes, size),
         positive_class=as_positive_class(given, size),
         group_names=group_names,
@@ -191,7 +194,11 @@ def reordered(rows: Predictions, order: np.ndarray | None) -> Predictions:
     """Admitted rows, with those of their columns first, second and so on."""
     if order is None:
         return rows
-    labels = np.argsort(order)[rows.labels] if rows.labels.ndim == 1 else rows.labels[:, order]
+    labels = rows.labels
+    if labels is not None and labels.ndim == 1:
+        labels = np.r_[np.argsort(order), -1][labels]  # -1 is for no label
+    elif labels is not None:
+        labels = labels[:, order]
     by_class = {name: getattr(rows, name) for name in ("scores", "members", "offered")}
     moved = {name: x[..., order] for name, x in by_class.items() if x is not None}
     return dataclasses.replace(rows, labels=labels, **moved)
@@ -302,6 +309,46 @@ def _as_offered(given: Predictions, rows: Predictions) -> np.ndarray | None:
     if rows.multilabel or (rows.scores[~offered] > (0 if rows.kind == "probs" else -np.inf)).any():
         raise ValueError("an option that is not offered must be a class of probability 0, or -inf")
     return offered.reshape(-1, rows.num_classes)
+
+
+def _as_features(given: Predictions, rows: Predictions) -> np.ndarray | None:
+    if given.features is None:
+        return None
+    features = np.asarray(arguments.as_floats("`features`", given.features))
+    if features.shape[:-1] != rows.batch_shape or not features.shape[-1:] > (0,):
+        wanted = ", ".join(map(str, (*rows.batch_shape, "D")))
+        raise ValueError(f"`features` must have the shape ({wanted}), not {features.shape}")
+    with np.errstate(all="ignore"):
+        features = features.reshape(-1, features.shape[-1]).astype(np.float32, copy=False)
+        is_bad = ~np.isfinite(NUMPY.row_sums(features)[0])
+    is_bad &= True if rows.mask is None else rows.mask.ravel()
+    if is_bad.any():
+        raise ValueError(f"`features` has NaN or infinity in row {is_bad.argmax()}; fill it in")
+    return features
+
+
+def _as_members(given: Predictions, rows: Predictions) -> np.ndarray | None:
+    if given.members is None:
+        return None
+    members = np.asarray(arguments.as_floats("members", given.members))
+    if members.ndim < 2 or (*members.shape[:-2], members.shape[-1]) != rows.scores.shape:
+        raise ValueError(f"members must be [..., M, K] for scores {rows.scores.shape}")
+    return members.reshape(-1, *members.shape[-2:])
+
+
+def with_members(given: Predictions, axis: int) -> Predictions:
+    """For scores that hold an ensemble's members along that axis. Their mean takes their place."""
+    scores = as_scores(given, ("logits", "probs"))
+    axis = arguments.require_int("member_axis", axis, -scores.ndim)
+    if axis == -1 or axis >= scores.ndim - 1:
+        raise ValueError(f"`member_axis` must be before the classes' in {scores.shape}, not {axis}")
+    xp = arrays_of(scores)
+    members = xp.moveaxis(arguments.widen(scores), axis, -2)
+    if given.kind == "logits" and given.source is None:
+        lookalikes.refuse_probabilities(scores)
+    with np.errstate(all="ignore"):
+        mean = members.mean(-2) if given.kind == "probs" else xp.mean_of_members(members)
+    return dataclasses.replace(given, scores=mean, members=members, member_axis=axis)
 
 
 def _as_groups(given: Predictions, shape: tuple[int, ...]) -> tuple[Any, tuple[str, ...]]:

@@ -77,6 +77,7 @@ class Predictions:
       members: An ensemble's scores `[N, M, K]`. `scores` then stand for their mean probabilities.
       offered: Booleans `[N, K]`; false for an option that a row does not have. Its score must be a
         probability of zero, and no calibrator raises it.
+      features: Embeddings `[N, D]`, for a calibrator.
       kind: `"logits"`, `"probs"`, or `"confidences"` for rows that have only their top label.
       multilabel: Whether each column is a yes-or-no forecast of its own, with its own outcome in
         `labels`. Logits are then log-odds.
@@ -84,6 +85,7 @@ class Predictions:
       classes: The names of the columns, if they have any.
       positive_class: The column that is the event, if one was named.
       group_names: The names of the groups.
+      member_axis: Where the members were among the axes of a caller's logits.
       source: How the file was read, if they come from one.
 
     Example:
@@ -101,12 +103,14 @@ class Predictions:
     groups: Any = None
     members: Any = None
     offered: Any = None
+    features: Any = None
     kind: Kind = dataclasses.field(default="logits", metadata=STATIC)
     multilabel: bool = dataclasses.field(default=False, metadata=STATIC)
     counts: bool = dataclasses.field(default=False, metadata=STATIC)
     classes: tuple[str, ...] | None = dataclasses.field(default=None, metadata=STATIC)
     positive_class: int | None = dataclasses.field(default=None, metadata=STATIC)
     group_names: tuple[str, ...] = dataclasses.field(default=(), metadata=STATIC)
+    member_axis: int = dataclasses.field(default=0, metadata=STATIC)
     source: Any = dataclasses.field(default=None, metadata=STATIC, repr=False, compare=False)
 
     @property

@@ -1,12 +1,14 @@
 """Finds the same examples in two files: scores and their labels, or two models' predictions."""
 
-from collections.abc import Iterable
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tsmix._src.core.intake import in_order_of
+from tsmix._src.core.intake import in_order_of, with_members
 from tsmix._src.core.predictions import Predictions
 from tsmix._src.files import arrow, cells, columns, names
 from tsmix._src.files.table import ReadOptions, Table, naming, spelled_out
@@ -43,6 +45,53 @@ def pair_predictions(
     for rows in (a, b):
         if rows.source is None or rows.labels is None or len(rows.scores) != rows.source.kept.sum():
             raise ValueError("pair_predictions takes whole labelled files, from read_predictions")
+    of_a, b = _matched(a, b, drop_missing)
+    return a.take(of_a), b
+
+
+def join_predictions(models: Sequence[Predictions], *, drop_missing: bool = False) -> Predictions:
+    r"""Makes several models' predictions of the same examples an ensemble, for `fit_calibrator`.
+
+    Rows and classes are matched as by `pair_predictions`. The labels and all else are the first's.
+
+    Args:
+      models: From `read_predictions`. Give them in the same order whenever you apply the fit.
+      drop_missing: Leaves out the ids that some of them lack.
+
+    Returns:
+      `Predictions` with `members`, whose `scores` are the logits of their mean.
+
+    Raises:
+      ValueError: If their ids, classes, labels or weights differ.
+
+    Example:
+      >>> import pathlib, tempfile, tsmix
+      >>> a, b = (pathlib.Path(tempfile.mkdtemp(), name) for name in ("a.csv", "b.csv"))
+      >>> _ = a.write_text("id,logit_cat,logit_dog,label\nx,2,0,cat\ny,0,1,dog\n")
+      >>> _ = b.write_text("id,logit_dog,logit_cat\ny,4,0\nx,0,3\n")
+      >>> tsmix.join_predictions([tsmix.read_predictions(x) for x in (a, b)]).members[0].tolist()
+      [[2.0, 0.0], [3.0, 0.0]]
+    """
+    for rows in models:
+        if rows.source is None or len(rows.scores) != rows.source.kept.sum():
+            raise ValueError("join_predictions takes whole files, from read_predictions")
+        if rows.members is not None or rows.multilabel or rows.kind == "confidences":
+            raise ValueError(f"{rows.source.name} must hold one model's scores of every class")
+    first, *others = models
+    matches = [_matched(first, other, drop_missing) for other in others]
+    common = functools.reduce(np.intersect1d, (x for x, _ in matches), np.arange(len(first.scores)))
+    logits = [other.logits()[np.isin(of_first, common)] for of_first, other in matches]
+    kept = first.source.kept.copy()
+    kept[kept] = np.isin(np.arange(len(first.scores)), common)
+    reading = f"{first.source.reading}; {len(models)} files are its members"
+    source = dataclasses.replace(first.source, kept=kept, reading=reading)
+    rows = first.take(common)
+    scores = np.stack([rows.logits(), *logits])
+    return with_members(dataclasses.replace(rows, scores=scores, kind="logits", source=source), 0)
+
+
+def _matched(a: Predictions, b: Predictions, drop_missing: bool) -> tuple[np.ndarray, Predictions]:
+    """The rows of `a` that `b` has too, in order; and `b` as it is on those."""
     both = f"{a.source.name} and {b.source.name}"
     has_classes = "confidences" not in (a.kind, b.kind)  # or the labels say only who was right
     if has_classes:
@@ -67,12 +116,12 @@ def pair_predictions(
                 f"first at {place}; {remedy}"
             )
 
-    if has_classes:
+    if has_classes and a.labels is not None and b.labels is not None:
         order = "" if by_id else ", in the same order or with an id column"
         require_same("labels", a.labels, b.labels, f"they must hold the same examples{order}")
     first, second = (np.ones(len(of_a)) if x.weights is None else x.weights for x in (a, b))
     require_same("weights", first / first.sum(), second / second.sum(), "see `no_weights`")
-    return a, b
+    return of_a, b
 
 
 def find_ids(table: Table, num_rows: int) -> list[Any]:

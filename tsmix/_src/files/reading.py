@@ -39,6 +39,10 @@ KINDS = {
     "log_probs": "log-probabilities",
     "percent": "percentages",
 }
+_LISTS = (
+    *("score_columns", "label_columns", "feature_columns"),
+    *("classes", "ignore_label", "missing_value"),
+)
 _CLASHES = [("multilabel", "votes"), ("no_weights", "weight_column"), ("no_weights", "counts")]
 
 
@@ -55,6 +59,8 @@ class Source:
     ids: Sequence[Any] = ()  # Arrow columns, with all of the file's rows
     rewritten: str = ""  # the columns that `rewrite_predictions` changed
     added: tuple[str, ...] = ()  # and those that it added
+    feature_columns: tuple[str, ...] = ()  # as they were asked for
+    group_column: str | None = None
 
 
 def read_predictions(
@@ -108,9 +114,10 @@ def load_predictions(path: str | os.PathLike[str], **options: Any) -> dict[str, 
     Returns:
       `logits` (float32 `[N, K]`, with `-inf` for probability 0), `classes` (text `[K]`) and
       `weights` (`[N]`; ones if the file has none). If the file has them, `labels` (`[N]`, or
-      `[N, K]` if soft), `cases` (integers `[N]`), `offered` (`[N, K]`) and `ids`. With `by` there
-      are `groups`; they and `ids` are arrays of `str` objects `[N]`. With `multilabel`, `logits`
-      are log-odds `[N, L]`, `labels` are 0 or 1 `[N, L]`, and `label_names` is `[L]`.
+      `[N, K]` if soft), `cases` (integers `[N]`), `offered` (`[N, K]`) and `ids`. With
+      `feature_columns` there are `features`, and with `by` there are `groups`. Groups and ids are
+      arrays of `str` objects `[N]`. With `multilabel`, `logits` are log-odds `[N, L]`, `labels` are
+      0 or 1 `[N, L]`, and `label_names` is `[L]`.
 
     Raises:
       ValueError: If the file is bad, ambiguous, or has only each row's top label.
@@ -132,6 +139,7 @@ def load_predictions(path: str | os.PathLike[str], **options: Any) -> dict[str, 
         "classes": np.array(data.class_names),
         "label_names": np.array(data.class_names) if data.multilabel else None,
         "cases": data.cases,
+        "features": data.features,
         "offered": data.offered,
     }
     if data.groups is not None:
@@ -144,7 +152,7 @@ def load_predictions(path: str | os.PathLike[str], **options: Any) -> dict[str, 
 
 
 def read_options(**given: Any) -> ReadOptions:
-    for name in ("score_columns", "label_columns", "classes", "ignore_label", "missing_value"):
+    for name in _LISTS:
         value = given.get(name)
         given[name] = [] if value is None else [value] if np.isscalar(value) else list(value)
     if len(given["classes"]) == 1:
@@ -185,6 +193,7 @@ def read(
         table = tables[0]
         table.free = list(range(len(table.names)))
         table.claim(table.matching(names.DECIDED))
+        features = table.claim(columns.chosen(table, options.feature_columns, "feature_columns"))
         if not (options.label_columns or options.labels or options.multilabel):
             pairs = columns.find_outcomes(table)
             chosen = options.score_columns or list(pairs)
@@ -215,9 +224,9 @@ def read(
         if only_scores:
             written, options = None, dataclasses.replace(options, no_weights=True)
         data = _rows(tables, scores, written, joined, options, known)
-        if not only_scores:
-            data = _with_keys(data, tables, options)
-        return data, scores
+        if features:
+            data = dataclasses.replace(data, features=_features(table, features, data.source.kept))
+        return _with_keys(data, tables, options), scores
 
 
 def _seekable(path: Any, stack: contextlib.ExitStack) -> IO[bytes]:
@@ -369,6 +378,17 @@ def _rows(
     return data
 
 
+def _features(table: Table, chosen: list[int], kept: np.ndarray) -> np.ndarray:
+    parts = [table.numbers([column]).astype(np.float32, copy=False) for column in chosen]
+    if any(len(part) != len(kept) for part in parts):
+        raise ValueError(f"`feature_columns` must hold numbers for each of the {len(kept):,} rows")
+    features = np.hstack(parts)
+    is_bad = ~np.isfinite(features).all(axis=1) & kept
+    if is_bad.any():
+        raise ValueError(f"{table.place(is_bad.argmax())} lacks a feature; fill it in")
+    return features if kept.all() else features[kept]
+
+
 def _with_keys(data: Predictions, tables: list[Table], options: ReadOptions) -> Predictions:
     """With the rows' cases, groups and ids."""
     kept = data.source.kept
@@ -376,6 +396,9 @@ def _with_keys(data: Predictions, tables: list[Table], options: ReadOptions) -> 
     cases, note = observations.read_cases(tables, kept, data.labels, options)
     ids = pairing.find_ids(tables[0], len(kept))
     source = dataclasses.replace(data.source, reading=data.source.reading + note, ids=ids)
+    source = dataclasses.replace(
+        source, feature_columns=tuple(options.feature_columns), group_column=options.by
+    )
     return dataclasses.replace(
         data, cases=cases, groups=groups, group_names=group_names, source=source
     )

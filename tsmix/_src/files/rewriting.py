@@ -7,7 +7,7 @@ import gzip
 import itertools
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,11 +15,13 @@ import numpy as np
 
 from tsmix._src.calibrators.calibrator import Calibrator, apply_calibrator
 from tsmix._src.calibrators.deciding import decide_calibrated
+from tsmix._src.calibrators.terms.inputs import Inputs
 from tsmix._src.core.numpy_arrays import NUMPY, row_blocks
 from tsmix._src.core.predictions import Predictions, two_classes
 from tsmix._src.core.storage import replacing
 from tsmix._src.decisions.rules import ABSENT
 from tsmix._src.files import cells, columns, guards, labels, names, reading
+from tsmix._src.files.pairing import join_predictions
 from tsmix._src.files.scores import Known, Scores, sample
 from tsmix._src.files.table import Added, Choices, ReadOptions, Table, naming
 
@@ -31,6 +33,7 @@ def rewrite_predictions(
     path: str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
+    members: Sequence[str | os.PathLike[str]] = (),
     on_progress: reading.Progress = None,
     **options: Any,
 ) -> tuple[Predictions, Predictions]:
@@ -45,6 +48,7 @@ def rewrite_predictions(
       calibrator: From `fit_calibrator` or `load_calibrator`. Its classes are matched by name.
       path: The file, as for `read_predictions`.
       out: Gets the same format, gzipped if its name ends in `.gz`. `"-"` is standard output.
+      members: The files of the other models, for a calibrator of several.
       on_progress: Is called with the share of a text file that has been read.
       **options: As for `read_predictions`.
 
@@ -66,8 +70,13 @@ def rewrite_predictions(
       >>> out.read_text().split()[1][:8], after.source.rewritten
       ('007,0.75', "'prob'")
     """
-    if Path(out).is_file() and Path(path).exists() and Path(out).samefile(path):
+    if Path(out).is_file() and any(
+        Path(x).exists() and Path(out).samefile(x) for x in (path, *members)
+    ):
         raise ValueError(f"`out` {out} is also an input; choose another name")
+    alone = dataclasses.replace(calibrator, inputs=None)
+    of_members = options | {"by": None, "feature_columns": None}
+    others = [read_new_predictions(alone, other, **of_members) for other in members]
     if Path(path).resolve() in Path(out).resolve().parents:
         raise ValueError(f"`out` {out} would become a part of the input; choose another folder")
     calibrator, checked = _for_reading(calibrator, reading.read_options(**options))
@@ -83,7 +92,10 @@ def rewrite_predictions(
                 place = table.place(before.source.kept.argmin())
                 raise ValueError(f"{place} has no scores, and cannot be left out alone; mend it")
             before = _with_sure_classes(calibrator, before, scores)
-            after = apply_calibrator(calibrator, before)
+            if others and not (calibrator.inputs and calibrator.inputs.num_members):
+                raise ValueError("the calibrator was fitted to one model; give one file")
+            joined = join_predictions([before, *others]) if others else before
+            after = apply_calibrator(calibrator, joined)
             changes = _Changes(table, scores, before, after, checked).cells
             added = _decisions(calibrator, after, table)
             with _writing(out) as file:
@@ -150,13 +162,21 @@ def _for_reading(calibrator: Calibrator, options: ReadOptions) -> tuple[Calibrat
         raise ValueError("the calibrator was fitted without `multilabel`")
     params = dict(calibrator.params)
     clip = max(options.clip or 0, float(str(params.pop("clip", 0)))) or None
+    inputs = calibrator.inputs or Inputs()
+    if options.feature_columns and not inputs.num_features:
+        raise ValueError("the calibrator was fitted without `feature_columns`; leave them out")
     options = dataclasses.replace(
         options,
+        feature_columns=options.feature_columns or inputs.feature_columns,
+        by=options.by or inputs.group_column,
         clip=clip,
         require_classes=True,
         multilabel=calibrator.multilabel,
         case_column=options.case_column or "none",
     )
+    if (inputs.num_features and not options.feature_columns) or (inputs.groups and not options.by):
+        flag = "`by`" if inputs.groups and not options.by else "`feature_columns`"
+        raise ValueError(f"the calibrator was fitted with more than logits; name those with {flag}")
     return dataclasses.replace(calibrator, params=params), options
 
 

@@ -45,6 +45,7 @@ class ReadOptions:
     multilabel: bool = False
     positive_class: str | None = None
     by: str | None = None
+    feature_columns: Sequence[str] = ()
     labels: str | None = None
     encoding: str | None = None
     classes: Sequence[str] = ()

@@ -56,6 +56,8 @@ def diagnose(
     test_weights: ArrayLike | None = None,
     test_cases: Any = None,
     groups: Any = None,
+    features: Any = None,
+    member_axis: int | None = None,
     multilabel: bool = False,
     positive_class: int | None = None,
     classes: Sequence[object] | None = None,
@@ -79,6 +81,8 @@ def diagnose(
         over ten million logits in 25,000 rows or more, only its first two folds.
       test_labels, test_mask, test_weights, test_cases: Theirs.
       groups: The group of each row that is scored: of the test rows, if there are any.
+      features, member_axis: As for `fit_calibrator`. The result says what each gains, as it does
+        for `groups`. The other figures are for the members' mean.
       multilabel, positive_class, classes, mode: As for `audit`.
       threshold: The probability at which predictions are acted on. By default it is 0.5 for an
         event or a label, and 0.9 for the predicted class.
@@ -105,6 +109,11 @@ def diagnose(
     shared: Any = {"multilabel": multilabel, "positive_class": positive_class, "classes": classes}
     of_test: Any = {"mask": test_mask, "weights": test_weights, "cases": test_cases}
     of_rows: Any = {"mask": mask, "weights": weights, "cases": cases, "counts": counts}
+    logits = intake.gathered(logits, features=features)
+    if member_axis is not None:
+        logits = intake.with_members(logits, member_axis)
+    if member_axis is not None and test_logits is not None:
+        test_logits = intake.with_members(intake.gathered(test_logits), member_axis)
     if test_logits is None:
         if any(x is not None for x in (test_labels, *of_test.values())):
             raise ValueError("test_logits and test_labels must be given together")
@@ -203,6 +212,7 @@ def diagnosis_facts(result: Diagnosis) -> dict[str, Any]:
         "decisions": result.decisions,
         "uses": result.uses,
         "by_class": result.by_class,
+        "inputs": {name: vars(gain) for name, gain in result.inputs.items()},
     }
 
 
@@ -229,7 +239,7 @@ def _reasons(result: Diagnosis) -> list[str]:
         reasons.append(
             _group_sentence((result.after or result.before)["groups"], bool(result.after))
         )
-    return reasons
+    return reasons + [_input_sentence(name, gain) for name, gain in result.inputs.items()]
 
 
 def _largest_cause(result: Diagnosis) -> list[str]:
@@ -254,6 +264,17 @@ def _largest_cause(result: Diagnosis) -> list[str]:
             f"These classes overlap more than a temperature can express: {'; '.join(pairs)}."
         )
     return said
+
+
+def _input_sentence(name: str, gain: Interval) -> str:
+    what = {"features": "The features", "groups": "Terms for each group"}
+    what["members"] = "Weights for the members, in place of their mean,"
+    if not gain.low > 0:
+        return f"{what[name]} show no gain."
+    return (
+        f"{what[name]} gain {gain.estimate:.3f} nats ({gain.low:.3f} to {gain.high:.3f}) over "
+        "auto alone; give them to the fit."
+    )
 
 
 def _reason(grounds: Grounds) -> str:

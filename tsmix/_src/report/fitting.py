@@ -6,12 +6,13 @@ from tsmix._src.analysis.audit import judged
 from tsmix._src.calibrators.calibrator import Calibrator
 from tsmix._src.calibrators.fitting import class_notes
 from tsmix._src.calibrators.methods import find_method
+from tsmix._src.calibrators.terms.inputs import Inputs
 from tsmix._src.console.tables import Part
 from tsmix._src.core.status import FitStatus, status_name
 from tsmix._src.metrics.figures import Figures
 from tsmix._src.report.deciding import rule_parts
 from tsmix._src.report.parts import before_and_after, decision_parts
-from tsmix._src.report.words import figure
+from tsmix._src.report.words import counted, figure
 
 _RISES = {"nll": "NLL", "ece": "ECE"}
 
@@ -90,4 +91,11 @@ def _outcome(calibrator: Calibrator) -> str:
         )
     if calibrator.multilabel and method.is_plain:
         outcome += ", for all labels (--method auto gives each its own terms)"
-    return outcome
+    inputs = calibrator.inputs or Inputs()
+    counts = {
+        "feature": inputs.num_features,
+        "group": len(inputs.groups),
+        "member": inputs.num_members,
+    }
+    needed = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
+    return f"{outcome}. It takes {needed}, also when it is applied" if needed else outcome

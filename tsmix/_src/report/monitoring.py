@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tsmix._src.analysis.monitor import find_shift
-from tsmix._src.calibrators.calibrator import Calibrator
+from tsmix._src.calibrators.calibrator import Calibrator, gathered_for
+from tsmix._src.calibrators.rates import summary_of
 from tsmix._src.console.tables import Part, Table
-from tsmix._src.core import intake
 from tsmix._src.core.arguments import ArrayLike
 from tsmix._src.core.predictions import Scores
 from tsmix._src.metrics.figures import Figures
@@ -32,6 +32,8 @@ def monitor(
     labels: ArrayLike | None = None,
     *,
     classes: Sequence[object] | None = None,
+    features: Any = None,
+    groups: Any = None,
     by: Any = None,
     mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
@@ -43,9 +45,9 @@ def monitor(
 
     Args:
       calibrator: From `fit_calibrator`, `load_calibrator` or `adapt`.
-      logits, classes: The raw model's, of new rows, as for `apply_calibrator`.
+      logits, classes, features, groups: The raw model's, of new rows, as for `apply_calibrator`.
       labels: If some rows have them; the others have -1, or a soft label of zeros.
-      by: Each row's period, such as its month.
+      by: Each row's period, such as its month. `groups` will do, unless the calibrator has its own.
       mask, weights, cases: As for `fit_calibrator`.
 
     Returns:
@@ -65,8 +67,12 @@ def monitor(
       >>> found["verdict"], round(found["rates"]["1"], 2)
       ('rates_moved', 0.1)
     """
-    known = {"classes": classes, "groups": by, "mask": mask, "weights": weights, "cases": cases}
-    found = find_shift(calibrator, intake.gathered(logits, labels=labels, **known))
+    summary_of(calibrator)
+    known = {"labels": labels, "classes": classes, "mask": mask, "weights": weights, "cases": cases}
+    if by is None and not (calibrator.inputs and calibrator.inputs.groups):
+        by, groups = groups, None
+    given = gathered_for(calibrator, logits, features=features, groups=groups, **known)
+    found = find_shift(calibrator, given, by)
     event = calibrator.positive_class
     found["watched"] = _watched(
         found, 1 if event is None and calibrator.num_classes == 2 else event

@@ -1,0 +1,183 @@
+"""Fits the terms of features, members and groups, and gives each row's held-out sum of them."""
+
+import dataclasses
+
+import numpy as np
+
+from tsmix._src.calibrators.folds import deal
+from tsmix._src.calibrators.sample import Sample
+from tsmix._src.calibrators.terms import inputs as terms
+from tsmix._src.calibrators.terms.features import MAX_FEATURES, Predictors
+from tsmix._src.calibrators.terms.inputs import FLOOR, KNOTS, Extra, Inputs
+from tsmix._src.calibrators.terms.regression import FREE, Regression, fit_together
+from tsmix._src.core import newton
+from tsmix._src.core.arrays import Params
+from tsmix._src.core.formulas import soft_labels
+from tsmix._src.core.numpy_arrays import NUMPY
+from tsmix._src.core.observations import split
+from tsmix._src.core.predictions import Predictions
+from tsmix._src.core.status import FitStatus
+
+_AMPLE_VALUES, _AMPLE_ROWS = 500_000, 3000  # for a few shared weights
+_CLASSES_FOR_SCALES, _CLASSES_FOR_BIASES = 30, 200
+MAX_CLASSES = 2000
+
+
+class Terms:
+    """For admitted rows, and their `Sample`. `held_out` are the rows, with those sums as logits."""
+
+    def __init__(self, rows: Predictions, sample: Sample) -> None:
+        _require_sensible(rows)
+        self._rows, self._sample, self._logits = rows, sample, rows.logits()
+        self._weights = sample.possible.weights.astype(np.float32)
+        self._labels = soft_labels(sample.possible.labels, rows.num_classes, np.float32)
+        self._allowed = (sample.rows.scores > -np.inf) & (sample.seen | ~sample.seen.any())
+        self._allowed |= ~self._allowed.any(1, keepdims=True)
+        # A row of a table of counts would be in every fold, and is too many to be learned by heart.
+        shares = [] if rows.counts else deal(rows)
+        self._folds = [np.flatnonzero(share) for share in shares if share.any()]
+        self.params: Params = {"unit": _unit(sample)}
+        total = self._fit_shared()
+        if rows.groups is not None:
+            total = self._fit_groups(total)
+        if not sample.seen.all():
+            self.params["seen"] = sample.seen
+        self.params = {name: np.asarray(value, np.float32) for name, value in self.params.items()}
+        logits = terms.finished(NUMPY, self.params, self._logits, total)
+        plain = dict.fromkeys(Extra._fields)
+        self.held_out = dataclasses.replace(rows, scores=logits, kind="logits", **plain)
+
+    @property
+    def inputs(self) -> Inputs:
+        rows, source = self._rows, self._rows.source
+        return Inputs(
+            0 if rows.features is None else rows.features.shape[1],
+            () if rows.groups is None else tuple(self._groups),
+            0 if rows.members is None else rows.members.shape[1],
+            rows.member_axis,
+            source.feature_columns if source and rows.features is not None else (),
+            source.group_column if source and rows.groups is not None else None,
+        )
+
+    def _fit_shared(self) -> np.ndarray:
+        rows, params, size = self._rows, self.params, self._rows.num_classes
+        base = terms.floored(NUMPY, self._logits, params["unit"])
+        most = max(_AMPLE_VALUES // size, _AMPLE_ROWS)
+        some = np.sort(np.random.default_rng(0).permutation(len(base))[:most])
+        columns, blocks, members = [base[some]], [FREE], members_of(rows)
+        if members is not None:
+            each = self._member_columns(members)[:, some]
+            columns += [each.mean(0), *(each - each.mean(0))]
+            blocks += [0, *[1] * len(each)]
+        if rows.features is not None:
+            predictors = Predictors(
+                rows.features, self._labels, np.exp(base), self._weights, self._folds
+            )
+            predicted = self._predicted(predictors, some)
+            centred = predicted - np.einsum("jnk,nk->jn", predicted, np.exp(base[some]))[..., None]
+            sizes = np.sqrt(np.einsum("jnk,nk->j", centred**2, np.exp(base[some])) / len(some))
+            columns += list(centred / (sizes[:, None, None] + 1e-20))
+            blocks += [2, 3] * (len(predicted) // 2)
+        by_class = int(size <= _CLASSES_FOR_BIASES)
+        given = (x[some] for x in (self._labels, self._weights, self._allowed))
+        regression = Regression(base[some], np.stack(columns), *given, by_class)
+        (point,), _ = fit_together([regression], np.array(blocks + [4] * (by_class * size)))
+
+        weights, bias = point[: len(columns)], point[len(columns) :] if by_class else np.zeros(size)
+        params |= {"scale": np.float32(1 + weights[0]), "bias": bias.astype(np.float32)}
+        if members is not None:
+            own = weights[2 : 2 + len(each)]
+            params["member_weights"] = np.float32(own - own.mean() + weights[1] / len(own))
+        total = terms.shared_terms(NUMPY, params, self._logits, Extra(members=members))
+        if rows.features is not None:
+            shares = np.float32(weights[-len(sizes) :] / (sizes + 1e-20))
+            *matrices, matrix = (np.tensordot(shares, x, 1) for x in predictors.matrices)
+            *offsets, offset = (shares @ x for x in predictors.offsets)
+            for fold, own, shift in zip(self._folds, matrices, offsets, strict=True):
+                total[fold] += predictors.centred[fold] @ own + shift
+            params |= {"feature_centre": predictors.centre, "feature_matrix": matrix}
+            params["bias"] = params["bias"] + offset
+        return total
+
+    def _member_columns(self, members: np.ndarray) -> np.ndarray:
+        """`[M, N, K]`: each one's tempered log-probabilities, with a zero just below the least."""
+        each, units, floors = [], [], []
+        for logits in np.moveaxis(members, 1, 0):
+            units.append(_unit(self._sample.with_logits(logits.astype(self._sample.dtype))))
+            own = terms.floored(NUMPY, logits, units[-1])
+            floors.append(max(own[logits > -np.inf].min() - 1, FLOOR))
+            each.append(np.maximum(own, floors[-1]))
+        self.params |= {"member_units": np.float32(units), "member_floors": np.float32(floors)}
+        return np.stack(each)
+
+    def _predicted(self, predictors: Predictors, some: np.ndarray) -> np.ndarray:
+        """`[J, rows, K]`, each row by the predictors that were fitted without it."""
+        count, _, size = predictors.matrices[0].shape
+        found = np.zeros((count, len(some), size), np.float32)
+        for number, fold in enumerate(self._folds):
+            places = np.flatnonzero(np.isin(some, fold))
+            products = predictors.centred[some[places]] @ predictors.matrices[number]
+            found[:, places] = products + predictors.offsets[number][:, None]
+        return found
+
+    def _fit_groups(self, shared: np.ndarray) -> np.ndarray:
+        rows, size = self._rows, self._rows.num_classes
+        names = list(map(terms.group_name, rows.group_names))
+        used = np.unique(np.array(names, object)[np.unique(rows.groups)])
+        self._groups = list(used)
+        codes = np.searchsorted(used, np.array(names, object))[rows.groups]
+        members = split(codes, len(used))
+        base = NUMPY.clip(NUMPY.log_softmax(shared), FLOOR)
+        by_class = (size <= _CLASSES_FOR_BIASES) + (size <= _CLASSES_FOR_SCALES)
+        curves = np.stack([np.maximum(base, knot) for knot in KNOTS])
+        whole = Regression(base, curves, self._labels, self._weights, self._allowed, by_class)
+        blocks = np.array([0, *[1] * (len(KNOTS) - 1), *np.repeat([2, 3][:by_class], size)])
+        points, prior = fit_together([whole.take(own) for own in members], blocks)
+
+        table = np.vstack([points, np.zeros(len(blocks))])
+        parts = np.hsplit(table, len(KNOTS) + size * np.arange(by_class))
+        self.params |= dict(
+            zip(("group_curves", "group_biases", "group_scales"), parts, strict=False)
+        )
+        fold_of = np.full(len(base), -1)
+        for number, fold in enumerate(self._folds):
+            fold_of[fold] = number
+        total = np.empty_like(base)
+        for own, point in zip(members, points, strict=True):
+            for number in np.unique(fold_of[own]):
+                held, kept = own[fold_of[own] == number], own[fold_of[own] != number]
+                refit = point if number < 0 else np.zeros_like(point)
+                if len(kept):
+                    refit = whole.take(kept).fit(point, prior, newton.NEARBY)
+                total[held] = whole.take(held).logits(refit)
+        return total
+
+
+def members_of(rows: Predictions) -> np.ndarray | None:
+    """As float32 logits."""
+    if rows.members is None:
+        return None
+    flat = Predictions(rows.members.reshape(-1, rows.num_classes), kind=rows.kind)
+    return flat.logits().reshape(rows.members.shape)
+
+
+def _unit(sample: Sample) -> np.ndarray:
+    fit = sample.temperature
+    return np.float32(fit.temperature if fit.status != FitStatus.AT_INFINITY else 1)
+
+
+def _require_sensible(rows: Predictions) -> None:
+    if rows.multilabel:
+        raise ValueError(
+            "features, groups and members are for one label a row, and not for `multilabel`"
+        )
+    if rows.num_classes > MAX_CLASSES:
+        raise ValueError(f"features, groups and members are for up to {MAX_CLASSES:,} classes")
+    if rows.features is None:
+        return
+    if rows.counts:
+        raise ValueError("`features` need a row for each observation, and not a table of counts")
+    if rows.features.shape[1] > MAX_FEATURES:
+        raise ValueError(
+            f"`features` has over {MAX_FEATURES:,} columns, the limit; pool them first"
+        )
