@@ -259,6 +259,12 @@ def test_axes_that_are_in_doubt_need_their_flag(tmp_path):
         assert_array_equal(found.scores, np.moveaxis(arrays["logits"], axis, -1).reshape(-1, 3))
     with pytest.raises(ValueError, match="`class_axis` is 4"):
         load(tmp_path, encode("npz", square), class_axis=4)
+    with pytest.raises(ValueError, match="`member_axis`"):
+        load(tmp_path, encode("npz", {"logits": IMAGES[:, 0, :, :3], "labels": [0, 1, 2]}))
+    single = load(
+        tmp_path, encode("npz", {"logits": PIXELS[:, None], "labels": MASKS.reshape(-1, 1)})
+    )
+    assert_array_equal(single.scores, PIXELS)
     tokens = 3 * RANDOM.normal(size=(50, 3, 3))
     found = load(tmp_path, encode("npz", {"logits": tokens, "labels": drawn(tokens)}))
     assert_array_equal(found.scores, tokens.reshape(-1, 3))

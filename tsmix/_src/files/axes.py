@@ -29,6 +29,11 @@ class Layout(NamedTuple):
         return 1 if self.member_axis is None else self.shape[self.member_axis]
 
     @property
+    def is_usual(self) -> bool:
+        """Whether any members come first, and each has its rows before its classes."""
+        return self.member_axis is None or (self.member_axis == 0 and self.class_axis != 1)
+
+    @property
     def of_one_member(self) -> "Layout":
         shape, classes, members = self
         if members is None:
@@ -68,7 +73,10 @@ def find_layout(
     """The one that fits the labels, or without labels, a calibrator's number of classes."""
     shape, rank = scores.shape, scores.ndim
     of_classes: list[int | None] = [axis for axis in range(1, rank) if shape[axis] > 1]
-    of_members = [None] if labels is None else [None, 0, 1]
+    of_members: list[int | None] = [
+        None,
+        *(axis for axis in (0, 1) if labels is not None and shape[axis] > 1),
+    ]
     if options.member_axis is not None:
         of_members = [_axis("member_axis", options.member_axis, shape)]
     if options.class_axis is not None:
@@ -86,7 +94,7 @@ def find_layout(
         found = _fitting_labels(found, scores, labels, options)
     elif options.class_axis is None:
         found = _fitting_classes(found, known)
-    if len(found) == 1 and (found[0].member_axis != 1 or options.member_axis is not None):
+    if len(found) == 1 and (found[0].is_usual or options.member_axis is not None):
         return found[0]
     beside = "" if labels is None else f", with labels of shape {labels.shape},"
     fault = "leave their axes in doubt" if found else "do not fit"

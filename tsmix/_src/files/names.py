@@ -20,7 +20,7 @@ LABELS = (
     "labels?|targets?|y_?(?:test|val)",
     "y|class|category|outcome|obs|observed|(?:label|class|target)_?(?:id|idx|index)",
     "(?:label|class|target)_?name|(?:label_|vote_)?counts|votes",
-    f"masks|(?:{_TRUE}|ner)_?(?:tags|masks?)",
+    f"label_ids|masks|(?:{_TRUE}|ner)_?(?:tags|masks?)",
 )
 LABEL_PREFIXES = "y_?true|labels?|targets?|true|votes?|counts?|y"
 OUTCOME = "outcomes?|actual|observed|obs|result|happened|occurred|won|true|label|is|y"

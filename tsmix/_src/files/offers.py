@@ -12,8 +12,8 @@ _CLEAR_LABELS = 5  # so many would have fallen on a column's blanks, were those 
 
 
 def may_vary(scores: Scores) -> bool:
-    is_plain = scores.size > 2 and scores.order is None and scores.table.num_members == 1
-    return is_plain and bool(np.isnan(scores.matrix).any())
+    is_plain = not scores.table.axes and scores.table.num_members == 1 and scores.order is None
+    return is_plain and scores.size > 2 and bool(np.isnan(scores.matrix).any())
 
 
 def with_letters(scores: Scores, seen: Sequence[str]) -> Scores:
