@@ -52,6 +52,7 @@ class Method:
       serves: Whether `diagnose` and `auto` should try it on so many rows and classes.
       is_plain: Whether it has no prior and no smoothing, so that a true class of probability zero
         is an error.
+      stands_alone: Whether `method=` takes it, or it is only a member of a blend.
       compact: Drops the padding that a trace's fixed shapes needed.
       blend: For a method that is made of others, the share of each.
     """
@@ -64,6 +65,7 @@ class Method:
     rank: float = 10
     serves: Callable[[float, int], bool] = lambda rows, classes: rows >= 2 * classes
     is_plain: bool = False
+    stands_alone: bool = True
     compact: Callable[[Params], Params] = dict
     blend: Callable[[Params], dict[str, float]] | None = None
 

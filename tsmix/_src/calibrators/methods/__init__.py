@@ -16,4 +16,7 @@ _RECORDS = {
     if not module.name.startswith("_")
     for method in importlib.import_module(f"{__name__}.{module.name}").METHODS
 }
-CALIBRATORS: tuple[str, ...] = tuple(sorted(_RECORDS, key=lambda name: _RECORDS[name].rank))
+MEMBERS = tuple(name for name, method in _RECORDS.items() if method.blend is None)
+CALIBRATORS: tuple[str, ...] = tuple(
+    x.name for x in sorted(_RECORDS.values(), key=lambda x: x.rank) if x.stands_alone
+)

@@ -26,18 +26,18 @@ from tsmix._src.core.status import FitStatus
 # Each with the numbers of classes that it is tried at. The first is the one to fall back on.
 _MEMBERS = {
     ("temperature",): (2, math.inf),
-    ("curve",): (2, math.inf),
+    ("spline",): (2, 2),
+    ("curve",): (3, math.inf),
     ("curve", "vector"): (31, math.inf),
-    ("vector", "curve"): (2, 2),  # of two classes, it can do all that a matrix can
     ("matrix", "curve"): (3, 30),
-    ("curve", "overlap"): (2, math.inf),
+    ("curve", "overlap"): (3, math.inf),
     ("isotonic",): (2, 10),
 }
 _MIN_ROWS = 20
-_ROWS_FOR_A_FREE_CURVE = 4000  # of two classes, it then finds noisy labels as well as a map does
 ENOUGH_HELD = 3500  # a few shares need no more held-out rows than this
 # Members that the rows cannot tell apart are averaged, which does better than to pick one.
 _PRIOR_ROWS = 0.5  # that speak for each member
+_PRIOR_ROWS_OF = {("spline",): 20.0}  # it is an average already, and the others must outdo it
 _SMALL_SHARE, _SMALL_LOSS = 0.1, 1e-3
 _EM_STEPS, _SETTLED = 200, 1e-4
 # With so many rows for each class but one, a level that is not needed costs under 0.001 nats.
@@ -91,8 +91,6 @@ def _choose(folds: Any, usable: list[int]) -> dict[Chain, float]:
         for chain, (fewest, most) in _MEMBERS.items()
         if fewest <= size <= most and all(methods.find_method(x).serves(total, size) for x in chain)
     ]
-    if size == 2 and total >= _ROWS_FOR_A_FREE_CURVE:
-        chains.remove(("curve", "overlap"))
     if total < _MIN_ROWS or not usable:
         return {chains[0]: 1.0}
     held = np.cumsum([folds.held[fold].total for fold in usable])
@@ -101,7 +99,8 @@ def _choose(folds: Any, usable: list[int]) -> dict[Chain, float]:
         [np.concatenate([folds.at_labels(x, fold) for fold in usable]) for x in chains]
     )
     weights = np.concatenate([_entry_weights(folds.held[fold]) for fold in usable])
-    found = _pruned_shares(probs[:, weights > 0] + 1e-300, weights[weights > 0])
+    prior = np.array([_PRIOR_ROWS_OF.get(chain, _PRIOR_ROWS) for chain in chains])
+    found = _pruned_shares(probs[:, weights > 0] + 1e-300, weights[weights > 0], prior)
     return {chains[member]: value for member, value in found.items()}
 
 
@@ -109,24 +108,24 @@ def _entry_weights(sample: Sample) -> np.ndarray:
     return (sample.entries[1] * sample.rows.weights[:, None]).astype(float).ravel()
 
 
-def _pruned_shares(probs: np.ndarray, weights: np.ndarray) -> dict[int, float]:
+def _pruned_shares(probs: np.ndarray, weights: np.ndarray, prior: np.ndarray) -> dict[int, float]:
     """Drops the least member for as long as it is small and is not missed."""
     members = [member for member, row in enumerate(probs) if np.isfinite(row).all()]
-    shares, nll = _mixture(probs[members], weights)
+    shares, nll = _mixture(probs[members], weights, prior[members])
     while shares.min() < _SMALL_SHARE:
         rest = np.delete(members, shares.argmin()).tolist()
-        fewer, reached = _mixture(probs[rest], weights)
+        fewer, reached = _mixture(probs[rest], weights, prior[rest])
         if reached > nll + _SMALL_LOSS:
             break
         members, shares = rest, fewer
     return dict(zip(members, shares, strict=True))
 
 
-def _mixture(probs: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float]:
+def _mixture(probs: np.ndarray, weights: np.ndarray, prior: np.ndarray) -> tuple[np.ndarray, float]:
     """The members' shares, by EM, and the mean NLL that they reach."""
     shares = np.full(len(probs), 1 / len(probs))
     for _ in range(_EM_STEPS):
-        counts = shares * (probs @ (weights / (shares @ probs))) + _PRIOR_ROWS
+        counts = shares * (probs @ (weights / (shares @ probs))) + prior
         shares, last = counts / counts.sum(), shares
         if abs(shares - last).max() < _SETTLED:
             break
@@ -186,7 +185,7 @@ def _arrays(names: Collection[str]) -> dict[str, Stored]:
     if not arrays:
         raise ValueError("the blend has no member")
     for chain, name in _stages(names):
-        require_choice("a member", name, [x for x in methods.CALIBRATORS if x != "auto"])
+        require_choice("a member", name, methods.MEMBERS)
         for key, stored in methods.find_method(name).stored(()).items():
             # Each member's lengths are its own.
             shape = [
