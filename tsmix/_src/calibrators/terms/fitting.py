@@ -78,13 +78,14 @@ class Terms:
             sizes = np.sqrt(np.einsum("jnk,nk->j", centred**2, np.exp(base[some])) / len(some))
             columns += list(centred / (sizes[:, None, None] + 1e-20))
             blocks += [2, 3] * (len(predicted) // 2)
-        by_class = int(size <= _CLASSES_FOR_BIASES)
+        # Class biases are fitted so that they mislead no weight, and then left to the method.
+        by_class = int(size <= _CLASSES_FOR_SCALES)
         given = (x[some] for x in (self._labels, self._weights, self._allowed))
-        regression = Regression(base[some], np.stack(columns), *given, by_class)
+        regression = Regression(base[some], base[some], np.stack(columns), *given, by_class)
         (point,), _ = fit_together([regression], np.array(blocks + [4] * (by_class * size)))
 
-        weights, bias = point[: len(columns)], point[len(columns) :] if by_class else np.zeros(size)
-        params |= {"scale": np.float32(1 + weights[0]), "bias": bias.astype(np.float32)}
+        weights = point[: len(columns)]
+        params |= {"scale": np.float32(1 + weights[0]), "bias": np.zeros(size, np.float32)}
         if members is not None:
             own = weights[2 : 2 + len(each)]
             params["member_weights"] = np.float32(own - own.mean() + weights[1] / len(own))
@@ -96,7 +97,7 @@ class Terms:
             for fold, own, shift in zip(self._folds, matrices, offsets, strict=True):
                 total[fold] += predictors.centred[fold] @ own + shift
             params |= {"feature_centre": predictors.centre, "feature_matrix": matrix}
-            params["bias"] = params["bias"] + offset
+            params["bias"] = offset
         return total
 
     def _member_columns(self, members: np.ndarray) -> np.ndarray:
@@ -130,11 +131,15 @@ class Terms:
         base = NUMPY.clip(NUMPY.log_softmax(shared), FLOOR)
         by_class = (size <= _CLASSES_FOR_BIASES) + (size <= _CLASSES_FOR_SCALES)
         curves = np.stack([np.maximum(base, knot) for knot in KNOTS])
-        whole = Regression(base, curves, self._labels, self._weights, self._allowed, by_class)
+        given = self._labels, self._weights, self._allowed
+        whole = Regression(base, base, curves, *given, by_class)
         blocks = np.array([0, *[1] * (len(KNOTS) - 1), *np.repeat([2, 3][:by_class], size)])
+        # What the groups have in common must not pass for a difference between them.
+        (common,), _ = fit_together([whole], blocks)
+        whole = whole._replace(start=whole.logits(common))
         points, prior = fit_together([whole.take(own) for own in members], blocks)
 
-        table = np.vstack([points, np.zeros(len(blocks))])
+        table = common + np.vstack([points, np.zeros(len(blocks))])
         parts = np.hsplit(table, len(KNOTS) + size * np.arange(by_class))
         self.params |= dict(
             zip(("group_curves", "group_biases", "group_scales"), parts, strict=False)

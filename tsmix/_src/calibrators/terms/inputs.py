@@ -74,7 +74,7 @@ def shared_terms(xp: Arrays, terms: Params, logits: Array, extra: Extra) -> Arra
 
 
 def group_terms(xp: Arrays, terms: Params, shared: Array, groups: Array) -> Array:
-    """The tables' last row is of zeros, for a group that was not seen."""
+    """The tables' last row is what all have in common, for a group that was not seen."""
     unseen = terms["group_curves"].shape[0] - 1
     places = xp.where((groups >= 0) & (groups < unseen), groups, unseen)
     total = log_probs = xp.clip(xp.log_softmax(shared), min=FLOOR)

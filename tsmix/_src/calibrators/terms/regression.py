@@ -15,13 +15,15 @@ from tsmix._src.core.numpy_arrays import NUMPY
 
 FREE = -1  # the block of weights that have no prior to speak of
 _WEAK, _FIRST, _STRONG = 1e-2, 10.0, 1e7  # precisions
+_DOUBT = 1.0  # weights that count as found to be zero, so that a block must beat chance clearly
 _ROUNDS, _UPDATES, _TOLERANCE = 2, 12, 1e-4
 
 
 class Regression(NamedTuple):
-    """Its logits are `offset + weights @ terms`, and perhaps `+ biases + scales * offset`."""
+    """Its logits are `start + weights @ terms`, and perhaps `+ biases + scales * base`."""
 
-    offset: np.ndarray  # [N, K]
+    start: np.ndarray  # [N, K]
+    base: np.ndarray  # [N, K]
     terms: np.ndarray  # [J, N, K]
     labels: np.ndarray  # [N, K]
     weights: np.ndarray  # [N], in observations
@@ -30,17 +32,19 @@ class Regression(NamedTuple):
 
     @property
     def size(self) -> int:
-        return len(self.terms) + self.by_class * self.offset.shape[1]
+        return len(self.terms) + self.by_class * self.base.shape[1]
 
     def take(self, rows: np.ndarray) -> "Regression":
         arrays = (x[rows] for x in (self.labels, self.weights, self.allowed))
-        return Regression(self.offset[rows], self.terms[:, rows], *arrays, self.by_class)
+        return Regression(
+            self.start[rows], self.base[rows], self.terms[:, rows], *arrays, self.by_class
+        )
 
     def logits(self, point: np.ndarray) -> np.ndarray:
-        count, point = len(self.terms), point.astype(self.offset.dtype)
-        logits = self.offset + np.tensordot(point[:count], self.terms, 1)
-        of_classes = point[count:].reshape(self.by_class, self.offset.shape[1])
-        for values, feature in zip(of_classes, (1, self.offset), strict=False):
+        count, point = len(self.terms), point.astype(self.base.dtype)
+        logits = self.start + np.tensordot(point[:count], self.terms, 1)
+        of_classes = point[count:].reshape(self.by_class, self.base.shape[1])
+        for values, feature in zip(of_classes, (1, self.base), strict=False):
             logits += values * feature
         return logits
 
@@ -71,7 +75,7 @@ class Regression(NamedTuple):
         masses, residuals = weights * probs, weights * (probs - self.labels)
         centred = self.terms - np.einsum("jnk,nk->jn", self.terms, probs)[..., None]
         weighted, flat = centred * masses, centred.reshape(count, -1)
-        features = [np.ones_like(probs), self.offset][: self.by_class]
+        features = [np.ones_like(probs), self.base][: self.by_class]
         gradient = [flat @ residuals.ravel(), *((residuals * x).sum(0) for x in features)]
         across = [np.einsum("jnk,nk->jk", weighted, x) for x in features]
         blocks = [[weighted.reshape(count, -1) @ flat.T, *across]]
@@ -96,8 +100,8 @@ def fit_together(parts: Sequence[Regression], blocks: np.ndarray) -> tuple[np.nd
             known = 1 - prior * np.diagonal(doubts, axis1=1, axis2=2)
             for block in set(blocks) - {FREE}:
                 own = blocks == block
-                found = known[:, own].sum() / (np.sum(points[:, own] ** 2) + 1e-30)
-                prior[own] = np.clip(found if found > 0 else _STRONG, _WEAK, _STRONG)
+                found = (known[:, own].sum() + _DOUBT) / (np.sum(points[:, own] ** 2) + 1e-30)
+                prior[own] = np.clip(found, _WEAK, _STRONG)
         points = np.array(
             [part.fit(point, prior) for part, point in zip(parts, points, strict=True)]
         )
