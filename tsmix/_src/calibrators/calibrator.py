@@ -142,6 +142,7 @@ def gathered_for(calibrator: Calibrator, logits: Scores, **known: Any) -> Predic
         return intake.with_members(given, inputs.member_axis)
     if inputs.num_members:
         terms.require_members(inputs, np.shape(given.members), -2)
+        terms.require_order(inputs, given.source.member_files if given.source else ())
     return given
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -84,7 +85,8 @@ def join_predictions(models: Sequence[Predictions], *, drop_missing: bool = Fals
     kept = first.source.kept.copy()
     kept[kept] = np.isin(np.arange(len(first.scores)), common)
     reading = f"{first.source.reading}; {len(models)} files are its members"
-    source = dataclasses.replace(first.source, kept=kept, reading=reading)
+    files = tuple(PurePath(x.source.name).name for x in models)
+    source = dataclasses.replace(first.source, kept=kept, reading=reading, member_files=files)
     rows = first.take(common)
     scores = np.stack([rows.logits(), *logits])
     return with_members(dataclasses.replace(rows, scores=scores, kind="logits", source=source), 0)

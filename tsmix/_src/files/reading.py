@@ -61,6 +61,7 @@ class Source:
     added: tuple[str, ...] = ()  # and those that it added
     feature_columns: tuple[str, ...] = ()  # as they were asked for
     group_column: str | None = None
+    member_files: tuple[str, ...] = ()
 
 
 def read_predictions(

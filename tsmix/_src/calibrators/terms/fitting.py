@@ -20,6 +20,7 @@ from tsmix._src.core.status import FitStatus
 
 _AMPLE_VALUES, _AMPLE_ROWS = 500_000, 3000  # for a few shared weights
 _CLASSES_FOR_SCALES, _CLASSES_FOR_BIASES = 30, 200
+_CHANCE = 5.0  # nats over all the rows, which useless features seldom gain
 MAX_CLASSES = 2000
 
 
@@ -57,6 +58,7 @@ class Terms:
             rows.member_axis,
             source.feature_columns if source and rows.features is not None else (),
             source.group_column if source and rows.groups is not None else None,
+            source.member_files if source and rows.members is not None else (),
         )
 
     def _fit_shared(self) -> np.ndarray:
@@ -82,7 +84,9 @@ class Terms:
         by_class = int(size <= _CLASSES_FOR_SCALES)
         given = (x[some] for x in (self._labels, self._weights, self._allowed))
         regression = Regression(base[some], base[some], np.stack(columns), *given, by_class)
-        (point,), _ = fit_together([regression], np.array(blocks + [4] * (by_class * size)))
+        blocks += [4] * (by_class * size)
+        (point,), _ = fit_together([regression], np.array(blocks))
+        point = _unless_by_chance(regression, point, np.isin(blocks, (2, 3)))
 
         weights = point[: len(columns)]
         params |= {"scale": np.float32(1 + weights[0]), "bias": np.zeros(size, np.float32)}
@@ -156,6 +160,14 @@ class Terms:
                     refit = whole.take(kept).fit(point, prior, newton.NEARBY)
                 total[held] = whole.take(held).logits(refit)
         return total
+
+
+def _unless_by_chance(regression: Regression, point: np.ndarray, own: np.ndarray) -> np.ndarray:
+    """Held-out predictors of noise point away from the labels, which negative weights would use."""
+    without = np.where(own, 0, point)
+    loss, derivatives = regression.expand(without)
+    point_right = derivatives()[0][own].sum() < 0
+    return point if point_right and regression.expand(point)[0] < loss - _CHANCE else without
 
 
 def members_of(rows: Predictions) -> np.ndarray | None:

@@ -4,6 +4,7 @@ The terms come first, and the calibrator's method is applied to their sum.
 """
 
 import dataclasses
+import difflib
 import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ class Inputs:
       member_axis: Where those are among the axes of `logits`.
       feature_columns: Where the features were, if they came from a file.
       group_column: The same for the groups.
+      member_files: The names of the members' files, if each had its own.
     """
 
     num_features: int = 0
@@ -39,6 +41,7 @@ class Inputs:
     member_axis: int = 0
     feature_columns: tuple[str, ...] = ()
     group_column: str | None = None
+    member_files: tuple[str, ...] = ()
 
 
 class Extra(NamedTuple):
@@ -128,6 +131,21 @@ def require_members(inputs: Inputs, shape: tuple[int, ...], axis: int) -> None:
         )
 
 
+def require_order(inputs: Inputs, files: tuple[str, ...]) -> None:
+    """Nothing but its place says which member a file is. Its name can show a slip."""
+
+    def nearest(name: str) -> int:
+        ratios = [difflib.SequenceMatcher(None, name, x).ratio() for x in inputs.member_files]
+        return int(np.argmax(ratios)) if ratios.count(max(ratios)) == 1 else -1
+
+    places = list(map(nearest, files)) if inputs.member_files else []
+    if places != sorted(places) == list(range(inputs.num_members)):
+        raise ValueError(
+            f"by their names, the files are in another order than the fit's, which was "
+            f"{', '.join(inputs.member_files)}; give them in that order, or rename them"
+        )
+
+
 def places_of_groups(xp: Any, inputs: Inputs, groups: Any, names: tuple[str, ...] = ()) -> Array:
     """`groups` are ids; or with `names`, places among those. Whole numbers may be on a device."""
     if not isinstance(groups, np.ndarray | list | tuple | str | int) and not names:
@@ -179,5 +197,5 @@ def as_inputs(fields: Any) -> Inputs:
     inputs = Inputs(**fields)
     for name in ("num_features", "num_members", "member_axis"):
         arguments.require_int(name, getattr(inputs, name), -32 if name == "member_axis" else 0)
-    names = {x: tuple(map(str, getattr(inputs, x))) for x in ("groups", "feature_columns")}
-    return dataclasses.replace(inputs, **names)
+    lists = "groups", "feature_columns", "member_files"
+    return Inputs(**fields | {x: tuple(map(str, getattr(inputs, x))) for x in lists})
