@@ -31,6 +31,7 @@ FLOOR = 1e-6  # that of tsmix's --clip
 # probmetrics' methods for two classes and for more. Its authors advise the second pair, which is
 # what their `LogisticCalibrator` runs.
 _PROBMETRICS = {"probmetrics-svs": ("affine-scaling", "svs"), RIVAL: ("quadratic-scaling", "sms")}
+_BETA = "probmetrics-beta"  # for two classes alone, and so only when --methods names it
 _PEER_PACKAGES = {"probmetrics": "probmetrics", "sklearn": "scikit-learn"}
 _ROWS, _TRAINING_ROWS = 10_000, 7_500
 
@@ -47,7 +48,8 @@ def run_comparison(
     for name in names or ():
         if name not in fitters:
             raise ValueError(f"--methods takes {', '.join(fitters)}; not {name}")
-    fitters = {x: fit for x, fit in fitters.items() if x in (BASELINE, *(names or fitters))}
+    wanted = BASELINE, *(names or fitters.keys() - {_BETA})
+    fitters = {name: fit for name, fit in fitters.items() if name in wanted}
     sources = _sources(files, seed)
     peers = {
         package: importlib.metadata.version(package)
@@ -139,7 +141,7 @@ def _sets(data: Labelled, size: int, splits: int) -> list[Row]:
 def contestants() -> dict[str, Fitter]:
     found: dict[str, Fitter] = {x: functools.partial(_ours, x) for x in tsmix.CALIBRATORS}
     if importlib.util.find_spec("probmetrics"):
-        found |= {x: functools.partial(_probmetrics, x) for x in _PROBMETRICS}
+        found |= {x: functools.partial(_probmetrics, x) for x in (*_PROBMETRICS, _BETA)}
     if importlib.util.find_spec("sklearn"):
         found |= {f"sklearn-{x}": functools.partial(_sklearn, x) for x in ("sigmoid", "isotonic")}
     return found
@@ -156,7 +158,9 @@ def _probmetrics(name: str, logits: np.ndarray, labels: np.ndarray, weights: Any
 
     if labels.ndim > 1 or weights is not None:
         raise ValueError("it takes neither soft labels nor weights")
-    for_two, for_more = _PROBMETRICS[name]
+    if name == _BETA and logits.shape[1] > 2:
+        raise ValueError("it takes two classes")
+    for_two, for_more = _PROBMETRICS.get(name, ("beta", None))
     peer = get_calibrator(for_two if logits.shape[1] == 2 else for_more)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # scikit-learn's, to it
         peer.fit(_probs(logits), labels)

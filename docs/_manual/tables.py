@@ -62,6 +62,7 @@ def tables(results: Results) -> dict[str, Report]:
         "calibration-labels": [_calibration_labels(results)],
         "calibrators": [summary_table(Cells(results["calibrators"]))],
         "peers": [peers_table(Cells(results["calibrators"]))],
+        "two-classes": [peers_table(Cells(results["calibrators-two-classes"]))],
         "sets": [sets_table(_sets(results), file_name)],
         "own-models": [detail_table(Cells(results["calibrators-own-models"]))],
         "known-answer": [_known_answer(results)],
