@@ -296,7 +296,8 @@ def _labels(written: labels.Written, scores: Scores, options: ReadOptions) -> la
     num_rows, size = len(scores.matrix) // scores.table.num_members, scores.matrix.shape[1]
     count = len(table.column(written.columns[0]))
     if count != num_rows:
-        raise ValueError(f"it has {count} labels for {num_rows} rows")
+        remedy = "; for an ensemble's members, give `member_axis`" if count == size else ""
+        raise ValueError(f"it has {count} labels for {num_rows} rows{remedy}")
     if scores.is_top_label:
         true, status, form = labels.read_outcomes(written.categories, scores.predicted, options)
     else:
