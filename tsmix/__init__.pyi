@@ -66,6 +66,7 @@ from ._src.metrics.streaming import (
     merge_metrics as merge_metrics,
     update_metrics as update_metrics,
 )
+from ._src.mixing.cutmix import cutmix as cutmix
 from ._src.mixing.losses import softmax_cross_entropy as softmax_cross_entropy
 from ._src.mixing.mixup import (
     mix_examples as mix_examples,

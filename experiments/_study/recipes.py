@@ -58,8 +58,9 @@ def build_step(
             keywords = {"objective": own_code.load_objective(method.name)}
         case "focal":
             keywords = {"objective": _focal(config["focal_gamma"])}
-        case "nn-mixup":
-            keywords = {"objective": _neighbor_mixup(num_classes, method.d, config["alpha"])}
+        case "nn-mixup" | "cutmix":
+            mix = tsmix.cutmix if method.family == "cutmix" else tsmix.neighbor_mixup
+            keywords = {"objective": _mixing(mix, num_classes, method.d, config["alpha"])}
         case "label-smoothing":
             keywords = {"d": 0, "label_smoothing": config["label_smoothing"]}
         case "regmixup":
@@ -73,9 +74,8 @@ def build_step(
 
 
 @functools.cache
-def _neighbor_mixup(num_classes: int, d: int, alpha: float) -> training.Objective:
-    mix = functools.partial(tsmix.neighbor_mixup, num_classes=num_classes, d=d, alpha=alpha)
-    return training.Objective(mix)
+def _mixing(mix: Callable[..., Any], num_classes: int, d: int, alpha: float) -> training.Objective:
+    return training.Objective(functools.partial(mix, num_classes=num_classes, d=d, alpha=alpha))
 
 
 @functools.cache

@@ -18,7 +18,7 @@ Config = dict[str, Any]  # an experiment's settings, as results.json holds them
 
 _MAX_D = 1000
 # The families of methods, and their labels.
-_MIXING = {"mixup": "Mixup", "regmixup": "RegMixup", "nn-mixup": "NN-Mixup"}
+_MIXING = {"mixup": "Mixup", "regmixup": "RegMixup", "nn-mixup": "NN-Mixup", "cutmix": "CutMix"}
 _PLAIN = {
     "erm": "ERM",
     "early-stopping": "Early stopping",
@@ -27,7 +27,7 @@ _PLAIN = {
 }
 _LABELS = _PLAIN | _MIXING  # in the order of the tables
 _CHOICES = (
-    f"{', '.join(_PLAIN)}; {', '.join(_MIXING)}, or one of these three with D partners, such as "
+    f"{', '.join(_PLAIN)}; {', '.join(_MIXING)}, or one of these four with D partners, such as "
     "4-nn-mixup; or MODULE:NAME, an Objective of your own"
 )
 # Each name's class in tsmix.models, and its attributes.
@@ -253,6 +253,8 @@ def require_sensible(config: Config) -> None:
             raise ValueError(
                 f"{method.name} needs --neighbors from {method.d} to {rows - 1}, not {neighbors}"
             )
+        if method.family == "cutmix" and config["experiment"] == "overlap":
+            raise ValueError(f"{method.name} needs images, and this study has rows of numbers")
     if is_reference(config["model"]) and config["precision"] != "float32":
         raise ValueError(
             f"--precision does not reach {config['model']}; set the dtype in the model"

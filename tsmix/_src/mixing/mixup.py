@@ -225,7 +225,7 @@ def _mixup(
     weight_key, partner_key = jax.random.split(key)
     weights = draw_weights(weight_key, alpha, (count if per_example else 1, d + 1))
     kept_rows = None if mask is None else mask.any(tuple(range(1, mask.ndim)))
-    partners = _draw_partners(partner_key, count, d, kept_rows)
+    partners = draw_partners(partner_key, count, d, kept_rows)
 
     def mix(leaf: jax.Array) -> jax.Array:
         def take(rows: jax.Array) -> jax.Array:
@@ -252,7 +252,7 @@ def _mix_examples(
     return jax.tree.map(mix, (inputs, as_targets(labels, num_classes)))
 
 
-def _draw_partners(key: jax.Array, count: int, d: int, mask: jax.Array | None) -> jax.Array:
+def draw_partners(key: jax.Array, count: int, d: int, mask: jax.Array | None) -> jax.Array:
     """`[d, N]`: permutations that leave masked rows in place."""
     rows = jnp.arange(count, dtype=jnp.int32)
 
