@@ -18,15 +18,9 @@ from tsmix._src.mixing.mixup import as_batch_labels, as_targets
 from tsmix._src.mixing.neighbors import Neighborhoods
 from tsmix._src.training.batches import count_rows, take_rows
 from tsmix._src.training.devices import as_devices, outside_mesh, replicate
-from tsmix._src.training.forward import (
-    ApplyFn,
-    ForwardPass,
-    Model,
-    Variables,
-    as_apply_fn,
-    mode_flags,
-    one_pass,
-)
+from tsmix._src.training.forward import ApplyFn, Model, as_apply_fn, one_pass
+from tsmix._src.training.nnx_modules import put_batch_stats, require_own_state, variables_of
+from tsmix._src.training.passes import Variables
 from tsmix._src.training.step import CALLS, Outcome, Recipe, Step, TrainState, recipe_of
 
 _HUGE = 2.0**50
@@ -40,7 +34,7 @@ _REMEDY = (
 
 @outside_mesh
 def reestimate_batch_stats(
-    model: Model | nnx.Module,
+    model: Model,
     variables: Mapping[str, Any],
     inputs: Any,
     *,
@@ -53,15 +47,16 @@ def reestimate_batch_stats(
     The running averages describe mixed inputs, whose variance is smaller.
 
     Args:
-      model: As for `make_train_step`, or an NNX module, which is updated in place.
-      variables: The model's; for an NNX module, `nnx.state(model)`.
+      model: As for `make_train_step`.
+      variables: The model's, as in `TrainState`. Or `nnx.state(model)`: that NNX module is then
+        updated in place.
       inputs: As for `train`.
       batch_size: The rows are shuffled into batches of nearly equal size, at most this.
-      devices: By default, every local device. An NNX module runs on the first of them.
+      devices: By default, every local device.
 
     Returns:
       `variables` with new `"batch_stats"`: each layer's `mean` and `var` pooled over the batches,
-      whatever its momentum. A frozen layer keeps its own. For an NNX module, its new state.
+      whatever its momentum. A frozen layer keeps its own. For an NNX state, the new one.
 
     Raises:
       ValueError: If `inputs` is empty, or its arrays differ in length. Also if the model has
@@ -78,10 +73,14 @@ def reestimate_batch_stats(
       2.0
     """
     batches = _shuffled_batches(inputs, arguments.require_int("batch_size", batch_size, 1))
-    if isinstance(model, nnx.Module):
-        # Its layers know nothing of our device axis, nor of padded rows.
-        return _reestimate_module(model, variables, inputs, batches, as_devices(devices)[:1])
-    return _reestimate(as_apply_fn(model), dict(variables), inputs, batches, as_devices(devices))
+    apply_fn, devices = as_apply_fn(model), as_devices(devices)
+    is_state = isinstance(variables, nnx.State) or "params" not in variables
+    if not (isinstance(model, nnx.Module) and is_state):
+        return _reestimate(apply_fn, dict(variables), inputs, batches, devices)
+    require_own_state(model, variables)
+    fresh = _reestimate(apply_fn, variables_of(model), inputs, batches, devices)
+    put_batch_stats(model, fresh.get("batch_stats", {}))
+    return nnx.state(model)  # type: ignore[return-value]
 
 
 def has_batch_stats(variables: Variables) -> bool:
@@ -282,55 +281,3 @@ def _is_layer(node: Any) -> bool:
 
 def _holds_a_layer(tree: Any) -> bool:
     return any(map(_is_layer, jax.tree.leaves(tree, is_leaf=_is_layer)))
-
-
-def _reestimate_module(
-    module: nnx.Module, given: Any, inputs: Any, batches: list[np.ndarray], devices: tuple
-) -> Any:
-    """Measures copies of an NNX module, and puts the statistics where it held the old ones."""
-    _require_own_state(nnx.state(module), given)
-    graph, stats, others = nnx.split(module, nnx.BatchStat, ...)  # type: ignore[misc]
-
-    def apply(variables: Variables, inputs: Any, _: ForwardPass) -> tuple[jax.Array, Variables]:
-        copy = nnx.merge(graph, stats, variables["params"], copy=True)
-        nnx.update(copy, variables["batch_stats"])
-        _set_to_measure(copy)
-        logits = copy(inputs, **mode_flags(copy, True))
-        return logits, {"batch_stats": nnx.to_pure_dict(nnx.state(copy, nnx.BatchStat))}
-
-    def placed(old: Any, new: jax.Array) -> jax.Array:
-        return jax.device_put(new, old.sharding) if getattr(old, "committed", False) else new
-
-    old = nnx.to_pure_dict(stats)
-    fresh = _reestimate(apply, {"params": others, "batch_stats": old}, inputs, batches, devices)
-    nnx.update(module, jax.tree.map(placed, old, fresh["batch_stats"]))
-    return nnx.state(module)
-
-
-def _set_to_measure(module: nnx.Module) -> None:
-    layers = [layer for _, layer in nnx.iter_modules(module)]
-    norms = [layer for layer in layers if hasattr(layer, "use_running_average")]
-    # All of them use their averages after `eval()`; if only some do, those are frozen.
-    is_evaluating = all(norm.use_running_average for norm in norms)
-    for norm in norms:
-        norm.use_running_average = bool(norm.use_running_average) and not is_evaluating
-    for layer in layers:
-        if isinstance(layer, nnx.BatchNorm):
-            layer.axis_name = None
-        elif isinstance(layer, nnx.Dropout):
-            layer.rate = 0.0  # a flag in the call would overrule `deterministic`
-        elif isinstance(layer, nnx.MultiHeadAttention):
-            layer.dropout_rate = 0.0
-
-
-def _require_own_state(own: Any, given: Any) -> None:
-    """Statistics of other weights must not end up in the module."""
-    arrays = jax.tree.leaves(own)
-    identities = set(map(id, arrays))
-    for leaf in jax.tree.leaves(given):
-        alike = (x for x in arrays if x.shape == leaf.shape and x.dtype == leaf.dtype)
-        if id(leaf) not in identities and not any(jnp.all(x == leaf) for x in alike):
-            raise ValueError(
-                "an NNX module is measured with the variables that it holds, but variables has "
-                "others; call nnx.update(model, variables) first, or pass nnx.state(model)"
-            )

@@ -19,7 +19,7 @@ import numpy as np
 from flax import serialization
 
 from tsmix._src.core.storage import require_format
-from tsmix._src.training.forward import Variables
+from tsmix._src.training.passes import Variables
 from tsmix._src.training.step import TrainState
 
 _FORMAT = 1

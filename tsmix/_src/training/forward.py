@@ -1,56 +1,23 @@
-"""The one way in which training calls a model, its adapter for Linen, and `predict`."""
+"""The one way in which training calls a model of any kind, and `predict`."""
 
-import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from tsmix._src.core import arguments
-from tsmix._src.models.layers import ExamplesLastBatchNorm
 from tsmix._src.training.batches import count_rows, take_rows
 from tsmix._src.training.devices import Share, as_devices, outside_mesh, replicate, replicated_map
-
-Variables: TypeAlias = dict[str, Any]
-
-# The usual names of a module's mode flag, with each one's value in training.
-_MODE_FLAGS = {
-    "train": True,
-    "training": True,
-    "is_training": True,
-    "deterministic": False,
-    "use_running_average": False,
-}
-
-
-@dataclasses.dataclass(frozen=True)
-class ForwardPass:
-    """What an apply function `(variables, inputs, forward) -> (logits, updates)` is told.
-
-    `updates` maps the names of the collections that changed, such as `"batch_stats"`, to their
-    new values.
-
-    Attributes:
-      mode: `"train"`; `"eval"`, with stored statistics; or `"batch_stats"`, which normalises and
-        updates statistics as in training, but without dropout.
-      key: This device's random key.
-      axis_name: The axis over which to synchronise batch statistics; None on one device.
-      mask: Booleans `[N]`, false for rows that only pad this device's share; None if none do.
-    """
-
-    mode: Literal["train", "eval", "batch_stats"]
-    key: jax.Array
-    axis_name: str | None = None
-    mask: jax.Array | None = None
-
+from tsmix._src.training.linen_modules import LinenApply
+from tsmix._src.training.nnx_modules import NnxApply, variables_of
+from tsmix._src.training.passes import ForwardPass, Variables
 
 ApplyFn: TypeAlias = Callable[[Variables, Any, ForwardPass], tuple[jax.Array, Variables]]
-Model: TypeAlias = nn.Module | ApplyFn
+Model: TypeAlias = nn.Module | nnx.Module | ApplyFn
 
 
 def as_apply_fn(model: Model) -> ApplyFn:
@@ -65,7 +32,7 @@ def as_apply_fn(model: Model) -> ApplyFn:
       `(variables, inputs, forward) -> (logits, updates)`; see `ForwardPass`.
 
     Raises:
-      TypeError: If `model` is neither a Linen module nor such a function.
+      TypeError: If `model` is neither a Flax module nor such a function.
 
     Example:
       >>> import jax, numpy as np
@@ -77,10 +44,12 @@ def as_apply_fn(model: Model) -> ApplyFn:
       [[4.0, 4.0]]
     """
     if isinstance(model, nn.Module):
-        return _LinenApply(model if _has_hash(model) else id(model), model)
-    if not callable(model) or hasattr(model, "iter_modules"):
+        return LinenApply(model if _has_hash(model) else id(model), model)
+    if isinstance(model, nnx.Module):
+        return hashable(NnxApply.of(model))
+    if not callable(model):
         raise TypeError(
-            "model must be a Flax Linen module or a function (variables, inputs, forward) -> "
+            "model must be a Flax module or a function (variables, inputs, forward) -> "
             f"(logits, updates), not {type(model).__name__}"
         )
     return hashable(model)
@@ -91,81 +60,12 @@ def hashable(function: Any) -> Any:
     return function if _has_hash(function) else functools.partial(function)
 
 
-def mode_flags(module: Any, train: bool) -> dict[str, Any]:
-    accepted = inspect.signature(module.__call__).parameters
-    return {name: value == train for name, value in _MODE_FLAGS.items() if name in accepted}
-
-
-@dataclasses.dataclass(frozen=True)
-class _LinenApply:
-    identity: Any
-    module: nn.Module = dataclasses.field(compare=False)
-
-    def __call__(
-        self, variables: Variables, inputs: Any, forward: ForwardPass
-    ) -> tuple[jax.Array, Variables]:
-        train = forward.mode != "eval"
-        with nn.intercept_methods(functools.partial(_adapt_layer, forward)):
-            logits, updates = self.module.apply(
-                variables,
-                inputs,
-                **mode_flags(self.module, train),
-                rngs={"dropout": forward.key, "params": jax.random.fold_in(forward.key, 1)},
-                mutable=[name for name in variables if train and name != "params"],
-            )
-        return logits, dict(updates)
-
-
 def _has_hash(value: Any) -> bool:
     try:
         hash(value)
     except TypeError:  # a list among its attributes, say
         return False
     return True
-
-
-def _adapt_layer(
-    forward: ForwardPass, call: Callable, args: tuple, kwargs: dict, context: Any
-) -> Any:
-    """Makes the layers of any module heed the forward pass, though it knows nothing of it."""
-    layer = context.module
-    if context.method_name != "__call__" or forward.mode == "eval":
-        return call(*args, **kwargs)
-    if isinstance(layer, nn.Dropout) and forward.mode == "batch_stats":
-        return args[0] if args else kwargs["inputs"]
-    if not isinstance(layer, nn.BatchNorm | ExamplesLastBatchNorm):
-        return call(*args, **kwargs)
-
-    if layer.axis_name != forward.axis_name:
-        # A twin on the same variables, whose call comes back here.
-        assert layer.scope is not None
-        twin = layer.clone(parent=layer.scope.rewound(), axis_name=forward.axis_name)
-        return twin(*args, **kwargs)
-    if isinstance(layer, ExamplesLastBatchNorm):
-        return call(*args, **{**kwargs, "mask": forward.mask})
-    even = forward.axis_name is None or (forward.mask is None and kwargs.get("mask") is None)
-    if even or context.orig_method.func is not inspect.unwrap(nn.BatchNorm.__call__):
-        return call(*args, **kwargs)  # a subclass comes back here through super()
-    return _on_whole_batch(forward, call, *args, **kwargs)
-
-
-def _on_whole_batch(
-    forward: ForwardPass, call: Callable, x: jax.Array, *args: Any, mask: Any = None, **kwargs: Any
-) -> jax.Array:
-    """`nn.BatchNorm` weighs devices equally, which is wrong when they keep unequal shares."""
-    kept = jnp.broadcast_to(True if mask is None else mask, x.shape)
-    if forward.mask is not None:
-        if len(x) % len(forward.mask):
-            raise ValueError(
-                f"batch norm got shape {x.shape}, whose first axis is not the batch; "
-                "use a batch size that the number of devices divides"
-            )
-        rows = jnp.repeat(forward.mask, len(x) // len(forward.mask))
-        kept &= rows.reshape(-1, *(1,) * (x.ndim - 1))
-    whole, kept = jax.lax.all_gather((x, kept), forward.axis_name, tiled=True)
-    outputs = call(whole, *args, mask=kept, **kwargs)
-    start = jax.lax.axis_index(forward.axis_name) * len(x)  # type: ignore[arg-type]
-    return jax.lax.dynamic_slice_in_dim(outputs, start, len(x))
 
 
 @outside_mesh
@@ -182,7 +82,7 @@ def predict(
 
     Args:
       model: As for `make_train_step`.
-      variables: The model's.
+      variables: The model's, as in `TrainState`. For an NNX module, `nnx.state(model)` serves too.
       inputs: As for `train`.
       batch_size: Rows at a time, over all devices together.
       use_batch_stats: Normalise with the statistics of each batch, not the stored ones. A
@@ -206,6 +106,8 @@ def predict(
     size = min(arguments.require_int("batch_size", batch_size, 1), count)
     mode = "batch_stats" if use_batch_stats else "eval"
     program = one_pass(as_apply_fn(model), mode, as_devices(devices), logits=True)
+    if isinstance(model, nnx.Module) and isinstance(variables, nnx.State):
+        variables = variables_of(model, variables)
     variables = replicate(dict(variables), as_devices(devices))
     logits = []
     for start in range(0, count, size):

@@ -313,7 +313,8 @@ def _require_valid_labels(labels: np.ndarray, num_classes: int) -> None:
 
 
 def _require_finite(state: TrainState) -> None:
-    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state.variables)):
+    changing = state.variables | {"constants": None}  # an attention mask may hold -inf
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(changing)):
         raise DivergenceError(
             f"the model's variables are not finite after step {int(state.step)}; "
             "lower the learning rate, and check the scale of the inputs"

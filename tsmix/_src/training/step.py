@@ -11,21 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import nnx
 
 from tsmix._src.core import arguments
 from tsmix._src.mixing.losses import Objective, row_losses, transformed
 from tsmix._src.mixing.mixup import as_batch_labels, as_targets, default_alpha, mixup_objective
 from tsmix._src.training.batches import count_rows, take_rows
 from tsmix._src.training.devices import AXIS, Share, as_devices, outside_mesh, replicated_map
-from tsmix._src.training.forward import (
-    ApplyFn,
-    ForwardPass,
-    Model,
-    Variables,
-    as_apply_fn,
-    hashable,
-    mode_flags,
-)
+from tsmix._src.training.forward import ApplyFn, Model, as_apply_fn, hashable
+from tsmix._src.training.nnx_modules import variables_of
+from tsmix._src.training.passes import ForwardPass, Variables, mode_flags
 
 # These values of d are branches of one program, so the paper's methods compile once.
 _SHARED_DS = (0, 1, 2, 3, 4)
@@ -77,12 +72,18 @@ class TrainState:
 
 
 def init_state(
-    key: jax.Array, model: nn.Module, optimizer: optax.GradientTransformation, inputs: Any
+    key: jax.Array,
+    model: nn.Module | nnx.Module,
+    optimizer: optax.GradientTransformation,
+    inputs: Any,
 ) -> TrainState:
-    """Initialises a Linen module and its optimiser.
+    """Initialises a Flax module and its optimiser.
+
+    An NNX module has its weights already. They are copied, and training leaves the module as it is:
+    `nnx.update(model, *state.variables.values())` puts the trained ones into it.
 
     Args:
-      key: A random key.
+      key: A random key, for a Linen module's weights.
       model: The module; see `make_train_step` for how it is called.
       optimizer: An optax optimiser.
       inputs: An array `[N, ...]` or a pytree of them. Only the first row is looked at.
@@ -91,7 +92,7 @@ def init_state(
       The state at step 0.
 
     Raises:
-      TypeError: If `model` is no Linen module; `TrainState.create` serves any other.
+      TypeError: If `model` is no Flax module; `TrainState.create` serves any other.
 
     Example:
       >>> import jax, numpy as np, optax
@@ -101,8 +102,10 @@ def init_state(
       >>> state.variables["params"]["head"]["kernel"].shape
       (4, 2)
     """
+    if isinstance(model, nnx.Module):
+        return TrainState.create(variables_of(model), optimizer)
     if not isinstance(model, nn.Module):
-        raise TypeError("model must be a Flax Linen module; otherwise use TrainState.create")
+        raise TypeError("model must be a Flax module; otherwise use TrainState.create")
     first = jax.tree.map(lambda leaf: take_rows(leaf, np.arange(leaf.shape[0])[:1]), inputs)
     return _init_state(key, first, as_apply_fn(model), optimizer)
 
@@ -159,9 +162,9 @@ def make_train_step(
     result up to rounding (dropout masks excepted).
 
     Args:
-      model: A Linen module, or an apply function (see `ForwardPass`). A module is called as
+      model: A Linen or NNX module, or an apply function (see `ForwardPass`). A module is called as
         `module(inputs)`, with `train=`, `training=`, `is_training=`, `deterministic=` or
-        `use_running_average=` if it takes them.
+        `use_running_average=` if it takes them, and an NNX one also with `rngs=`.
       optimizer: An optax optimiser.
       num_classes: The number of logits.
       objective: What to minimise, in place of the five arguments that follow.
