@@ -81,7 +81,7 @@ def _curve(
     problem = image_problem(dataset, study, config["noise"], config["seed"])
     code = own_code.fingerprints(study | {"methods": []}, [problem])  # only the model is run
     own_code.require_same_code(run.parents[1], code)
-    model = build_model(study, problem.num_classes)
+    model = build_model(study, problem)
     variables = jax.device_put(training.load_variables(run / "weights"))
     predict = functools.partial(training.predict, model, variables, batch_size=_BATCH)
 

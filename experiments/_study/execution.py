@@ -99,7 +99,7 @@ def join(coordinator: str | None, size: int | None, rank: int | None) -> None:
             coordinator,
             size,
             rank,
-            local_device_ids=own_gpus(os.environ),
+            local_device_ids=[] if keeps_all_gpus(os.environ) else None,  # [] hides none
             coordinator_bind_address=coordinator if local else None,
         )
     except (ValueError, RuntimeError) as error:
@@ -110,26 +110,16 @@ def join(coordinator: str | None, size: int | None, rank: int | None) -> None:
     signal.signal(signal.SIGTERM, on_terminate)  # JAX takes it over, and would ignore it
 
 
-def own_gpus(environment: Mapping[str, str]) -> list[int] | None:
-    """None leaves it to JAX, which gives each task of a launcher one. An empty list takes all."""
+def keeps_all_gpus(environment: Mapping[str, str]) -> bool:
+    """JAX gives a node's i-th task its i-th GPU. That suits no lone task, nor one that sees one."""
     if "JAX_LOCAL_DEVICE_IDS" in environment:
-        return None
-    if "OMPI_COMM_WORLD_LOCAL_SIZE" in environment:
-        place, tasks = (int(environment[f"OMPI_COMM_WORLD_LOCAL_{x}"]) for x in ("RANK", "SIZE"))
-    elif "SLURM_STEP_TASKS_PER_NODE" in environment:
-        # Such as "2(x3),1": three nodes with two tasks each, then a node with one.
-        parts = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment["SLURM_STEP_TASKS_PER_NODE"])
-        by_node = [int(tasks) for tasks, nodes in parts for _ in range(int(nodes or 1))]
-        place = int(environment["SLURM_LOCALID"])
-        tasks = by_node[int(environment["SLURM_NODEID"])]
-    else:
-        return None if "SLURM_STEP_NODELIST" in environment else []
-    lists = (environment.get(f"{maker}_VISIBLE_DEVICES", "") for maker in ("CUDA", "ROCR"))
-    visible = len(re.findall(r"[^,]+", max(lists, key=len)))
-    if tasks == 1 or "SLURM_GPUS_PER_TASK" in environment or 0 < visible < tasks:
-        return []  # what it can see is its own
-    share = max(1, visible // tasks)
-    return list(range(place * share, (place + 1) * share))
+        return False
+    # Open MPI comes first, since its ranks may inherit the variables of a Slurm step.
+    by_slurm = environment.get("SLURM_STEP_TASKS_PER_NODE", "")  # "1(x4)": four nodes, one each
+    tasks = environment.get("OMPI_COMM_WORLD_LOCAL_SIZE", by_slurm)
+    is_alone = re.fullmatch(r"1(\(x\d+\))?", tasks) is not None
+    lists = [environment.get(f"{maker}_VISIBLE_DEVICES") for maker in ("CUDA", "ROCR")]
+    return is_alone or any(x and "," not in x for x in lists)
 
 
 def tune_process() -> None:

@@ -17,16 +17,20 @@ import flax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from flax import nnx
 
 import tsmix
 from experiments._study import folder
 from experiments._study.problems import Problem
 from experiments._study.settings import Config, file_name, is_reference
 from tsmix import training
+from tsmix._src.console.command import note
 
 # Under each MODULE:NAME, the digests of its `program` and its `source`, and the `versions` in use.
 Fingerprints = dict[str, dict[str, str]]
+Module = nn.Module | nnx.Module
 Batches = Sequence[tuple[int, tuple[int, ...]]]  # numbers of classes, and shapes of inputs
 
 
@@ -41,18 +45,34 @@ def load_objective(reference: str) -> training.Objective:
 
 
 @functools.cache  # one object, so that runs share their compiled step
-def load_model(reference: str, num_classes: int) -> nn.Module:
+def load_model(reference: str, num_classes: int, input_shape: tuple[int, ...]) -> Module:
+    model = new_model(reference, num_classes, input_shape, jax.random.key(0))
+    if isinstance(model, nnx.Module) and "rngs" not in _parameters(_load(reference)):
+        note(f"{reference} takes no rngs, so the seeds do not change its first weights.")
+    return model
+
+
+def new_model(
+    reference: str, num_classes: int, input_shape: tuple[int, ...], key: jax.Array
+) -> Module:
+    """An NNX module draws its weights as it is built, so it may ask for a key and a row's shape."""
     build = _load(reference)
-    if not callable(build) or isinstance(build, nn.Module):
+    if not callable(build) or isinstance(build, Module):
         raise ValueError(
             f"{reference} must be a function from the number of classes to a Flax module, "
             f"not a {type(build).__name__}"
         )
+    offered = {"input_shape": input_shape, "rngs": nnx.Rngs(key)}
     with _blamed_on(reference):
-        model = build(num_classes)
-    if not isinstance(model, nn.Module):
-        raise ValueError(f"{reference} returned a {type(model).__name__}, not a flax.linen.Module")
+        model = build(num_classes, **{x: offered[x] for x in _parameters(build) if x in offered})
+    if not isinstance(model, Module):
+        raise ValueError(f"{reference} returned a {type(model).__name__}, not a Flax module")
     return model
+
+
+def _parameters(build: Any) -> Mapping[str, Any]:
+    """NNX's metaclass hides the signature of a class."""
+    return inspect.signature(build.__init__ if isinstance(build, type) else build).parameters
 
 
 def _load(reference: str) -> Any:
@@ -98,8 +118,8 @@ def fingerprints(config: Config, problems: Iterable[Problem]) -> Fingerprints:
         return {}
     batches = {(x.num_classes, (config["batch_size"], *x.train[0].shape[1:])) for x in problems}
     if is_reference(model):
-        models = {classes: load_model(model, classes) for classes, _ in batches}
-        programs[model] = lambda k, key, inputs: _model_program(models[k], k, key, inputs)
+        by_batch = {(k, x): _model_program(load_model(model, k, x[1:]), k) for k, x in batches}
+        programs[model] = lambda k, key, inputs: by_batch[k, inputs.shape](key, inputs)
     return {name: _fingerprint(name, x, sorted(batches)) for name, x in programs.items()}
 
 
@@ -119,9 +139,25 @@ def _objective_program(
     return inputs, losses, pull_back(losses)
 
 
-def _model_program(model: nn.Module, num_classes: int, key: jax.Array, inputs: jax.Array) -> Any:
-    variables = training.init_state(key, model, optax.identity(), inputs).variables
+def _model_program(model: Module, num_classes: int) -> Callable[..., Any]:
+    def initialize(key: jax.Array, inputs: Any) -> dict[str, Any]:
+        return training.init_state(key, model, optax.identity(), inputs).variables
 
+    if isinstance(model, nn.Module):
+        return lambda key, inputs: _passes(model, num_classes, initialize(key, inputs), key, inputs)
+
+    def outline(weights: jax.Array) -> np.ndarray:
+        """Drawn weights would be too long a text, and their last bits depend on the machine."""
+        size = float(f"{np.abs(np.asarray(weights, np.float64)).mean():.2g}")
+        return np.broadcast_to(np.asarray(size, weights.dtype), weights.shape)
+
+    outlines = jax.tree.map(outline, initialize(jax.random.key(0), None))
+    return functools.partial(_passes, model, num_classes, outlines)
+
+
+def _passes(
+    model: Module, num_classes: int, variables: dict[str, Any], key: jax.Array, inputs: jax.Array
+) -> Any:
     def apply(mode: Any, params: Any) -> Any:
         forward = training.ForwardPass(mode, key)
         return training.as_apply_fn(model)(variables | {"params": params}, inputs, forward)

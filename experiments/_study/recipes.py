@@ -5,13 +5,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
+from flax import nnx
 
 import tsmix
 from experiments._study import own_code
+from experiments._study.problems import Problem
 from experiments._study.settings import MODELS, Config, Method, is_reference, steps_per_epoch
 from tsmix import models, training
 
@@ -19,11 +20,21 @@ _MOMENTUM = 0.9
 _AUGMENT_STREAM = 2**32 - 1  # a step folds its number into the same key
 
 
-def build_model(config: Config, num_classes: int) -> nn.Module:
+def build_model(config: Config, problem: Problem) -> own_code.Module:
+    num_classes = problem.num_classes
     if is_reference(config["model"]):
-        return own_code.load_model(config["model"], num_classes)
+        return own_code.load_model(config["model"], num_classes, problem.train[0].shape[1:])
     kind, attributes = MODELS[config["model"]]
     return getattr(models, kind)(num_classes, dtype=config["precision"], **attributes)
+
+
+def first_state(
+    key: jax.Array, config: Config, problem: Problem, optimizer: optax.GradientTransformation
+) -> training.TrainState:
+    model, inputs = build_model(config, problem), problem.train[0]
+    if isinstance(model, nnx.Module):
+        model = own_code.new_model(config["model"], problem.num_classes, inputs.shape[1:], key)
+    return training.init_state(key, model, optimizer, inputs)
 
 
 def adam(learning_rate: float) -> optax.GradientTransformation:
@@ -48,7 +59,7 @@ def _optimizer(
 def build_step(
     config: Config,
     method: Method,
-    model: nn.Module,
+    model: own_code.Module,
     optimizer: optax.GradientTransformation,
     num_classes: int,
 ) -> Any:

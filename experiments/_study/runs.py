@@ -7,13 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import flax.linen as nn
 import jax
 import numpy as np
 from flax import serialization
 
 import tsmix
 from experiments._study import folder, protocols, recipes
+from experiments._study.own_code import Module
 from experiments._study.problems import Problem, seed_key
 from experiments._study.protocols import INTERPOLATES, Row
 from experiments._study.settings import Config, Method
@@ -119,12 +119,12 @@ class Trainer:
         self.stops_early = run.method.family == "early-stopping"  # ERM's own run, cut short
         key = seed_key(run.seed, "erm" if self.stops_early else run.method.name)
         init_key, self.key = jax.random.split(key)
-        self.model = recipes.build_model(run.config, problem.num_classes)
+        self.model = recipes.build_model(run.config, problem)
         optimizer = recipes.build_optimizer(run.config)
         self.step = recipes.build_step(
             run.config, run.method, self.model, optimizer, problem.num_classes
         )
-        self.state = training.init_state(init_key, self.model, optimizer, problem.train[0])
+        self.state = recipes.first_state(init_key, run.config, problem, optimizer)
 
     def time_step(self) -> float:
         """The seconds of one step. The trainer is of no use afterwards."""
@@ -243,7 +243,7 @@ class Trainer:
         return {"rows": rows, "references": references}
 
 
-def _predict(model: nn.Module, variables: dict[str, Any], inputs: Any, protocol: str) -> np.ndarray:
+def _predict(model: Module, variables: dict[str, Any], inputs: Any, protocol: str) -> np.ndarray:
     own_statistics = protocol == "paper" and "batch_stats" in variables
     logits = training.predict(
         model, variables, inputs, batch_size=_SCORING_BATCH, use_batch_stats=own_statistics
@@ -254,7 +254,7 @@ def _predict(model: nn.Module, variables: dict[str, Any], inputs: Any, protocol:
 
 
 def _point(
-    at: training.Progress, model: nn.Module, variables: dict[str, Any], problem: Problem
+    at: training.Progress, model: Module, variables: dict[str, Any], problem: Problem
 ) -> Row:
     """Each batch has its own statistics: stored ones fail after Mixup, and fresh ones are slow."""
     point = {"epoch": at.epoch, "loss": at.loss}

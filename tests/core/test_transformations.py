@@ -92,6 +92,9 @@ ROWWISE = {
     tsmix.as_rows: lambda b: tsmix.as_rows(b.logits, b.labels, ignore_label=0),
     # One calibrator stands for all here; tests/calibrators has the others.
     tsmix.apply_calibrator: lambda b: tsmix.apply_calibrator(calibrator(), b.logits),
+    tsmix.cutmix: lambda b: tsmix.cutmix(
+        key(), b.logits.reshape(-1, 2, 2), b.labels, num_classes=4, d=2, per_example=True
+    ),
     tsmix.decide: lambda b: tsmix.decide(calibrator(), b.logits),
     tsmix.apply_temperature: lambda b: tsmix.apply_temperature(b.logits, 2.0),
     tsmix.logits_from_binary: lambda b: tsmix.logits_from_binary(b.weights),

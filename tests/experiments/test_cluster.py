@@ -11,41 +11,42 @@ from experiments._study import execution
 FOUR = {"CUDA_VISIBLE_DEVICES": "0,1,2,3"}
 
 
-def slurm(tasks, place=0, node=0):
-    ids = {"SLURM_LOCALID": str(place), "SLURM_NODEID": str(node)}
-    return {"SLURM_STEP_TASKS_PER_NODE": tasks, "SLURM_STEP_NODELIST": "localhost"} | ids
+def slurm(tasks, place=0):
+    ids = {"SLURM_JOB_ID": "1", "SLURM_NTASKS": "1", "SLURM_PROCID": "0"}
+    step = {"SLURM_STEP_TASKS_PER_NODE": tasks, "SLURM_STEP_NODELIST": "localhost"}
+    return ids | step | {"SLURM_LOCALID": str(place)}
+
+
+def mpirun(tasks, place=0):
+    ranks = {"SIZE": 1, "RANK": 0, "LOCAL_SIZE": tasks, "LOCAL_RANK": place}
+    named = {f"OMPI_COMM_WORLD_{name}": str(x) for name, x in ranks.items()}
+    return named | {"OMPI_MCA_orte_hnp_uri": "4096.0;tcp://127.0.0.1:1"}
+
+
+@pytest.mark.parametrize(
+    ("environment", "keeps_all"),
+    [
+        (slurm("1(x4)") | FOUR, True),
+        (mpirun(1) | FOUR, True),
+        (slurm("4", 3) | {"CUDA_VISIBLE_DEVICES": "0"}, True),
+        (slurm("4", 3) | {"ROCR_VISIBLE_DEVICES": "3"}, True),
+        (slurm("1(x2),4") | FOUR, False),
+        (slurm("12") | FOUR, False),
+        (slurm("1") | {"JAX_LOCAL_DEVICE_IDS": "1"}, False),
+        (mpirun(4) | slurm("1(x2)") | {"SLURM_GPUS_PER_TASK": "1"} | FOUR, False),
+        (mpirun(2), False),
+    ],
+)
+def test_jax_chooses_unless_a_task_is_alone_or_sees_one_gpu(environment, keeps_all):
+    assert execution.keeps_all_gpus(environment) == keeps_all
 
 
 @pytest.mark.parametrize(
     ("environment", "gpus"),
-    [
-        (FOUR, []),
-        (slurm("1(x4)") | FOUR, []),
-        (slurm("2(x4)", 1) | FOUR, [2, 3]),
-        (slurm("4(x2),1", 3, 1) | FOUR, [3]),
-        (slurm("4(x2),1", 0, 2) | FOUR, []),
-        (slurm("4", 3) | {"CUDA_VISIBLE_DEVICES": "3"}, []),
-        (slurm("2", 1) | {"CUDA_VISIBLE_DEVICES": "2,3", "SLURM_GPUS_PER_TASK": "2"}, []),
-        (slurm("4", 3), [3]),
-        (slurm("1") | {"JAX_LOCAL_DEVICE_IDS": "1"}, None),
-        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_RANK": "0"} | FOUR, [0, 1]),
-    ],
-)
-def test_every_gpu_goes_to_one_task(environment, gpus):
-    assert execution.own_gpus(environment) == gpus
-
-
-@pytest.mark.parametrize(
-    "environment",
-    [
-        slurm("1") | {"SLURM_JOB_ID": "1", "SLURM_NTASKS": "1", "SLURM_PROCID": "0"},
-        {"OMPI_MCA_orte_hnp_uri": "4096.0;tcp://127.0.0.1:1", "OMPI_COMM_WORLD_SIZE": "1"}
-        | {f"OMPI_COMM_WORLD_{x}": "0" for x in ("RANK", "LOCAL_RANK")}
-        | {"OMPI_COMM_WORLD_LOCAL_SIZE": "1"},
-    ],
+    [(slurm("1"), "all"), (mpirun(4, 2) | {"SLURM_GPUS_PER_TASK": "1"} | FOUR, "2")],
     ids=["Slurm", "Open MPI"],
 )
-def test_jax_finds_the_launcher_and_a_lone_task_sees_all_gpus(environment, python, port):
+def test_jax_finds_the_launcher_and_the_tasks_gpus(environment, gpus, python, port):
     script = f"""
 import jax
 from experiments._study.execution import join
@@ -53,7 +54,7 @@ join("127.0.0.1:{port}", None, None)
 print(jax.process_count(), jax.config.values["jax_cuda_visible_devices"])
 """
     run = python("-c", script, environment=environment)
-    assert run.stdout.split()[-2:] == ["1", "all"], run.stderr
+    assert run.stdout.split()[-2:] == ["1", gpus], run.stderr
 
 
 def test_deterministic_is_a_flag_that_xla_knows(python, monkeypatch):

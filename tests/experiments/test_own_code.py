@@ -7,13 +7,15 @@ import shutil
 import sys
 from pathlib import Path
 
+import jax
+import optax
 import pytest
 
 from experiments import gaussian
-from experiments._study import own_code, runs
+from experiments._study import own_code, problems, recipes, runs
 
 PAGE = (Path(__file__).parents[2] / "docs" / "studies.md").read_text("utf-8")
-EXAMPLE = re.search(r"(?s)```python\n(.*?)```", PAGE)[1]
+EXAMPLE, NNX_EXAMPLE = re.findall(r"(?s)```python\n(.*?)```", PAGE)
 FLAGS = shlex.split(re.search(r"experiments.gaussian (.*my_file.*)", PAGE)[1])
 COMMAND = [gaussian, *FLAGS, "--seeds", 1, "--epochs", 3, "--out", "out"]
 
@@ -68,6 +70,24 @@ def test_the_example_is_trained_and_only_a_change_in_what_it_computes_is_refused
     assert "other code under the name my_file:net" in call(*COMMAND).stderr
 
 
+def test_an_nnx_model_is_trained_from_each_seeds_own_weights_and_held_to_its_code(write, call):
+    write(NNX_EXAMPLE)
+    command = [*COMMAND, "--model", "my_file:nnx_net", "--methods", "early-stopping"]
+    assert call(*command).returncode == 0
+    assert all(row["accuracy"] > 0.7 for row in rows() if row["method"] == "early-stopping")
+
+    setting = {"model": "my_file:nnx_net"}, problems.gaussian_problem(0.1, 0), optax.identity()
+    states = [recipes.first_state(jax.random.key(seed), *setting) for seed in (0, 0, 1)]
+    first, again, other = (x.variables["params"]["layers"][1]["kernel"] for x in states)
+    assert (first == again).all() and (first != other).any()
+
+    write(f"# a remark\n{NNX_EXAMPLE}")
+    assert "of which 1 are finished" in call(*command).stderr
+    for old, new in (("0.1", "0.2"), ("classes, rngs", "classes, bias_init=ones, rngs")):
+        write("from jax.nn.initializers import ones\n" + NNX_EXAMPLE.replace(old, new))
+        assert "other code under the name my_file:nnx_net" in call(*command).stderr
+
+
 def test_an_unfinished_run_is_held_to_its_code_once_it_has_a_checkpoint(write, call, monkeypatch):
     def stop(*_):
         raise KeyboardInterrupt
@@ -100,7 +120,7 @@ def test_after_an_upgrade_the_modules_text_decides():
         ("** 2", "** gamma", "", r"my_file:FOCAL \(my_file.py, line 9\): NameError"),
         (".sum(-1)", ".sum()", "", "one loss a row"),
         ("Dense(num_classes)", "Dense(7)", "", r"logits of shape \(500, 2\)"),
-        ("nn.Sequential(layers)", "layers", "", "returned a list, not a flax.linen.Module"),
+        ("nn.Sequential(layers)", "layers", "", "returned a list, not a Flax module"),
     ],
 )
 def test_a_fault_is_one_line_before_anything_is_written(write, call, old, new, flags, message):
