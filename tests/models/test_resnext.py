@@ -135,7 +135,9 @@ def test_batch_norms_gradient_stays_accurate_far_from_zero():
     cotangent = 0.5 + random.standard_normal(maps.shape, np.float32) + (maps - 100)
     norm = ExamplesLastBatchNorm(use_running_average=False)
     variables = norm.init(jax.random.key(0), maps)
-    _, pull_back = jax.vjp(lambda v, x: norm.apply(v, x, mutable=True)[0], variables, maps)
+    _, pull_back = jax.vjp(
+        lambda v, x: norm.apply(v, x, mutable=True)[0].compute(), variables, maps
+    )
     by_variables, by_maps = pull_back(cotangent)
 
     x, g = (array.reshape(4, -1).astype(np.float64) for array in (maps, cotangent))
@@ -146,8 +148,8 @@ def test_batch_norms_gradient_stays_accurate_far_from_zero():
     assert_allclose(by_maps.reshape(4, -1), expected, atol=1e-3)
 
 
-def test_the_backward_pass_keeps_two_arrays_for_each_layer():
-    """Its convolution's output and its own. XLA is apt to keep batch norm's centred rows too."""
+def test_the_backward_pass_keeps_the_convolutions_outputs_and_each_blocks_own():
+    """XLA is apt to keep what is meant to be computed again, and batch norm's centred rows too."""
     images = jax.ShapeDtypeStruct((500, 8, 8, 3), np.float32)
 
     def work_space(depth):
@@ -157,8 +159,27 @@ def test_the_backward_pass_keeps_two_arrays_for_each_layer():
         compiled = jax.jit(gradient).lower(variables, images).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
-    one_array_per_layer = (128 + 128 + 256) * 2 * 2 * 500 * 4
-    assert (work_space(5) - work_space(2)) / 3 < 2.4 * one_array_per_layer
+    needed = (128 + 128 + 256 + 256) * 2 * 2 * 500 * 4
+    assert (work_space(5) - work_space(2)) / 3 < 1.15 * needed
+
+
+def test_forward_mode_and_second_derivatives_equal_the_plain_models():
+    images = np.random.default_rng(0).standard_normal((4, 14, 14, 3))
+    tuned, plain = (ResNeXt(3, (1,), convolutions=kind, **SMALL) for kind in ("matmul", "native"))
+
+    @jax.jit(static_argnums=0)
+    def derivatives(model, variables):
+        def loss(images):
+            return jnp.sin(model.apply(variables, images, train=True, mutable=True)[0]).sum()
+
+        tangents = jnp.stack([images[::-1], images**2])
+        both = jax.value_and_grad(loss)
+        return jax.vmap(lambda tangent: jax.jvp(both, [images], [tangent])[1])(tangents)
+
+    with jax.enable_x64():
+        variables = random_variables(tuned, images)
+        found, wanted = (derivatives(model, variables) for model in (tuned, plain))
+        chex.assert_trees_all_close(found, wanted, rtol=1e-6, atol=1e-9)
 
 
 @pytest.mark.parametrize("size", [(1, 2), (5, 4), (6, 3)])

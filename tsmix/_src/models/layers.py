@@ -5,27 +5,59 @@ see the same buffer as a matrix: no activation is transposed.
 """
 
 import functools
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tsmix._src.models import fences
+
 # Unrolling multiplies by zeros, the more the larger the map; past this many
 # pixels per kernel tap, copying patches is cheaper.
 _MAX_UNROLLED_PIXELS_PER_TAP = 8
+_laid_out = jax.lax.optimization_barrier  # keeps a transpose out of the product that follows
+
+
+class Normalized(NamedTuple):
+    """Batch norm's result, yet to be computed. The backward pass keeps `maps` in any case."""
+
+    maps: jax.Array
+    gain: jax.Array
+    shift: jax.Array
+
+    def compute(self) -> jax.Array:
+        rows = self.maps.reshape(len(self.maps), -1).astype(jnp.result_type(*self))
+        rows = rows * self.gain[:, None] + self.shift[:, None]
+        return rows.reshape(self.maps.shape).astype(self.maps.dtype)
 
 
 @jax.jit(static_argnames=("stride", "groups"))  # layers of one shape are then traced once
-def convolve(maps: jax.Array, kernel: jax.Array, *, stride: int, groups: int) -> jax.Array:
-    """Convolves with an odd, square `[S, S, C / groups, O]` kernel, padded by `S // 2`."""
+def convolve(
+    maps: jax.Array | Normalized, kernel: jax.Array, *, stride: int, groups: int
+) -> jax.Array:
+    """Convolves with an odd, square `[S, S, C / groups, O]` kernel, padded by `S // 2`.
+
+    `Normalized` maps pass through a ReLU first.
+    """
+    return fences.recomputed(functools.partial(_convolve, stride, groups), maps, kernel)
+
+
+def _convolve(
+    stride: int, groups: int, maps: jax.Array | Normalized, kernel: jax.Array
+) -> jax.Array:
+    if isinstance(maps, Normalized):
+        maps = fences.relu(maps.compute())
     size = kernel.shape[0]
+    kernel = kernel.astype(maps.dtype)
     _, height, width, batch = maps.shape
     if size == 1 or height == width == 1:
         centre = kernel[size // 2, size // 2]
         outputs = _pointwise(maps[:, ::stride, ::stride], centre, groups)
     elif height * width <= _MAX_UNROLLED_PIXELS_PER_TAP * size**2:
-        outputs = _unrolled(maps, kernel, stride, groups)
+        unroll = _banded if width > 2 * size else _unrolled
+        outputs = unroll(maps, kernel, stride, groups)
     else:
         outputs = _from_patches(maps, kernel, stride, groups)
     return outputs.reshape(-1, _strided(height, stride), _strided(width, stride), batch)
@@ -41,9 +73,9 @@ def max_pool(maps: jax.Array) -> jax.Array:
     return maps
 
 
-def _shifted(maps: jax.Array, axis: int, low: int, high: int) -> jax.Array:
+def _shifted(maps: jax.Array, axis: int, low: int, high: int, fill: float = -np.inf) -> jax.Array:
     padding = [(low, high, 0) if i == axis else (0, 0, 0) for i in range(maps.ndim)]
-    return jax.lax.pad(maps, jnp.array(-jnp.inf, maps.dtype), padding)
+    return jax.lax.pad(maps, jnp.array(fill, maps.dtype), padding)
 
 
 def _larger(first: jax.Array, second: jax.Array) -> jax.Array:
@@ -51,12 +83,28 @@ def _larger(first: jax.Array, second: jax.Array) -> jax.Array:
     return jnp.where((first >= second) | jnp.isnan(first), first, second)
 
 
+@jax.custom_jvp
+def _product(weights: jax.Array, maps: jax.Array) -> jax.Array:
+    """`weights @ maps`. XLA has a slower kernel for a left side that it finds transposed."""
+    *_, outputs, inputs = weights.shape
+    if outputs * inputs > (outputs + inputs) * maps.shape[-1]:  # the maps are smaller
+        return _laid_out(_laid_out(maps.mT) @ weights.mT).mT
+    return _laid_out(weights) @ maps
+
+
+@_product.defjvp
+def _product_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    (weights, maps), (d_weights, d_maps) = primals, tangents
+    # The backward pass multiplies by the transpose, so that is what must be laid out.
+    return _product(weights, maps), _laid_out(weights.mT).mT @ d_maps + d_weights @ maps
+
+
 def _pointwise(maps: jax.Array, matrix: jax.Array, groups: int) -> jax.Array:
     fan_in = matrix.shape[0]
     if groups == 1:
-        return matrix.T @ maps.reshape(fan_in, -1)
+        return _product(matrix.T, maps.reshape(fan_in, -1))
     matrices = matrix.reshape(fan_in, groups, -1).transpose(1, 2, 0)
-    return matrices @ maps.reshape(groups, fan_in, -1)
+    return _product(matrices, maps.reshape(groups, fan_in, -1))
 
 
 def _unrolled(maps: jax.Array, kernel: jax.Array, stride: int, groups: int) -> jax.Array:
@@ -71,7 +119,29 @@ def _unrolled(maps: jax.Array, kernel: jax.Array, stride: int, groups: int) -> j
         precision="highest",  # it only copies weights
     )
     columns = fan_in * height * width
-    return toeplitz.reshape(groups, -1, columns) @ maps.reshape(groups, columns, batch)
+    return _product(toeplitz.reshape(groups, -1, columns), maps.reshape(groups, columns, batch))
+
+
+def _banded(maps: jax.Array, kernel: jax.Array, stride: int, groups: int) -> jax.Array:
+    """Toeplitz matrices down the columns, and shifts across them: far fewer zeros on wide maps."""
+    _, height, width, batch = maps.shape
+    size, _, fan_in, _ = kernel.shape
+    toeplitz = jnp.einsum(
+        "abigo,ayh->gboyih" if stride == 1 else "abigo,ayh->goyibh",
+        kernel.reshape(size, size, fan_in, groups, -1),
+        _reads(height, size, stride).astype(kernel.dtype),
+        precision="highest",
+    )
+    if stride > 1:
+        depth = fan_in * size * height
+        shifted = jnp.stack(_windows(maps, 2, size, stride), axis=1)
+        return _product(toeplitz.reshape(groups, -1, depth), shifted.reshape(groups, depth, -1))
+    # Shifting the outputs instead leaves no copy of the inputs to keep for the backward pass.
+    depth = fan_in * height
+    by_tap = _product(toeplitz.reshape(groups, -1, depth), maps.reshape(groups, depth, -1))
+    by_tap = by_tap.reshape(groups, size, -1, width, batch)
+    parts = jnp.unstack(by_tap, axis=1)
+    return fences.stored(sum(_windows(x, 2, size, 1)[tap] for tap, x in enumerate(parts)))
 
 
 def _from_patches(maps: jax.Array, kernel: jax.Array, stride: int, groups: int) -> jax.Array:
@@ -81,7 +151,7 @@ def _from_patches(maps: jax.Array, kernel: jax.Array, stride: int, groups: int) 
         taps += _windows(row, 2, size, stride)
     patches = jnp.stack(taps, axis=1).reshape(groups, fan_in * size**2, -1)
     matrices = kernel.reshape(size**2, fan_in, groups, -1).transpose(2, 3, 1, 0)
-    return matrices.reshape(groups, -1, fan_in * size**2) @ patches
+    return _product(matrices.reshape(groups, -1, fan_in * size**2), patches)
 
 
 def _reads(length: int, size: int, stride: int) -> np.ndarray:
@@ -92,10 +162,8 @@ def _reads(length: int, size: int, stride: int) -> np.ndarray:
 
 def _windows(maps: jax.Array, axis: int, size: int, stride: int) -> list[jax.Array]:
     """What each of `size` taps sees along one axis."""
-    padding = [(size // 2, size // 2) if i == axis else (0, 0) for i in range(maps.ndim)]
-    padded = jnp.pad(maps, padding)
-    length = maps.shape[axis]
-    return [jax.lax.slice_in_dim(padded, tap, tap + length, stride, axis) for tap in range(size)]
+    shifts = (_shifted(maps, axis, size // 2 - tap, tap - size // 2, 0) for tap in range(size))
+    return [jax.lax.slice_in_dim(shifted, 0, None, stride, axis) for shifted in shifts]
 
 
 def _strided(length: int, stride: int) -> int:
@@ -103,7 +171,7 @@ def _strided(length: int, stride: int) -> int:
 
 
 class ExamplesLastBatchNorm(nn.Module):
-    """`nn.BatchNorm`'s variables and results on `[C, H, W, N]`, with the derivative written out.
+    """`nn.BatchNorm`'s variables and results on `[C, H, W, N]`.
 
     `mask` is `[N]`. Devices may hold different numbers of unmasked examples.
     """
@@ -114,26 +182,32 @@ class ExamplesLastBatchNorm(nn.Module):
     axis_name: str | None = None
 
     @nn.compact
-    def __call__(self, maps: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
+    def __call__(self, maps: jax.Array, *, mask: jax.Array | None = None) -> Normalized:
         shape = maps.shape[:1]
         running_mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
         running_var = self.variable("batch_stats", "var", jnp.ones, shape, jnp.float32)
         scale = self.param("scale", nn.initializers.ones, shape, jnp.float32)
         bias = self.param("bias", nn.initializers.zeros, shape, jnp.float32)
 
-        rows = maps.reshape(len(maps), -1).astype(jnp.promote_types(maps.dtype, jnp.float32))
         if self.use_running_average:
-            gain = scale * jax.lax.rsqrt(running_var.value + self.epsilon)
-            rows = (rows - running_mean.value[:, None]) * gain[:, None] + bias[:, None]
-            return rows.reshape(maps.shape).astype(maps.dtype)
+            mean, var = running_mean.value, running_var.value
+        else:
+            mean, var = _moments(maps, mask, self.axis_name)
+            if not self.is_initializing():
+                for running, value in ((running_mean, mean), (running_var, var)):
+                    running.value = self.momentum * running.value + (1 - self.momentum) * value
+        gain = scale * jax.lax.rsqrt(var + self.epsilon)
+        return Normalized(maps, gain, bias - mean * gain)
 
-        if mask is not None:
-            mask = jnp.broadcast_to(mask, maps.shape[1:]).reshape(-1)
-        rows, mean, var = _jitted(rows, scale, bias, mask, self.epsilon, self.axis_name)
-        if not self.is_initializing():
-            for running, value in ((running_mean, mean), (running_var, var)):
-                running.value = self.momentum * running.value + (1 - self.momentum) * value
-        return rows.reshape(maps.shape).astype(maps.dtype)
+
+@jax.jit(static_argnums=2)  # layers of one shape are traced once
+def _moments(
+    maps: jax.Array, mask: jax.Array | None, axis_name: str | None
+) -> tuple[jax.Array, jax.Array]:
+    rows = maps.reshape(len(maps), -1).astype(jnp.promote_types(maps.dtype, jnp.float32))
+    if mask is not None:
+        mask = jnp.broadcast_to(mask, maps.shape[1:]).reshape(-1)
+    return _row_moments(rows, mask, axis_name)
 
 
 def _row_means(rows: jax.Array, mask: jax.Array | None, axis_name: str | None) -> jax.Array:
@@ -144,39 +218,19 @@ def _row_means(rows: jax.Array, mask: jax.Array | None, axis_name: str | None) -
     return total / count
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(4, 5))
-def _normalize(
-    rows: jax.Array,
-    scale: jax.Array,
-    bias: jax.Array,
-    mask: jax.Array | None,
-    epsilon: float,
-    axis_name: str | None,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _row_moments(
+    rows: jax.Array, mask: jax.Array | None, axis_name: str | None
+) -> tuple[jax.Array, jax.Array]:
     mean = _row_means(rows, mask, axis_name)
-    centred = rows - mean[:, None]
-    var = _row_means(centred**2, mask, axis_name)
-    gain = scale * jax.lax.rsqrt(var + epsilon)
-    return centred * gain[:, None] + bias[:, None], mean, var
+    return mean, _row_means((rows - mean[:, None]) ** 2, mask, axis_name)
 
 
-_jitted = jax.jit(_normalize, static_argnums=(4, 5))  # layers of one shape are traced once
-
-
-@_normalize.defjvp
-def _normalize_jvp(
-    epsilon: float, axis_name: str | None, primals: tuple, tangents: tuple
-) -> tuple[tuple, tuple]:
-    rows, scale, bias, mask = primals
-    d_rows, d_scale, d_bias, _ = tangents
-    outputs = _, mean, var = _normalize(rows, scale, bias, mask, epsilon, axis_name)
-    centred = rows - mean[:, None]
-    inverse_std = jax.lax.rsqrt(var + epsilon)
-    gain = scale * inverse_std
+@_row_moments.defjvp
+def _row_moments_jvp(axis_name: str | None, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    """Without the centred rows: XLA makes those inside their sum, unless they have another use."""
+    (rows, mask), (d_rows, _) = primals, tangents
+    mean, var = _row_moments(rows, mask, axis_name)
     d_mean = _row_means(d_rows, mask, axis_name)
-    d_var = 2 * _row_means(d_rows * centred, mask, axis_name)
-    d_gain = inverse_std * (d_scale - 0.5 * gain * inverse_std * d_var)
-    # From `rows`, not `centred`: XLA would keep both until the backward pass, a third more memory.
-    d_shift = d_bias - gain * d_mean - mean * d_gain
-    d_outputs = d_rows * gain[:, None] + rows * d_gain[:, None] + d_shift[:, None]
-    return outputs, (d_outputs, d_mean, d_var)
+    d_var = 2 * (_row_means(d_rows * rows, mask, axis_name) - mean * d_mean)
+    return (mean, var), (d_mean, d_var)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from tsmix._src.core import arguments
-from tsmix._src.models import layers
+from tsmix._src.models import fences, layers
 
 
 class ResNeXt(nn.Module):
@@ -58,18 +58,20 @@ class ResNeXt(nn.Module):
 
         maps = images.astype(self.dtype or jnp.promote_types(images.dtype, jnp.float32))
         if matmul:
-            maps = maps.transpose(3, 1, 2, 0)
+            maps = fences.stored(maps.transpose(3, 1, 2, 0))
         maps = unit(self.stem_width, size=7, stride=2, name="stem")(maps)
         if matmul:
             maps = layers.max_pool(maps)
         else:
             maps = nn.max_pool(maps, (3, 3), (2, 2), ((1, 1), (1, 1)))
-        maps = nn.relu(maps)  # the same as before the pooling, on a quarter of the values
+        relu = fences.relu if matmul else nn.relu
+        maps = relu(maps)  # the same as before the pooling, on a quarter of the values
 
         for stage, depth in enumerate(self.depths):
             for block in range(depth):
                 maps = _Bottleneck(
                     unit,
+                    relu,
                     width=self.groups * self.group_width * 2**stage,
                     features=4 * self.stem_width * 2**stage,
                     groups=self.groups,
@@ -94,6 +96,7 @@ class ResNeXt(nn.Module):
 
 class _Bottleneck(nn.Module):
     unit: Any
+    relu: Any
     width: int
     features: int
     groups: int
@@ -102,13 +105,13 @@ class _Bottleneck(nn.Module):
 
     @nn.compact
     def __call__(self, maps: jax.Array) -> jax.Array:
-        grouped = self.unit(self.width, 3, self.stride, self.groups, name="grouped")
-        branch = nn.relu(self.unit(self.width, name="reduce")(maps))
-        branch = nn.relu(grouped(branch))
+        inner = functools.partial(self.unit, self.width, is_inner=True)
+        branch = inner(name="reduce")(maps)
+        branch = inner(3, self.stride, self.groups, name="grouped")(branch)
         branch = self.unit(self.features, name="expand")(branch)
         if self.project:
             maps = self.unit(self.features, stride=self.stride, name="shortcut")(maps)
-        return nn.relu(maps + branch)
+        return self.relu(maps + branch)
 
 
 class _ConvNorm(nn.Module):
@@ -116,29 +119,30 @@ class _ConvNorm(nn.Module):
     size: int = 1
     stride: int = 1
     groups: int = 1
+    is_inner: bool = False  # a ReLU follows, and then only another of these
     matmul: bool = False
     train: bool = False
     axis_name: str | None = None
 
     @nn.compact
-    def __call__(self, maps: jax.Array) -> jax.Array:
-        channels = maps.shape[0 if self.matmul else -1] // self.groups
-        shape = (self.size, self.size, channels, self.features)
-        kernel = _Kernel(shape, name="conv")().astype(maps.dtype)
-        norm: Any = layers.ExamplesLastBatchNorm
+    def __call__(self, maps: Any) -> Any:
+        channels = jax.tree.leaves(maps)[0].shape[0 if self.matmul else -1] // self.groups
+        kernel = _Kernel((self.size, self.size, channels, self.features), name="conv")()
+        options: Any = {"momentum": 0.9, "axis_name": self.axis_name, "name": "norm"}
         if self.matmul:
             maps = layers.convolve(maps, kernel, stride=self.stride, groups=self.groups)
-        else:
-            maps = jax.lax.conv_general_dilated(
-                maps,
-                kernel,
-                (self.stride, self.stride),
-                [(self.size // 2, self.size // 2)] * 2,
-                dimension_numbers=("NHWC", "HWIO", "NHWC"),
-                feature_group_count=self.groups,
-            )
-            norm = functools.partial(nn.BatchNorm, use_fast_variance=False, dtype=maps.dtype)
-        return norm(not self.train, momentum=0.9, axis_name=self.axis_name, name="norm")(maps)
+            normalized = layers.ExamplesLastBatchNorm(not self.train, **options)(maps)
+            return normalized if self.is_inner else normalized.compute()
+        maps = jax.lax.conv_general_dilated(
+            maps,
+            kernel.astype(maps.dtype),
+            (self.stride, self.stride),
+            [(self.size // 2, self.size // 2)] * 2,
+            dimension_numbers=("NHWC", "HWIO", "NHWC"),
+            feature_group_count=self.groups,
+        )
+        norm = nn.BatchNorm(not self.train, use_fast_variance=False, dtype=maps.dtype, **options)
+        return nn.relu(norm(maps)) if self.is_inner else norm(maps)
 
 
 class _Kernel(nn.Module):
