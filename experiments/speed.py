@@ -1,6 +1,7 @@
 """Times tsmix beside its installed peers, in one run, and checks that their answers agree."""
 
 import argparse
+import functools
 import os
 import sys
 from collections.abc import Sequence
@@ -26,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "(default: simulated ones)",
     )
     add("--only", nargs="+", choices=_PARTS, default=_PARTS, help="default: all")
-    add("--baseline", type=Path, metavar="DIR", help="another checkout, for start to race against")
+    add("--baseline", type=Path, metavar="DIR", help="another checkout, for start, step and images")
     add_number(parser, "--repeats", integer(1), 5, "turns of each contender")
     add("--markdown", action="store_true", help="print the tables as Markdown")
     flags = parser.parse_args(argv)
@@ -55,10 +56,13 @@ def _benchmark(flags: argparse.Namespace) -> None:
         report.append(first_calls.time_commands(bench))
     # From here on as in the commands that train, for every contender.
     keep_freed_memory()
+    time_step = functools.partial(
+        training.time_training_step, repeats=flags.repeats, baseline=flags.baseline
+    )
     if "step" in flags.only:
-        report += training.time_training_step(10, 2, flags.repeats, stock_flax=True)[0]
+        report += time_step(10, 2, stock_flax=True)[0]
     if "images" in flags.only:
-        tables, seconds = training.time_training_step(32, 10, flags.repeats, stock_flax=False)
+        tables, seconds = time_step(32, 10, stock_flax=False)
         report += [*tables, training.time_input_pipeline(seconds, flags.repeats)]
         report.append(training.measure_memory())
     if "run" in flags.only:

@@ -1,5 +1,6 @@
 """Times contenders side by side: as calls in this process, or as processes of their own."""
 
+import contextlib
 import dataclasses
 import importlib.util
 import math
@@ -8,7 +9,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +90,31 @@ def run_python(arguments: Sequence[object], checkout: Path | None = None) -> Pro
     *printed, measured = run.stdout.splitlines()
     seconds, gigabytes = map(float, measured.split())
     return Process(seconds, gigabytes, printed[-1] if printed else "")
+
+
+@contextlib.contextmanager
+def answering(arguments: Sequence[object], checkout: Path) -> Iterator[Callable[[], float]]:
+    """A process of another checkout, as a contender.
+
+    It prints a line once it is ready, and then a number for each line that it reads.
+    """
+    command = [sys.executable, *map(str, arguments)]
+    environment = os.environ | {"PYTHONPATH": str(checkout.resolve())}
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 1, "text": True}
+    with subprocess.Popen(command, env=environment, cwd=checkout, **pipes) as process:
+
+        def read() -> str:
+            line = process.stdout.readline()  # type: ignore[union-attr]
+            if not line:
+                raise OSError(f"the process of {checkout} failed")
+            return line
+
+        def ask() -> float:
+            print(file=process.stdin)
+            return float(read())
+
+        read()
+        yield ask
 
 
 def overconfident_model(num_rows: int, num_classes: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,7 @@
-"""Training ResNeXt-50: a step beside PyTorch and stock Flax, its memory, and a whole run."""
+"""Training ResNeXt-50: a step beside its peers, its memory, and a whole run."""
 
 import collections
+import contextlib
 import json
 import math
 import re
@@ -16,7 +17,15 @@ import jax.extend
 import jax.numpy as jnp
 import numpy as np
 
-from experiments._speed.timing import COMPARED, compared, installed, race, run_python, torch_device
+from experiments._speed.timing import (
+    COMPARED,
+    answering,
+    compared,
+    installed,
+    race,
+    run_python,
+    torch_device,
+)
 from experiments._study.problems import gaussian_problem
 from experiments._study.recipes import adam
 from tsmix import data, models, training
@@ -53,6 +62,23 @@ start = time.perf_counter()
 step(), step()
 print(f"{(time.perf_counter() - start) / 2:.2f}")
 """
+# For any checkout, so it needs only the public interface. The options are `keep_freed_memory`'s.
+_STEPS_ON_REQUEST = """
+import ctypes, platform, sys
+if platform.libc_ver()[0] == "glibc":
+    for option in (-1, -1), (-4, 0), (-8, 1):
+        ctypes.CDLL(None).mallopt(*option)
+import jax, numpy as np, optax
+from tsmix import models, training
+batch, classes = jax.device_put(tuple(np.load(sys.argv[1]).values())), int(sys.argv[2])
+model, adam, key = models.ResNeXt(classes), optax.adam(1e-3), jax.random.key(0)
+step = training.make_train_step(model, adam, num_classes=classes, d=0)
+state = jax.block_until_ready(training.init_state(key, model, adam, batch[0]))
+print(flush=True)
+for _ in sys.stdin:
+    state, metrics = jax.block_until_ready(step(state, batch, key))
+    print(float(metrics["loss"]), flush=True)
+"""
 
 
 class Stepper:
@@ -73,7 +99,7 @@ class Stepper:
 
 
 def time_training_step(
-    side: int, num_classes: int, repeats: int, *, stock_flax: bool
+    side: int, num_classes: int, repeats: int, baseline: Path | None, *, stock_flax: bool
 ) -> tuple[list[Table], float]:
     """The tables, and the seconds of our step."""
     random = np.random.default_rng(0)
@@ -89,7 +115,13 @@ def time_training_step(
         for name in _TORCH_LAYOUTS:
             contenders[name] = torch_step(torch_resnext(params), images, labels, name, device)
     title = f"ResNeXt-50 step, {side}x{side} inputs, batch 500, float32"
-    timings = race(title, contenders, repeats, warm=True)
+    with contextlib.ExitStack() as stack:
+        if baseline:
+            batch = Path(stack.enter_context(tempfile.TemporaryDirectory()), "batch.npz")
+            np.savez(batch, images, labels)
+            other = answering(["-c", _STEPS_ON_REQUEST, batch, num_classes], baseline)
+            contenders["tsmix, baseline"] = stack.enter_context(other)
+        timings = race(title, contenders, repeats, warm=True)
     if stock_flax and jax.default_backend() == "cpu":  # elsewhere it is ours
         stock = Stepper(images, labels, num_classes, convolutions="native")
         timings |= race(title, {"Stock Flax": stock}, 1)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from experiments._speed.first_calls import Bench, Job
-from experiments._speed.timing import Timing, compared, run_python
+from experiments._speed.timing import Timing, answering, compared, run_python
 from tests.support import reference
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs the module resource")
@@ -30,6 +30,14 @@ def test_a_process_has_its_own_peak_and_its_own_checkout(tmp_path):
     assert run.last_line == "another" and run.gigabytes < 0.1
     with pytest.raises(OSError, match="ZeroDivisionError"):
         run_python(["-c", "1 / 0"])
+
+
+def test_another_checkout_keeps_its_state_from_turn_to_turn(tmp_path):
+    (tmp_path / "tsmix.py").write_text("print(); [(input(), print(x)) for x in (7, 8)]; input()")
+    with answering(["-u", "-m", "tsmix"], tmp_path) as ask:
+        assert (ask(), ask()) == (7, 8)
+        with pytest.raises(OSError, match="failed"):
+            ask()
 
 
 def test_a_race_gives_times_over_ours_and_fails_if_the_answers_differ():
