@@ -136,7 +136,7 @@ def _banded(maps: jax.Array, kernel: jax.Array, stride: int, groups: int) -> jax
         depth = fan_in * size * height
         shifted = jnp.stack(_windows(maps, 2, size, stride), axis=1)
         return _product(toeplitz.reshape(groups, -1, depth), shifted.reshape(groups, depth, -1))
-    # Shifting the outputs instead leaves no copy of the inputs to keep for the backward pass.
+    # Shifting the outputs instead spares the backward pass a second copy of the inputs.
     depth = fan_in * height
     by_tap = _product(toeplitz.reshape(groups, -1, depth), maps.reshape(groups, depth, -1))
     by_tap = by_tap.reshape(groups, size, -1, width, batch)
