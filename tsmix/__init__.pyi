@@ -3,6 +3,7 @@
 from ._src.analysis.audit import audit as audit
 from ._src.analysis.confusions import Confusion as Confusion
 from ._src.analysis.diagnose import Candidate as Candidate, Diagnosis as Diagnosis
+from ._src.analysis.monitor import adapt as adapt
 from ._src.analysis.trying import try_calibrator as try_calibrator
 from ._src.calibrators.calibrator import (
     Calibrator as Calibrator,
@@ -15,6 +16,7 @@ from ._src.calibrators.stored import (
     load_calibrator as load_calibrator,
     save_calibrator as save_calibrator,
 )
+from ._src.calibrators.terms.inputs import Inputs as Inputs
 from ._src.core.conversions import (
     as_rows as as_rows,
     logits_from_binary as logits_from_binary,
@@ -28,12 +30,18 @@ from ._src.core.predictions import (
 from ._src.core.status import FitStatus as FitStatus
 from ._src.decisions.rules import Decisions as Decisions, Rules as Rules
 from ._src.files.costs import read_costs as read_costs
-from ._src.files.pairing import pair_predictions as pair_predictions
+from ._src.files.pairing import (
+    join_predictions as join_predictions,
+    pair_predictions as pair_predictions,
+)
 from ._src.files.reading import (
     load_predictions as load_predictions,
     read_predictions as read_predictions,
 )
-from ._src.files.rewriting import rewrite_predictions as rewrite_predictions
+from ._src.files.rewriting import (
+    read_new_predictions as read_new_predictions,
+    rewrite_predictions as rewrite_predictions,
+)
 from ._src.metrics.errors import (
     ReliabilityBins as ReliabilityBins,
     adaptive_calibration_error as adaptive_calibration_error,
@@ -81,6 +89,7 @@ from ._src.mixing.neighbors import (
 from ._src.mixing.simplex import sample_simplex as sample_simplex
 from ._src.report.comparison import compare as compare
 from ._src.report.diagnosis import diagnose as diagnose
+from ._src.report.monitoring import monitor as monitor
 from ._src.report.page import format_report as format_report, save_report as save_report
 from ._src.temperature.fit import (
     TemperatureFit as TemperatureFit,

@@ -1,5 +1,6 @@
 """A fit, with what it does to its own rows and to held-out ones."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,12 @@ from tsmix._src.calibrators import fitting
 from tsmix._src.calibrators.calibrator import Calibrator, apply_to_rows
 from tsmix._src.calibrators.deciding import fit_with_rules
 from tsmix._src.calibrators.methods.auto import ENOUGH_HELD
+from tsmix._src.calibrators.rates import NewRates
+from tsmix._src.calibrators.summary import at_new_rates
+from tsmix._src.calibrators.terms.inputs import has_inputs
 from tsmix._src.core import intake
 from tsmix._src.core.arguments import ArrayLike
+from tsmix._src.core.numpy_arrays import NUMPY
 from tsmix._src.core.predictions import Predictions, Scores
 from tsmix._src.decisions.rules import as_rules
 from tsmix._src.metrics.figures import Figures
@@ -31,6 +36,8 @@ def try_calibrator(
     per_class: bool = False,
     max_error: float | None = None,
     costs: Any = None,
+    rates: Any = None,
+    member_axis: int | None = None,
     threshold: float | None = None,
     mode: EventMode = "top_label",
     regularization: float = 1.0,
@@ -41,10 +48,11 @@ def try_calibrator(
 
     Args:
       logits, labels, method, regularization, num_bins: As for `fit_calibrator`.
-      coverage, per_class, max_error, costs: Likewise.
+      coverage, per_class, max_error, costs, rates, member_axis: Likewise. With `rates`, every
+        figure is for rows at those rates.
       threshold, mode: As for `diagnose`.
-      **rows: `mask`, `weights`, `classes`, `positive_class`, `cases`, `counts` and `multilabel`, as
-        for `fit_calibrator`.
+      **rows: `mask`, `weights`, `classes`, `positive_class`, `cases`, `counts`, `features`,
+        `groups` and `multilabel`, as for `fit_calibrator`.
 
     Returns:
       The `calibrator`; the fitted rows' figures `before` and `after` it, as `audit` gives them but
@@ -65,24 +73,34 @@ def try_calibrator(
     """
     record, settings = fitting.as_method(method), fitting.as_settings(regularization, num_bins)
     thresholds.require_threshold(threshold)
-    admitted = fitting.admit_for(record, intake.gathered(logits, labels=labels, **rows))
+    given = intake.gathered(logits, labels=labels, **rows)
+    given = given if member_axis is None else intake.with_members(given, member_axis)
+    admitted = fitting.admit_for(record, given)
     options = AuditOptions.of(admitted, mode, num_bins)
     rules, matrix = as_rules(admitted, coverage, per_class, max_error, costs)
     trial, some = None, thinned(admitted, np.random.default_rng(0))
     if rules is None or not rules.has_promise:
-        trial = Trial(some, settings=settings, enough=ENOUGH_HELD)
+        combined = fitting.terms_of(some).held_out if has_inputs(some) else some
+        trial = Trial(combined, settings=settings, enough=ENOUGH_HELD)
 
     def fit(rows: Predictions) -> Calibrator:
-        if trial and record.blend and some is admitted and not admitted.multilabel:
+        is_plain = not (admitted.multilabel or has_inputs(admitted))
+        if trial and record.blend and some is admitted and is_plain:
             return trial.calibrator(method)  # the same fit, from the same folds
-        return fitting.fit_on_host(rows, record, settings)
+        return fitting.fit_with_terms(rows, record, settings)
 
-    calibrator, spare = fit_with_rules(fit, admitted, rules, matrix)
-    held = None
+    real = None if rates is None else NewRates(rates, admitted)
+    calibrator, spare = fit_with_rules(fit, admitted, rules, matrix, real)
+    held = []
     if spare is not None:
-        held = spare, apply_to_rows(calibrator, spare)
+        held = [spare, apply_to_rows(calibrator, spare)]
     elif trial and len(trial.scored.scores):
-        held = trial.scored, trial.predict(method)[0]
+        held = [trial.held(some), trial.predict(method)[0]]
+        if real:
+            moved = at_new_rates(NUMPY, calibrator.params, held[1].scores)
+            held[1] = dataclasses.replace(held[1], scores=moved)
+    if real:
+        admitted, *held = map(real.weighted, (admitted, *held))
     raw = score_questions(admitted, options)
     calibrated = score_questions(apply_to_rows(calibrator, admitted), options)
     return {
@@ -90,8 +108,10 @@ def try_calibrator(
         "before": summarise(admitted, raw, options),
         "after": summarise(admitted, calibrated, options),
         "decisions": thresholds.changes(raw, calibrated, threshold),
-        "held_out": held and _held_out(*held, options),
-        "rules": rules and held and rule_benefits(calibrator, *held, options.event),
+        "held_out": _held_out(held[0], held[1], options) if held else None,
+        "rules": rule_benefits(calibrator, held[0], held[1], options.event)
+        if rules and held
+        else None,
     }
 
 

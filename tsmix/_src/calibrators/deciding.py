@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,8 +12,10 @@ from tsmix._src.calibrators.calibrator import (
     apply_calibrator,
     apply_to_rows,
     class_order,
+    gathered_for,
     require_calibrator,
 )
+from tsmix._src.calibrators.rates import NewRates, with_rates
 from tsmix._src.core import arguments, intake
 from tsmix._src.core.arrays import Array, Params
 from tsmix._src.core.dispatch import array_function, arrays_of, is_jax, to_host
@@ -31,13 +34,18 @@ from tsmix._src.decisions.rules import (
 
 
 def decide(
-    calibrator: Calibrator, logits: Scores, *, classes: Sequence[object] | None = None
+    calibrator: Calibrator,
+    logits: Scores,
+    *,
+    classes: Sequence[object] | None = None,
+    features: Any = None,
+    groups: Any = None,
 ) -> Decisions:
     """Calibrates logits, and applies the calibrator's rules. It works under `jit` and `vmap`.
 
     Args:
       calibrator: From a fit with `coverage`, `max_error` or `costs`.
-      logits, classes: The raw model's, as for `apply_calibrator`.
+      logits, classes, features, groups: The raw model's, as for `apply_calibrator`.
 
     Returns:
       The `Decisions`. Their classes are in the order of the caller's columns.
@@ -54,7 +62,7 @@ def decide(
       ([True, True], 0, 1)
     """
     require_rules(calibrator)
-    given = intake.gathered(logits, classes=classes)
+    given = gathered_for(calibrator, logits, classes=classes, features=features, groups=groups)
     return decide_calibrated(calibrator, apply_calibrator(calibrator, given))
 
 
@@ -89,15 +97,20 @@ def _decide(params: Params, calibrated: Array, multilabel: bool) -> Decisions:
 
 
 def fit_with_rules(
-    fit: Callable[[Predictions], Calibrator], rows: Predictions, rules: Rules | None, costs: Params
+    fit: Callable[[Predictions], Calibrator],
+    rows: Predictions,
+    rules: Rules | None,
+    costs: Params,
+    real: NewRates | None,
 ) -> tuple[Calibrator, Predictions | None]:
     """For admitted rows. With the calibrator come the rows that were kept from its fit, if any."""
-    if rules is None:
-        return fit(rows), None
-    promises = Promises(rows, rules) if rules.has_promise else None
+    promises = Promises(rows, rules) if rules and rules.has_promise else None
     calibrator, thresholds = fit(promises.fitted if promises else rows), {}
+    if real is not None:
+        calibrator = with_rates(calibrator, real.rates)
     if promises:
-        rules, thresholds = promises.keep(functools.partial(_probabilities, calibrator))
+        weighted = real.weighted if real else lambda rows: rows
+        rules, thresholds = promises.keep(functools.partial(_probabilities, calibrator), weighted)
     dtype = arguments.wide_dtype(*calibrator.params.values())
     arrays = {name: np.asarray(value, dtype) for name, value in (costs | thresholds).items()}
     calibrator = dataclasses.replace(calibrator, params=calibrator.params | arrays, rules=rules)

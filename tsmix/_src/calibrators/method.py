@@ -52,6 +52,7 @@ class Method:
       serves: Whether `diagnose` and `auto` should try it on so many rows and classes.
       is_plain: Whether it has no prior and no smoothing, so that a true class of probability zero
         is an error.
+      stands_alone: Whether `method=` takes it, or it is only a member of a blend.
       compact: Drops the padding that a trace's fixed shapes needed.
       blend: For a method that is made of others, the share of each.
     """
@@ -64,6 +65,7 @@ class Method:
     rank: float = 10
     serves: Callable[[float, int], bool] = lambda rows, classes: rows >= 2 * classes
     is_plain: bool = False
+    stands_alone: bool = True
     compact: Callable[[Params], Params] = dict
     blend: Callable[[Params], dict[str, float]] | None = None
 
@@ -78,6 +80,10 @@ def status_of(converged: Array) -> Array:
 def tempered(xp: Arrays, logits: Array, temperature: Array) -> Array:
     """The log-probabilities from which the richer methods start."""
     return xp.log_softmax(xp.temper(xp.below_top(logits), temperature))
+
+
+def among_offered(xp: Arrays, logits: Array, offered: Array | None) -> Array:
+    return logits if offered is None else xp.where(offered, logits, -math.inf)
 
 
 def with_uniform_share(xp: Arrays, logits: Array, share: Array) -> Array:

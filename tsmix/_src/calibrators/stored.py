@@ -12,6 +12,8 @@ from tsmix._src.calibrators.method import Stored, positive, share
 from tsmix._src.calibrators.methods import CALIBRATORS, find_method
 from tsmix._src.calibrators.methods.per_class import CERTAIN
 from tsmix._src.calibrators.multilabel import BIASES, SLOPES
+from tsmix._src.calibrators.summary import RATE_SCALE, RATE_SHIFT, Summary
+from tsmix._src.calibrators.terms.inputs import as_inputs, stored_arrays
 from tsmix._src.core.arguments import require_choice, require_int, wide_dtype
 from tsmix._src.core.arrays import Params
 from tsmix._src.core.dispatch import to_host
@@ -24,9 +26,11 @@ from tsmix._src.temperature.fit import TemperatureFit
 FORMAT = 3
 _STATUSES = {status_name(status): status for status in FitStatus if status != FitStatus.INVALID}
 _PER_LABEL = dict.fromkeys((SLOPES, BIASES), Stored(("K",)))
+_ADAPTED = {RATE_SCALE: Stored(allows=positive), RATE_SHIFT: Stored(("K",))}
 _OPTIONAL = {
     "clip": Stored(allows=lambda clip: (clip > 0) & (clip < 1)),
     "mask_gap": Stored(allows=positive),
+    decisions.ABSENT: Stored(allows=lambda flag: flag == 1),
 }
 
 
@@ -79,6 +83,18 @@ def load_calibrator(path: str | os.PathLike[str]) -> Calibrator:
     return from_document(read_json(path, newest=FORMAT, what="a tsmix calibrator"), path)
 
 
+def as_calibrator(calibrator_or_path: Calibrator | str | os.PathLike[str]) -> Calibrator:
+    if isinstance(calibrator_or_path, str | os.PathLike):
+        return load_calibrator(calibrator_or_path)
+    require_calibrator(calibrator_or_path)
+    return calibrator_or_path
+
+
+def in_float32(calibrator: Calibrator) -> Calibrator:
+    """Values that are valid in float64 may overflow in float32, or round to zero."""
+    return from_document(to_document(calibrator) | {"dtype": "float32"}, "in float32, this")
+
+
 def from_document(document: dict[str, Any], source: str | os.PathLike[str]) -> Calibrator:
     require_format(source, document, "a tsmix calibrator", FORMAT)
     try:
@@ -117,7 +133,9 @@ def to_document(calibrator: Calibrator) -> dict[str, Any]:
         "status": status_name(calibrator.status),
         "dtype": str(wide_dtype(*params.values())),
         **({} if calibrator.rules is None else {"rules": dataclasses.asdict(calibrator.rules)}),
+        **({} if calibrator.inputs is None else {"inputs": dataclasses.asdict(calibrator.inputs)}),
         **params,
+        **({} if calibrator.summary is None else {"summary": vars(calibrator.summary)}),
     }
 
 
@@ -125,6 +143,8 @@ def _stored_arrays(method: str, names: Collection[str]) -> dict[str, Stored]:
     arrays = dict(find_method(method).stored(names))
     if SLOPES in names or BIASES in names:
         arrays = {name: _of_two_classes(x) for name, x in arrays.items()} | _PER_LABEL
+    if RATE_SCALE in names or RATE_SHIFT in names:
+        arrays |= _ADAPTED
     return arrays | {name: stored for name, stored in _OPTIONAL.items() if name in names}
 
 
@@ -143,6 +163,8 @@ def _calibrator(document: dict[str, Any]) -> Calibrator:
         document = migrated(method, document)
     rules, size = _rules(document.get("rules")), document.get("num_classes", "missing")
     arrays = _stored_arrays(method, document) | _arrays_of(rules)
+    inputs = as_inputs(document["inputs"]) if "inputs" in document else None
+    arrays |= {} if inputs is None else stored_arrays(inputs, document)
     if size is not None or any(stored.shape for stored in arrays.values()):
         require_int("num_classes", size, 2)
     params = _params(document, arrays, size, np.dtype(document["dtype"]))
@@ -152,7 +174,18 @@ def _calibrator(document: dict[str, Any]) -> Calibrator:
         raise ValueError("positive_class, unseen and pooled must be numbers of its classes")
     status = np.int32(_STATUSES[document["status"]])
     classes = _names("classes", document.get("classes"), size)
-    return Calibrator(params, status, method, size, classes, event, unseen, rules)
+    summary = _summary(document.get("summary"), size)
+    return Calibrator(params, status, method, size, classes, event, unseen, rules, inputs, summary)
+
+
+def _summary(fields: Any, size: int) -> Summary | None:
+    if fields is None:
+        return None
+    arrays = {name: Stored(shape, lambda x: x >= 0) for name, shape in Summary.shapes(size).items()}
+    for name in ("scale", "rates", "sharpness", "dependence"):
+        arrays[name] = arrays[name]._replace(allows=positive)
+    arrays["bias"] = Stored((size,))
+    return Summary(**_params(dict(fields), arrays, size, np.dtype(np.float64)))
 
 
 def _rules(fields: Any) -> Rules | None:

@@ -36,15 +36,24 @@ def _parser() -> Parser:
     apply = command("apply", "calibrate predictions, and keep the rest of their file")
     diagnose = command("diagnose", "compare calibrators, and say which one the model needs")
     compare = command("compare", "say which of two models is better, raw and calibrated")
+    monitor = command("monitor", "say whether new rows have moved, with no labels")
     export = command("export", "write a calibrator as a model for ONNX runtimes")
 
-    for own in (apply, export):
+    for own in (apply, monitor, export):
         own.add_argument("calibrator", metavar="CALIBRATOR", help="a file from tsmix fit")
     for own in (evaluate, fit, apply, diagnose, compare):
         for name in ("a", "b") if own is compare else ("file",):
             own.add_argument(name, metavar=name.upper(), help=_FILE)
         _add_scoring(own)
-        _add_reading(own, multilabel=own is not compare, groups=own in (evaluate, diagnose))
+        _add_reading(own, multilabel=own is not compare, groups=own is not compare)
+    monitor.add_argument("file", metavar="FILE", help=_FILE)
+    _add_reading(monitor, multilabel=False, groups=True)
+    for own in (evaluate, fit, apply, diagnose, compare, monitor):
+        own.add_argument("--json", action="store_true", help="print one JSON object, and no tables")
+    for own in (fit, apply, diagnose, monitor):
+        own.add_argument("members", nargs="*", metavar="FILE", help="other models' predictions")
+    for own in (diagnose, monitor):
+        own.add_argument("--html", metavar="FILE", help="also write a page with plots")
     for own in (fit, diagnose):
         meaning = "at which you act (default: 0.5 for an event, or else 0.9)"
         own.add_argument("--threshold", type=number(0, 1), metavar="P", help=meaning)
@@ -65,7 +74,7 @@ def _parser() -> Parser:
         "--fail-above",
         nargs="+",
         action="extend",
-        type=_limit,
+        type=_pair,
         metavar="KEY=X",
         help="exit 1 if a figure is over its limit, as in ece=0.03 nll=0.5 event.ece=0.01",
     )
@@ -76,19 +85,30 @@ def _parser() -> Parser:
     add(
         "--costs", metavar="FILE", help="a CSV: a row for each true class, a column for each action"
     )
+    fit.add_argument(
+        "--rates",
+        nargs="+",
+        action="extend",
+        type=_pair,
+        metavar="CLASS=P",
+        help="the real rates, if the rows were downsampled, as in fraud=0.002",
+    )
+    monitor.add_argument("--out", metavar="JSON", help="if the rates moved, save one for the new")
     fit.add_argument("--out", required=True, metavar="JSON", help="where to save the calibrator")
     apply.add_argument("--out", required=True, help="in FILE's format; - is standard output")
     export.add_argument("--out", required=True, metavar="ONNX", help="where to save the model")
+    export.add_argument("--onto", metavar="ONNX", help="a model, to append the calibrator to")
+    export.add_argument(
+        "--opset", type=integer(17), metavar="N", help="default: that of --onto, or else 21"
+    )
     add = diagnose.add_argument
     add("--test", metavar="FILE", help="score on these rows (default: cross-validate)")
     add("--test-labels", metavar="FILE", help="as --labels, for --test")
-    add("--html", metavar="FILE", help="also write a self-contained report with diagrams")
     return parser
 
 
 def _add_scoring(parser: Parser) -> None:
     add = parser.add_argument
-    add("--json", action="store_true", help="print one JSON object in place of the tables")
     add("--bins", type=integer(1, 10_000), default=15, metavar="N", help="of the ECE (default: 15)")
     add("--seed", type=integer(0), default=0, metavar="N", help="of resamples and folds")
     add(
@@ -126,7 +146,10 @@ def _add_reading(parser: Parser, *, multilabel: bool, groups: bool) -> None:
     add("--counts", action="store_true", help="each weight is a number of observations")
     add("--case-column", metavar="NAME", help="rows that share this id are one case; or none")
     if groups:
-        add("--by", metavar="COLUMN", help="also judge each group of rows")
+        add("--by", metavar="COLUMN", help="each row's group; for monitor, its period")
+        add("--feature-columns", nargs="+", metavar="NAME", help="embeddings, to fit to; * matches")
+    add("--class-axis", type=_axis, metavar="N", help="of an array of scores; none for a mask")
+    add("--member-axis", type=int, metavar="N", help="of an ensemble's scores")
     add("--encoding", metavar="NAME", help="of a text file, such as cp1251 or shift_jis")
 
     rows = parser.add_argument_group("rows that cannot be used as they are")
@@ -156,8 +179,12 @@ def _add_reading(parser: Parser, *, multilabel: bool, groups: bool) -> None:
     parser.set_defaults(reading=[x.dest for x in columns._group_actions + rows._group_actions])
 
 
-def _limit(text: str) -> tuple[str, float]:
-    key, equals, value = text.partition("=")
+def _axis(text: str) -> int | str:
+    return text if text == "none" else integer(-32, 32)(text)
+
+
+def _pair(text: str) -> tuple[str, float]:
+    key, equals, value = text.rpartition("=")
     if not equals:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a limit such as ece=0.03")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a name and a number, as in ece=0.03")
     return key, number(0, 1e300)(value)

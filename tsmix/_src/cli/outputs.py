@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 STANDARD_STREAM = "-"
-_INPUT_FLAGS = ("calibrator", "file", "a", "b", "labels", "test", "test_labels", "costs")
+_INPUT_FLAGS = ("calibrator", "file", "a", "b", "labels", "test", "test_labels", "costs", "onto")
 _BEGINNINGS = {
     "a calibrator": rb'(?s)\s*\{(?=.*"format"\s*:)(?=.*"method"\s*:)(?=.*"num_classes"\s*:)',
     "an HTML page": rb"(?i)\s*<!doctype html",
@@ -40,4 +40,4 @@ def require_output(flags: argparse.Namespace, flag: str, kind: str | None) -> No
 
 def inputs(flags: argparse.Namespace) -> list[str]:
     paths = (getattr(flags, flag, None) for flag in _INPUT_FLAGS)
-    return [path for path in paths if path is not None]
+    return [path for path in paths if path is not None] + getattr(flags, "members", [])

@@ -22,6 +22,8 @@ FEW_COLUMNS = 32
 
 
 class Arrays:
+    is_graph = False  # whether each operation becomes a node of a stored graph
+
     def __init__(self, namespace: Any) -> None:
         self.namespace = namespace
 
@@ -83,6 +85,12 @@ class Arrays:
     def softmax(self, logits: Array) -> Array:
         masses = self.exp(self.below_top(logits))
         return masses * (1 / self.row_sum(masses))
+
+    def mean_of_members(self, members: Array) -> Array:
+        """The logits of the mean probabilities of `[..., M, K]` logits."""
+        count = int(members.shape[-2])
+        each = [self.log_softmax(members[..., index, :]) for index in range(count)]
+        return self.log_sum_exp(each) - math.log(count)
 
     def logaddexp(self, first: Array, second: Array) -> Array:
         """ONNX's own underflows, and PyTorch's has a NaN gradient where both are `-inf`."""

@@ -1,4 +1,4 @@
-"""A diagnosis to keep: as text, as JSON, or as one HTML page that needs no other file.
+"""A diagnosis, or the result of `monitor`, to keep: as text, as JSON, or as one HTML page.
 
 On the page, pictures with users' names are bars of HTML, so that the names stay text.
 """
@@ -7,6 +7,7 @@ import base64
 import contextlib
 import io
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -20,6 +21,7 @@ from tsmix._src.console.tables import markdown, print_report
 from tsmix._src.core.arguments import require_choice
 from tsmix._src.core.storage import strict_json, write_text
 from tsmix._src.report.diagnosis import candidate_name, diagnosis_facts, diagnosis_report, sections
+from tsmix._src.report.monitoring import monitor_parts, monitor_report
 from tsmix._src.report.parts import MOST_ROWS, group_status
 from tsmix._src.report.words import percent, short
 
@@ -29,6 +31,9 @@ _HEADLINES = {
     "needs_richer_calibrator": "Temperature scaling is not enough",
     "uninformative": "These predictions are no better than class frequencies",
     "too_few_rows": "There are too few rows to tell",
+    "unchanged": "Nothing has moved",
+    "rates_moved": "The class rates have moved",
+    "scores_moved": "The scores have moved",
 }
 
 
@@ -40,11 +45,13 @@ class _Bar(NamedTuple):
     kind: str = ""
 
 
-def format_report(diagnosis: Diagnosis, style: Literal["text", "markdown", "json"] = "text") -> str:
+def format_report(
+    diagnosis: Diagnosis | dict[str, Any], style: Literal["text", "markdown", "json"] = "text"
+) -> str:
     """A diagnosis as `tsmix diagnose` prints it.
 
     Args:
-      diagnosis: From `diagnose`.
+      diagnosis: From `diagnose`, or from `monitor`.
       style: `"text"` or `"markdown"` for the sentences and tables, or `"json"` for one object.
 
     Returns:
@@ -60,9 +67,14 @@ def format_report(diagnosis: Diagnosis, style: Literal["text", "markdown", "json
       'too_few_rows'
     """
     require_choice("style", style, ("text", "markdown", "json"))
-    report = diagnosis_report(diagnosis, _python_steps(diagnosis))
+    if isinstance(diagnosis, dict) and "rates" in diagnosis:
+        report, facts = monitor_report(diagnosis), diagnosis
+    else:
+        result = _as_diagnosis(diagnosis)
+        report = diagnosis_report(result, _python_steps(result))
+        facts = (result.before or {}) | diagnosis_facts(result)
     if style == "json":
-        return strict_json({"format": 1, **(diagnosis.before or {}), **diagnosis_facts(diagnosis)})
+        return strict_json({"format": 1, **facts})
     if style == "markdown":
         return markdown(report)
     with contextlib.redirect_stdout(io.StringIO()) as text:
@@ -72,7 +84,7 @@ def format_report(diagnosis: Diagnosis, style: Literal["text", "markdown", "json
 
 def save_report(
     path: str | os.PathLike[str],
-    diagnosis: Diagnosis,
+    diagnosis: Diagnosis | dict[str, Any],
     *,
     title: str = "a model",
     steps: Sequence[str] | None = None,
@@ -82,7 +94,7 @@ def save_report(
 
     Args:
       path: The file to write. It is replaced atomically.
-      diagnosis: From `diagnose`.
+      diagnosis: From `diagnose`, or from `monitor`.
       title: What the page calls the model.
       steps: The lines that fit and apply the recommended calibrator; by default, Python's.
       notes: Paragraphs for the end of the page.
@@ -101,15 +113,10 @@ def save_report(
     """
     import jinja2  # as matplotlib, it is slow to import
 
-    own_steps, parts = _python_steps(diagnosis), []
-    for name, section in sections(diagnosis, own_steps if steps is None else steps, notes).items():
-        parts += _overlaps(diagnosis) if name == "mistakes" else []
-        parts += section
-        parts += _event(diagnosis) if name == "event" else []
-        parts += _risk_coverage(diagnosis) if name == "uses" else []
-        parts += _groups(diagnosis) if name == "groups" else []
-        if name == ("decisions" if diagnosis.decisions else "candidates"):
-            parts += _reliability(diagnosis)
+    if isinstance(diagnosis, dict) and "rates" in diagnosis:
+        fields = _monitor_page(diagnosis, notes)
+    else:
+        fields = _diagnosis_page(_as_diagnosis(diagnosis), steps, notes)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""),
         autoescape=True,
@@ -117,16 +124,48 @@ def save_report(
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    headline = _HEADLINES[diagnosis.verdict]
-    page = templates.get_template("page.html").render(
-        title=title, diagnosis=diagnosis, headline=headline, parts=parts, version=__version__
-    )
-    write_text(path, page)
+    fields |= {"title": title, "headline": _HEADLINES[fields["verdict"]], "version": __version__}
+    write_text(path, templates.get_template("page.html").render(fields))
+
+
+def _as_diagnosis(diagnosis: Any) -> Diagnosis:
+    if not isinstance(diagnosis, Diagnosis):
+        raise TypeError(f"diagnosis must come from diagnose, not be a {type(diagnosis).__name__}")
+    return diagnosis
+
+
+def _diagnosis_page(result: Diagnosis, steps: Sequence[str] | None, notes: Sequence[str]) -> dict:
+    steps, parts = _python_steps(result) if steps is None else steps, []
+    pictures_after = {"event": _event, "uses": _risk_coverage, "groups": _groups}
+    pictures_after["decisions" if result.decisions else "candidates"] = _reliability
+    for name, section in sections(result, steps, notes).items():
+        parts += _overlaps(result) if name == "mistakes" else []
+        parts += section
+        parts += pictures_after[name](result) if name in pictures_after else []
+    return {
+        "summary": result.summary,
+        "verdict": result.verdict,
+        "reason": result.reason,
+        "parts": parts,
+    }
+
+
+def _monitor_page(found: dict[str, Any], notes: Sequence[str]) -> dict:
+    from tsmix._src.report import plots
+
+    name, periods = found["watched"], found.get("groups") or {"All rows": found}
+    named = {printable(short(title)): period for title, period in periods.items()}
+    figure = plots.rates_figure(named, name, found["fitted_rates"][name])
+    picture = {"images": {f"The rate of class {short(name)}": _as_source(figure)}, "wide": True}
+    return {
+        "summary": f"{found['n']:,} new rows, against the calibrator's own",
+        "verdict": found["verdict"],
+        "reason": found["summary"],
+        "parts": [picture, *monitor_parts(found), *notes],
+    }
 
 
 def _python_steps(diagnosis: Diagnosis) -> list[str]:
-    if not isinstance(diagnosis, Diagnosis):
-        raise TypeError(f"diagnosis must come from diagnose, not be a {type(diagnosis).__name__}")
     several = ", multilabel=True" if "labels" in (diagnosis.before or {}) else ""
     return [
         f'calibrator = tsmix.fit_calibrator(logits, labels, method="{diagnosis.method}"{several})',
@@ -217,5 +256,6 @@ def _groups(result: Diagnosis) -> list[Any]:
 
 def _as_source(figure: Any) -> str:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="svg", metadata={"Date": None})
+    with warnings.catch_warnings(action="ignore"):  # of a period's name that the font lacks
+        figure.savefig(buffer, format="svg", metadata={"Date": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(buffer.getvalue()).decode()}"
