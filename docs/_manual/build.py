@@ -40,6 +40,7 @@ _NEEDED = (
     "gaussian",
     "gaussian-mlp",
     "cifar10-mlp",
+    "cifar10-cutmix",
     "overlap",
     "overlap-crowded",
     "theory",

@@ -47,6 +47,7 @@ def tables(results: Results) -> dict[str, Report]:
     return {
         "tally": [tally(results)],
         "mlp": [_mlp(results)],
+        "cutmix": [_cutmix(results), caption(results["cifar10-cutmix"]["config"])],
         "fitted-run": [_fitted_run(results), caption(results[FITTED_RUN]["config"])],
         "overlap": _overlap(results["overlap"]),
         "overlap-crowded": _overlap(results["overlap-crowded"]),
@@ -89,6 +90,22 @@ def _mlp(results: Results) -> Table:
         body.append([title, erm.text(), mixup.text(), f"{wins} of {len(erm.values)}"])
     header = "", "ERM + TS", "Mixup + TS", "Seeds in which Mixup's is lower"
     return Table("Test NLL of an MLP, under the standard protocol", header, body)
+
+
+def _cutmix(results: Results) -> Table:
+    name = "cifar10-cutmix"
+    score = Measured(results, "standard", name)
+    plain, scaled = ("train_accuracy", "accuracy", "nll", "ece"), ("temperature", "nll", "ece")
+    body = [
+        [
+            method_label(method),
+            *(score((name, 0.25), method, key).text() for key in plain),
+            *(score((name, 0.25), f"{method}+ts", key).text() for key in scaled),
+        ]
+        for method in results[name]["config"]["methods"]
+    ]
+    header = "", "Training accuracy", "Accuracy", "NLL", "ECE", "With TS: T", "NLL", "ECE"
+    return Table("CIFAR-10 at 25% label noise, on clean test labels", header, body)
 
 
 def _fitted_run(results: Results) -> Table:

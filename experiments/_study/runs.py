@@ -65,7 +65,7 @@ class Run:
         folder.write_run(self.path, record)
 
     def _features(self, problem: Problem) -> list[np.ndarray]:
-        model = recipes.build_model(self.config, problem.num_classes)
+        model = recipes.build_model(self.config, problem)
         variables = training.load_variables(self.path / "weights")
         splits = problem.calibration, problem.test
         return [last_hidden_layer(model, variables, inputs) for inputs, _ in splits]

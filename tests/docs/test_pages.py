@@ -29,7 +29,7 @@ def test_the_flax_guide():
     )
     for name in ("logits", "nnx_logits"):
         assert tsmix.negative_log_likelihood(names[name], labels) < best + 0.05
-    for name in ("loop_logits", "near_logits"):
+    for name in ("loop_logits", "net_logits", "near_logits"):
         assert tsmix.accuracy(names[name], labels) > 0.78  # it has no temperature
 
     stale, fresh = (names[x]["batch_stats"]["BatchNorm_0"]["var"] for x in ("stale", "variables"))
@@ -38,7 +38,7 @@ def test_the_flax_guide():
     assert abs(norm.var[...] / dense(names["x"][names["train"]]).var(0) - 1).max() < 1e-3
 
     unscaled = names["net"](inputs)
-    chex.assert_trees_all_close(names["applied_logits"], unscaled, atol=1e-5)
+    chex.assert_trees_all_close(names["net_logits"], unscaled, atol=1e-5)
 
     assert names["tagging"] < 0.7  # from ln 3
     state = names["variables"], names["opt_state"]

@@ -20,7 +20,7 @@ from tests.support import reference
 from tsmix import models, training
 
 COMMAND = [gaussian, "--mu", "0.1", "--model", "mlp"]
-METHODS = ["erm", "early-stopping", "label-smoothing", "focal", "2-nn-mixup"]
+METHODS = ["erm", "early-stopping", "label-smoothing", "focal", "2-nn-mixup", "2-cutmix"]
 EPOCHS = 7
 STUDY = [*COMMAND, "--epochs", EPOCHS, "--patience", 2, "--methods", *METHODS]
 

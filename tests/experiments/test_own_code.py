@@ -8,11 +8,13 @@ import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 import optax
 import pytest
 
 from experiments import gaussian
-from experiments._study import own_code, problems, recipes, runs
+from experiments._study import features, own_code, problems, recipes, runs
+from tsmix import training
 
 PAGE = (Path(__file__).parents[2] / "docs" / "studies.md").read_text("utf-8")
 EXAMPLE, NNX_EXAMPLE = re.findall(r"(?s)```python\n(.*?)```", PAGE)
@@ -80,6 +82,12 @@ def test_an_nnx_model_is_trained_from_each_seeds_own_weights_and_held_to_its_cod
     states = [recipes.first_state(jax.random.key(seed), *setting) for seed in (0, 0, 1)]
     first, again, other = (x.variables["params"]["layers"][1]["kernel"] for x in states)
     assert (first == again).all() and (first != other).any()
+
+    run, problem = Path("out/runs/mu0.1-early-stopping-seed0"), setting[1]
+    model, saved = recipes.build_model(*setting[:2]), training.load_variables(run / "weights")
+    hidden = features.last_hidden_layer(model, saved, problem.test[0])
+    head, logits = saved["params"]["layers"]["5"], np.load(run / "test-standard.npz")["logits"]
+    np.testing.assert_allclose(hidden @ head["kernel"] + head["bias"], logits, atol=1e-4)
 
     write(f"# a remark\n{NNX_EXAMPLE}")
     assert "of which 1 are finished" in call(*command).stderr

@@ -35,8 +35,9 @@ def test_labels_are_the_shares_of_the_visible_pixels(options, strict):
     assert (images == IMAGES).all() == (options.get("d") == 0)
 
 
-def test_soft_labels_are_weighed_by_those_shares():
+def test_soft_and_multi_hot_labels_are_weighed_by_those_shares():
     soft = np.random.default_rng(0).dirichlet(np.ones(ROWS), ROWS)
+    soft[::2] = soft[::2] > 0.05
     images, labels = cutmix(IMAGES, soft, d=2)
     assert_allclose(labels, visible_shares(images) @ soft, atol=1e-6)
 

@@ -10,7 +10,7 @@ from tsmix._src.core.arguments import ArrayLike
 from tsmix._src.core.sharding import kernel
 from tsmix._src.mixing.mixup import (
     as_batch_labels,
-    as_targets,
+    as_mixable,
     combine,
     draw_partners,
     is_list_of_numbers,
@@ -40,7 +40,7 @@ def cutmix(
       key: A random key.
       images: An array `[N, H, W, ...]`, or a pytree of them, which all get the same boxes.
       labels: Integers `[N]` or soft labels `[N, K]`. Those of pixels, `[N, H, W]` or
-        `[N, H, W, K]`, are pasted with their pixels.
+        `[N, H, W, K]`, are pasted with their pixels. Multi-hot rows are taken as in `mixup`.
       num_classes: K.
       d: Partners per image: 1 is ordinary CutMix, 0 is no mixing.
       alpha: The Dirichlet concentration of the weights; 1 is uniform.
@@ -126,7 +126,7 @@ def _cutmix(
 
         return jax.lax.scan(add, leaf, (numbers[1:], partners), unroll=4)[0]
 
-    targets = as_targets(labels, num_classes)
+    targets = as_mixable(labels, num_classes)
     if targets.ndim > 2:
         targets = paste(targets)
     else:

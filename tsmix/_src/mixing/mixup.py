@@ -237,7 +237,7 @@ def _mixup(
         # The first term is the batch as it lies, so on an Auto mesh the sum keeps its sharding.
         return combine(leaf, take, partners, weights)
 
-    return jax.tree.map(mix, (_zero_masked(inputs, mask), _as_mixable(labels, num_classes, mask)))
+    return jax.tree.map(mix, (_zero_masked(inputs, mask), as_mixable(labels, num_classes, mask)))
 
 
 @kernel(static_argnames="num_classes", like=lambda inputs, labels, *_: (inputs, labels))
@@ -250,7 +250,7 @@ def _mix_examples(
     def mix(leaf: jax.Array) -> jax.Array:
         return combine(leaf[partners[:, 0]], lambda rows: leaf[rows], partners.T[1:], weights)
 
-    return jax.tree.map(mix, (inputs, _as_mixable(labels, num_classes)))
+    return jax.tree.map(mix, (inputs, as_mixable(labels, num_classes)))
 
 
 def draw_partners(key: jax.Array, count: int, d: int, mask: jax.Array | None) -> jax.Array:
@@ -298,7 +298,7 @@ def as_targets(labels: jax.Array, num_classes: int, mask: jax.Array | None = Non
     return validity.poison(targets, valid)
 
 
-def _as_mixable(labels: jax.Array, num_classes: int, mask: jax.Array | None = None) -> jax.Array:
+def as_mixable(labels: jax.Array, num_classes: int, mask: jax.Array | None = None) -> jax.Array:
     """As `as_targets`, but a multi-hot row is good."""
     if not arguments.is_floating(labels):
         return as_targets(labels, num_classes, mask)

@@ -4,10 +4,12 @@ Every device gets the whole batch, and works on its own share of the rows. Of se
 only the first touches files.
 """
 
+import ctypes
 import dataclasses
 import functools
 import json
 import math
+import platform
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -33,8 +35,15 @@ def replicated_map(
     function: Callable[..., Any], devices: tuple[jax.Device, ...], *, donate_first: bool = False
 ) -> Callable[..., Any]:
     """Runs `function` on every device with the same arguments. The results must agree."""
+    has_compiled = False
+
+    def on_each_device(first: Any, rest: tuple, _: jax.Array) -> Any:
+        nonlocal has_compiled
+        has_compiled = True
+        return function(first, *rest)
+
     mapped = jax.pmap(
-        lambda first, rest, _: function(first, *rest),
+        on_each_device,
         axis_name=AXIS,
         in_axes=(None, None, 0),
         out_axes=None,
@@ -48,7 +57,13 @@ def replicated_map(
         return replicate(leaf, devices) if on_a_mesh else leaf
 
     def call(first: Any, *rest: Any) -> Any:
-        return mapped(replicate(first, devices), jax.tree.map(moved, rest), indices)
+        nonlocal has_compiled
+        results = mapped(replicate(first, devices), jax.tree.map(moved, rest), indices)
+        if has_compiled and platform.libc_ver()[0] == "glibc":
+            # It keeps what the compiler freed, 0.4 GB for ResNeXt-50, beside a step's work space.
+            ctypes.CDLL(None).malloc_trim(0)
+        has_compiled = False
+        return results
 
     return call
 
