@@ -44,6 +44,7 @@ _KINDS = {
     "copies": r"^(copy|transpose|bitcast|concatenate|pad|slice)",
     "elementwise": r"",
 }
+_ENCLOSING = r"jit|call|cond"  # their time is that of the kernels inside them
 _THREE_STEPS = """
 import sys, time
 from experiments._study.execution import keep_freed_memory
@@ -174,7 +175,7 @@ def _time_by_kind(step: Callable[[], Any]) -> dict[str, float]:
     totals: dict[str, float] = collections.defaultdict(float)
     for event in events:  # a kernel ends on whichever thread finishes it
         name = event.name.removeprefix("end: ")
-        if name != event.name and name in starts:
+        if name != event.name and name in starts and not re.search(_ENCLOSING, name):
             kind = next(kind for kind, pattern in _KINDS.items() if re.search(pattern, name))
             totals[kind] += event.start_ns - starts[name]
     return {kind: totals[kind] / (sum(totals.values()) or math.nan) for kind in _KINDS}

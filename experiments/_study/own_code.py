@@ -72,7 +72,8 @@ def new_model(
 
 def _parameters(build: Any) -> Mapping[str, Any]:
     """NNX's metaclass hides the signature of a class."""
-    return inspect.signature(build.__init__ if isinstance(build, type) else build).parameters
+    function = build.__init__ if isinstance(build, type) else build  # type: ignore[misc]
+    return inspect.signature(function).parameters
 
 
 def _load(reference: str) -> Any:

@@ -134,14 +134,14 @@ def _banded(maps: jax.Array, kernel: jax.Array, stride: int, groups: int) -> jax
     )
     if stride > 1:
         depth = fan_in * size * height
-        shifted = jnp.stack(_windows(maps, 2, size, stride), axis=1)
-        return _product(toeplitz.reshape(groups, -1, depth), shifted.reshape(groups, depth, -1))
+        patches = jnp.stack(_windows(maps, 2, size, stride), axis=1)
+        return _product(toeplitz.reshape(groups, -1, depth), patches.reshape(groups, depth, -1))
     # Shifting the outputs instead spares the backward pass a second copy of the inputs.
     depth = fan_in * height
     by_tap = _product(toeplitz.reshape(groups, -1, depth), maps.reshape(groups, depth, -1))
     by_tap = by_tap.reshape(groups, size, -1, width, batch)
-    parts = jnp.unstack(by_tap, axis=1)
-    return fences.stored(sum(_windows(x, 2, size, 1)[tap] for tap, x in enumerate(parts)))
+    shifted = [_windows(x, 2, size, 1)[tap] for tap, x in enumerate(jnp.unstack(by_tap, axis=1))]
+    return fences.stored(functools.reduce(jnp.add, shifted))
 
 
 def _from_patches(maps: jax.Array, kernel: jax.Array, stride: int, groups: int) -> jax.Array:

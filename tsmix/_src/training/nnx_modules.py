@@ -137,7 +137,7 @@ def _synchronise(layer: Any, forward: ForwardPass) -> None:
     if forward.axis_name is not None:
         # A function is static to NNX, so `nnx.scan` over stacked layers leaves the mask whole.
         layer.on_whole_batch = functools.partial(on_whole_batch, forward)
-        layer.__class__ = _synchronised(type(layer))
+        layer.__class__ = _synchronised(layer.__class__)
 
 
 class _WholeBatchNorm(nnx.BatchNorm):
