@@ -20,6 +20,7 @@ from tsmix._src.core.status import FitStatus
 
 _AMPLE_VALUES, _AMPLE_ROWS = 500_000, 3000  # for a few shared weights
 _CLASSES_FOR_SCALES, _CLASSES_FOR_BIASES = 30, 200
+_CHANCE = 5.0  # nats over all the rows, which useless features seldom gain
 MAX_CLASSES = 2000
 
 
@@ -57,6 +58,7 @@ class Terms:
             rows.member_axis,
             source.feature_columns if source and rows.features is not None else (),
             source.group_column if source and rows.groups is not None else None,
+            source.member_files if source and rows.members is not None else (),
         )
 
     def _fit_shared(self) -> np.ndarray:
@@ -78,13 +80,16 @@ class Terms:
             sizes = np.sqrt(np.einsum("jnk,nk->j", centred**2, np.exp(base[some])) / len(some))
             columns += list(centred / (sizes[:, None, None] + 1e-20))
             blocks += [2, 3] * (len(predicted) // 2)
-        by_class = int(size <= _CLASSES_FOR_BIASES)
+        # Class biases are fitted so that they mislead no weight, and then left to the method.
+        by_class = int(size <= _CLASSES_FOR_SCALES)
         given = (x[some] for x in (self._labels, self._weights, self._allowed))
-        regression = Regression(base[some], np.stack(columns), *given, by_class)
-        (point,), _ = fit_together([regression], np.array(blocks + [4] * (by_class * size)))
+        regression = Regression(base[some], base[some], np.stack(columns), *given, by_class)
+        blocks += [4] * (by_class * size)
+        (point,), _ = fit_together([regression], np.array(blocks))
+        point = _unless_by_chance(regression, point, np.isin(blocks, (2, 3)))
 
-        weights, bias = point[: len(columns)], point[len(columns) :] if by_class else np.zeros(size)
-        params |= {"scale": np.float32(1 + weights[0]), "bias": bias.astype(np.float32)}
+        weights = point[: len(columns)]
+        params |= {"scale": np.float32(1 + weights[0]), "bias": np.zeros(size, np.float32)}
         if members is not None:
             own = weights[2 : 2 + len(each)]
             params["member_weights"] = np.float32(own - own.mean() + weights[1] / len(own))
@@ -96,7 +101,7 @@ class Terms:
             for fold, own, shift in zip(self._folds, matrices, offsets, strict=True):
                 total[fold] += predictors.centred[fold] @ own + shift
             params |= {"feature_centre": predictors.centre, "feature_matrix": matrix}
-            params["bias"] = params["bias"] + offset
+            params["bias"] = offset
         return total
 
     def _member_columns(self, members: np.ndarray) -> np.ndarray:
@@ -130,11 +135,15 @@ class Terms:
         base = NUMPY.clip(NUMPY.log_softmax(shared), FLOOR)
         by_class = (size <= _CLASSES_FOR_BIASES) + (size <= _CLASSES_FOR_SCALES)
         curves = np.stack([np.maximum(base, knot) for knot in KNOTS])
-        whole = Regression(base, curves, self._labels, self._weights, self._allowed, by_class)
+        given = self._labels, self._weights, self._allowed
+        whole = Regression(base, base, curves, *given, by_class)
         blocks = np.array([0, *[1] * (len(KNOTS) - 1), *np.repeat([2, 3][:by_class], size)])
+        # What the groups have in common must not pass for a difference between them.
+        (common,), _ = fit_together([whole], blocks)
+        whole = whole._replace(start=whole.logits(common))
         points, prior = fit_together([whole.take(own) for own in members], blocks)
 
-        table = np.vstack([points, np.zeros(len(blocks))])
+        table = common + np.vstack([points, np.zeros(len(blocks))])
         parts = np.hsplit(table, len(KNOTS) + size * np.arange(by_class))
         self.params |= dict(
             zip(("group_curves", "group_biases", "group_scales"), parts, strict=False)
@@ -151,6 +160,14 @@ class Terms:
                     refit = whole.take(kept).fit(point, prior, newton.NEARBY)
                 total[held] = whole.take(held).logits(refit)
         return total
+
+
+def _unless_by_chance(regression: Regression, point: np.ndarray, own: np.ndarray) -> np.ndarray:
+    """Held-out predictors of noise point away from the labels, which negative weights would use."""
+    without = np.where(own, 0, point)
+    loss, derivatives = regression.expand(without)
+    point_right = derivatives()[0][own].sum() < 0
+    return point if point_right and regression.expand(point)[0] < loss - _CHANCE else without
 
 
 def members_of(rows: Predictions) -> np.ndarray | None:
