@@ -9,7 +9,7 @@ import typing as _typing
 
 import lazy_loader as _lazy_loader
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 _MODULES = ("data", "models", "plot", "serve", "storage", "theory", "training")
 _OPTIONAL = ("sklearn",)  # kept out of dir(), or help(tsmix) would need them installed
 _find, _, __all__ = _lazy_loader.attach_stub(__name__, __file__)

@@ -37,7 +37,8 @@ _MIN_ROWS = 20
 ENOUGH_HELD = 3500  # a few shares need no more held-out rows than this
 # Members that the rows cannot tell apart are averaged, which does better than to pick one.
 _PRIOR_ROWS = 0.5  # that speak for each member
-_PRIOR_ROWS_OF = {("spline",): 20.0}  # it is an average already, and the others must outdo it
+# The spline is an average already, so the others must outdo it clearly.
+_SPLINE_SHARE_OF_ROWS, _SPLINE_MOST_ROWS = 0.04, 20.0
 _SMALL_SHARE, _SMALL_LOSS = 0.1, 1e-3
 _EM_STEPS, _SETTLED = 200, 1e-4
 # With so many rows for each class but one, a level that is not needed costs under 0.001 nats.
@@ -99,7 +100,8 @@ def _choose(folds: Any, usable: list[int]) -> dict[Chain, float]:
         [np.concatenate([folds.at_labels(x, fold) for fold in usable]) for x in chains]
     )
     weights = np.concatenate([_entry_weights(folds.held[fold]) for fold in usable])
-    prior = np.array([_PRIOR_ROWS_OF.get(chain, _PRIOR_ROWS) for chain in chains])
+    for_spline = min(_SPLINE_SHARE_OF_ROWS * total, _SPLINE_MOST_ROWS)
+    prior = np.array([for_spline if chain == ("spline",) else _PRIOR_ROWS for chain in chains])
     found = _pruned_shares(probs[:, weights > 0] + 1e-300, weights[weights > 0], prior)
     return {chains[member]: value for member, value in found.items()}
 
