@@ -137,7 +137,8 @@ def _set_sizes(rows: Predictions) -> dict[str, float | None]:
     if len(rows.scores) > most:
         rows = rows.take(np.random.default_rng(0).choice(len(rows.scores), most, replace=False))
     probs = NUMPY.map_rows(NUMPY.softmax, rows.scores)
-    truths, sizes = sets.Truths.of(rows, probs), {}
+    truths = sets.Truths.of(rows, probs)
+    sizes: dict[str, float | None] = {}
     for coverage in _COVERAGES:
         threshold = sets.set_threshold(truths, coverage)
         sizes[str(coverage)] = None

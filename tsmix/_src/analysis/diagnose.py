@@ -181,7 +181,8 @@ def _gains_of_inputs(rows: Predictions, trial: Trial | None, seed: int) -> dict[
     trial = trial or Trial(rows, shares=shares)
     plain, observations = losses(trial), Observations.of(trial.scored)
     for name in given:
-        alone = dataclasses.replace(rows, **{other: None for other in given if other != name})
+        without: dict[str, Any] = {other: None for other in given if other != name}
+        alone = dataclasses.replace(rows, **without)
         with_input = Trial(fitting.terms_of(alone).held_out, shares=shares)
         gains[name] = mean_difference(plain, losses(with_input), observations)
     return gains

@@ -121,7 +121,7 @@ def find_shift(calibrator: Calibrator, given: Predictions, by: Any) -> Figures:
 
 def labels_needed(rates: np.ndarray) -> int:
     """About as many as a new fit needs, to two digits."""
-    needed = max(_LABELS_FOR_A_FIT, _LABELS_A_CLASS * len(rates))
+    needed: float = max(_LABELS_FOR_A_FIT, _LABELS_A_CLASS * len(rates))
     if len(rates) == 2:
         needed = max(needed, _LABELS_OF_AN_EVENT / max(rates.min(), 1e-5))
     return int(float(f"{needed:.2g}"))
@@ -161,8 +161,8 @@ class _Period:
             rows = self._some(self._labelled)
             labels = soft_labels(rows.labels, rows.num_classes, np.float32)
             real = np.average(labels, axis=0, weights=rows.weights).tolist()
-            found["actual"] = self._outcomes(dataclasses.replace(rows, labels=labels))
-            found["actual"] |= {"n": len(labels), "rates": dict(zip(names, real, strict=True))}
+            actual = {"n": len(labels), "rates": dict(zip(names, real, strict=True))}
+            found["actual"] = self._outcomes(dataclasses.replace(rows, labels=labels)) | actual
         return found
 
     def _outcomes(self, rows: Predictions) -> Figures:

@@ -43,7 +43,8 @@ class Shift:
         self._summary, self._probs, self._size = summary, probs, probs.shape[1]
         self.count = float(weights.sum())
         self._shares = (weights / self.count).astype(probs.dtype)
-        cells = cells_of(*NUMPY.map_rows(doubts_of, probs), summary.edges, self._size)
+        top, doubts = NUMPY.map_rows(doubts_of, probs)
+        cells = cells_of(top, doubts, summary.edges, self._size)
         self._cells = np.bincount(cells, weights / self.count, summary.counts.shape[1])
         self._noise = summary.noise(summary.current) + float(summary.current_noise)
 

@@ -105,7 +105,8 @@ def fit_with_rules(
 ) -> tuple[Calibrator, Predictions | None]:
     """For admitted rows. With the calibrator come the rows that were kept from its fit, if any."""
     promises = Promises(rows, rules) if rules and rules.has_promise else None
-    calibrator, thresholds = fit(promises.fitted if promises else rows), {}
+    calibrator = fit(promises.fitted if promises else rows)
+    thresholds: Params = {}
     if real is not None:
         calibrator = with_rates(calibrator, real.rates)
     if promises:

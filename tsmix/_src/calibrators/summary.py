@@ -40,9 +40,12 @@ class Summary:
 
     @staticmethod
     def shapes(size: int) -> dict[str, tuple[int, ...]]:
-        shapes = dict.fromkeys(("scale", "dependence", "current_noise"), ())
-        shapes |= dict.fromkeys(("bias", "rates", "sharpness", "current"), (size,))
-        return shapes | {"edges": (BANDS - 1,), "counts": (size, num_cells(size))}
+        return {
+            **dict.fromkeys(("scale", "dependence", "current_noise"), ()),
+            **dict.fromkeys(("bias", "rates", "sharpness", "current"), (size,)),
+            "edges": (BANDS - 1,),
+            "counts": (size, num_cells(size)),
+        }
 
     def stage(self, rates: np.ndarray) -> Params:
         """The arrays that take calibrated logits to those at these rates."""

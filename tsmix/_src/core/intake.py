@@ -168,7 +168,7 @@ def matching_order(wanted: Sequence[str], names: Sequence[str]) -> np.ndarray | 
     order = [places.get(name, -1) for name in wanted]  # `torch.compile` can branch on a list
     if min(order) < 0 or len(set(order)) < len(names):
         raise ValueError(
-            f"the columns lack the class {wanted[np.argmin(order)]!r}; if it has another name "
+            f"the columns lack the class {wanted[int(np.argmin(order))]!r}; if it has another name "
             "there, give the expected names, in the columns' order, as `classes`"
         )
     return None if order == sorted(order) else np.array(order)

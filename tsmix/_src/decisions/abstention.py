@@ -22,7 +22,7 @@ _LIKELY_TO_PASS = 2.12  # standard errors under the limit, at which 4 tests in 5
 class Answers(NamedTuple):
     """At each of some thresholds: the observations that are answered, and the share of mistakes."""
 
-    count: np.ndarray
+    number: np.ndarray
     error: np.ndarray
     expected_error: np.ndarray
 
@@ -40,7 +40,7 @@ class Answers(NamedTuple):
 
     def lead(self, error: np.ndarray, max_error: float) -> np.ndarray:
         """How many standard errors `error` lies under the limit."""
-        return (max_error - error) * np.sqrt(self.count / (max_error * (1 - max_error)))
+        return (max_error - error) * np.sqrt(self.number / (max_error * (1 - max_error)))
 
 
 def mistakes(rows: Predictions, scores: np.ndarray) -> np.ndarray:
@@ -59,14 +59,14 @@ def thresholds_to_try(rows: Predictions, probs: np.ndarray, max_error: float) ->
     thresholds = np.unique([0, *below_rounding(confidences[steps])])[::-1]
     answers = Answers.at(thresholds, rows, probs)
     lead = answers.lead(np.maximum(answers.error, answers.expected_error), max_error)
-    return thresholds, int(np.where(answers.count > 0, lead, -np.inf).argmax())
+    return thresholds, int(np.where(answers.number > 0, lead, -np.inf).argmax())
 
 
 def last_to_pass(answers: Answers, first: int, max_error: float) -> int | None:
     """Which threshold comes before the first that fails; None if that is the first of all."""
     passed = None
-    for index in range(first, len(answers.count)):
-        count = answers.count[index]
+    for index in range(first, len(answers.number)):
+        count = answers.number[index]
         if binomial_tail(count * answers.error[index], count, max_error) > 1 - CONFIDENCE:
             break
         passed = index

@@ -50,7 +50,8 @@ class Promises:
 
         `weighted` gives some of the rows the weights that they have among new ones.
         """
-        rules, spare, found = self._rules, weighted(self.spare), {}
+        rules, spare = self._rules, weighted(self.spare)
+        found: Params = {}
         probs = probabilities(spare)
         if rules.coverage is not None:
             truths = sets.Truths.of(spare, probs)
@@ -98,7 +99,7 @@ class Promises:
             raise self._too_few(f"for this model, {asked} probably", growth * self._count)
         raise ValueError(
             f"{asked} cannot be promised: at any confidence, at least "
-            f"{answers.error[answers.count > 0].min():.1%} of the answers are wrong. It needs "
+            f"{answers.error[answers.number > 0].min():.1%} of the answers are wrong. It needs "
             f"{abstention.fewest_answers(max_error):,} sure {self._unit} with no mistake; raise "
             "it, or improve the model"
         )

@@ -70,7 +70,7 @@ def set_threshold(truths: Truths, coverage: float) -> float | None:
         return None
     order = np.argsort(truths.probs)
     missed = np.cumsum(truths.masses[order]) * (worth / truths.masses.sum())
-    first_kept = min(np.searchsorted(missed, may_miss, "right"), len(order) - 1)
+    first_kept = min(int(np.searchsorted(missed, may_miss, "right")), len(order) - 1)
     return float(below_rounding(truths.probs[order[first_kept]]))
 
 
@@ -89,6 +89,6 @@ def class_thresholds(
 
 def below_rounding(probs: np.ndarray) -> np.ndarray:
     """Low enough that the same row reaches it in every library, and so does a tied one."""
-    probs = np.float64(probs)
+    probs = np.asarray(probs, np.float64)
     lowered = probs * (1 - 3e-7) - _ROUNDING * np.minimum(probs, 1 - probs)
     return np.where(probs > _UNDERFLOW, lowered, 0)

@@ -45,8 +45,8 @@ class Terms:
             self.params["seen"] = sample.seen
         self.params = {name: np.asarray(value, np.float32) for name, value in self.params.items()}
         logits = terms.finished(NUMPY, self.params, self._logits, total)
-        plain = dict.fromkeys(Extra._fields)
-        self.held_out = dataclasses.replace(rows, scores=logits, kind="logits", **plain)
+        plain = dataclasses.replace(rows, features=None, groups=None, members=None)
+        self.held_out = dataclasses.replace(plain, scores=logits, kind="logits")
 
     @property
     def inputs(self) -> Inputs:
@@ -82,7 +82,7 @@ class Terms:
             blocks += [2, 3] * (len(predicted) // 2)
         # Class biases are fitted so that they mislead no weight, and then left to the method.
         by_class = int(size <= _CLASSES_FOR_SCALES)
-        given = (x[some] for x in (self._labels, self._weights, self._allowed))
+        given = self._labels[some], self._weights[some], self._allowed[some]
         regression = Regression(base[some], base[some], np.stack(columns), *given, by_class)
         blocks += [4] * (by_class * size)
         (point,), _ = fit_together([regression], np.array(blocks))
@@ -112,7 +112,7 @@ class Terms:
             own = terms.floored(NUMPY, logits, units[-1])
             floors.append(max(own[logits > -np.inf].min() - 1, FLOOR))
             each.append(np.maximum(own, floors[-1]))
-        self.params |= {"member_units": np.float32(units), "member_floors": np.float32(floors)}
+        self.params |= {"member_units": np.array(units), "member_floors": np.array(floors)}
         return np.stack(each)
 
     def _predicted(self, predictors: Predictors, some: np.ndarray) -> np.ndarray:
@@ -178,7 +178,7 @@ def members_of(rows: Predictions) -> np.ndarray | None:
     return flat.logits().reshape(rows.members.shape)
 
 
-def _unit(sample: Sample) -> np.ndarray:
+def _unit(sample: Sample) -> np.float32:
     fit = sample.temperature
     return np.float32(fit.temperature if fit.status != FitStatus.AT_INFINITY else 1)
 

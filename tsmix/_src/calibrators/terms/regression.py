@@ -35,7 +35,7 @@ class Regression(NamedTuple):
         return len(self.terms) + self.by_class * self.base.shape[1]
 
     def take(self, rows: np.ndarray) -> "Regression":
-        arrays = (x[rows] for x in (self.labels, self.weights, self.allowed))
+        arrays = self.labels[rows], self.weights[rows], self.allowed[rows]
         return Regression(
             self.start[rows], self.base[rows], self.terms[:, rows], *arrays, self.by_class
         )
