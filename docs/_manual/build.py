@@ -46,6 +46,8 @@ _NEEDED = (
     "theory",
     "calibrators",
     "calibrators-own-models",
+    "calibrators-two-classes",
+    "cifar10-features",
 )
 _PLACE = re.compile(r"(?s)<!-- table: ([\w-]+) -->\n.*?<!-- end -->")
 # Pixels change with matplotlib's version, so a figure instead records what it was drawn from.

@@ -48,6 +48,7 @@ def tables(results: Results) -> dict[str, Report]:
         "tally": [tally(results)],
         "mlp": [_mlp(results)],
         "cutmix": [_cutmix(results), caption(results["cifar10-cutmix"]["config"])],
+        "features": [_features(results), caption(results["cifar10-features"]["config"])],
         "fitted-run": [_fitted_run(results), caption(results[FITTED_RUN]["config"])],
         "overlap": _overlap(results["overlap"]),
         "overlap-crowded": _overlap(results["overlap-crowded"]),
@@ -91,6 +92,16 @@ def _mlp(results: Results) -> Table:
         body.append([title, erm.text(), mixup.text(), f"{wins} of {len(erm.values)}"])
     header = "", "ERM + TS", "Mixup + TS", "Seeds in which Mixup's is lower"
     return Table("Test NLL of an MLP, under the standard protocol", header, body)
+
+
+def _features(results: Results) -> Table:
+    found = lines(results["cifar10-features"]["rows"], "standard")
+    body = [
+        [method_label(x.method, x.calibrator), *map(x.cell, ("accuracy", "nll", "brier"))]
+        for x in found
+        if x.method == "erm"
+    ]
+    return Table("ResNeXt-14 on CIFAR-10", ["", "Accuracy", "NLL", "Brier"], body)
 
 
 def _cutmix(results: Results) -> Table:

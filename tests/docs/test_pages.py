@@ -76,14 +76,47 @@ def test_the_readmes_python(monkeypatch):
     assert tsmix.negative_log_likelihood(names["calibrated"], labels) < best + 0.01
 
 
-def test_the_command_line_examples(tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def clone(tmp_path, monkeypatch):
     (tmp_path / "docs").mkdir()
-    shutil.copy(ROOT / "docs" / "example.csv", tmp_path / "docs")
+    for path in (ROOT / "docs").glob("*.csv"):
+        shutil.copy(path, tmp_path / "docs")
     monkeypatch.chdir(tmp_path)
+
+
+def run_commands(page):
+    for arguments in re.findall(r"(?m)^tsmix (.*)", blocks(page, "sh")):
+        assert main(shlex.split(arguments, comments=True)) == 0
+
+
+def test_the_command_line_examples(clone, capsys):
     for page in ("README.md", "docs/command-line.md"):
-        for arguments in re.findall(r"(?m)^tsmix (.*)", blocks(page, "sh")):
-            assert main(shlex.split(arguments, comments=True)) == 0
+        run_commands(page)
         assert "Verdict: temperature_suffices" in capsys.readouterr().out
+
+
+def test_the_decisions_page(clone):
+    run_commands("docs/decisions.md")
+    assert "tsmix_set,tsmix_answer,tsmix_action" in Path("decided.csv").read_text()
+    assert blocks("docs/decisions.md", "text") == Path("docs/costs.csv").read_text()
+    exec(blocks("docs/decisions.md", "python"), names := {})
+    covered = names["decisions"].sets[range(1000), names["rows"]["labels"]]
+    assert covered.mean() == pytest.approx(0.9, abs=0.02)
+
+
+def test_the_monitoring_page(clone):
+    run_commands("docs/monitoring.md")
+    exec(blocks("docs/monitoring.md", "python"), names := {})
+    low, high = names["found"]["intervals"]["late"]
+    assert names["found"]["verdict"] == "rates_moved" and 0.08 < low < 0.15 < high
+    adapted = reference.softmax(tsmix.apply_calibrator(names["adapted"], names["logits"]))
+    assert adapted[:, 1].mean() == pytest.approx(0.15, abs=0.02)
+
+
+def test_the_page_of_more_inputs():
+    exec(blocks("docs/more-inputs.md", "python"), names := {})
+    best = reference.nll(names["truth"], names["labels"])
+    assert reference.nll(names["calibrated"], names["labels"]) < best + 0.03
 
 
 def test_links_lead_somewhere():

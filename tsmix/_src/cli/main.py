@@ -45,9 +45,10 @@ def _parser() -> Parser:
         for name in ("a", "b") if own is compare else ("file",):
             own.add_argument(name, metavar=name.upper(), help=_FILE)
         _add_scoring(own)
-        _add_reading(own, multilabel=own is not compare, groups=own is not compare)
+        alone, calibrates = own is not compare, own not in (evaluate, compare)
+        _add_reading(own, multilabel=alone, groups=alone, features=calibrates)
     monitor.add_argument("file", metavar="FILE", help=_FILE)
-    _add_reading(monitor, multilabel=False, groups=True)
+    _add_reading(monitor, multilabel=False, groups=True, features=True)
     for own in (evaluate, fit, apply, diagnose, compare, monitor):
         own.add_argument("--json", action="store_true", help="print one JSON object, and no tables")
     for own in (fit, apply, diagnose, monitor):
@@ -119,7 +120,7 @@ def _add_scoring(parser: Parser) -> None:
     )
 
 
-def _add_reading(parser: Parser, *, multilabel: bool, groups: bool) -> None:
+def _add_reading(parser: Parser, *, multilabel: bool, groups: bool, features: bool) -> None:
     """Each of these flags is an option of `read_predictions`, and `flags.reading` names them."""
     columns = parser.add_argument_group("how to read FILE, where its names do not say")
     add = columns.add_argument
@@ -147,6 +148,7 @@ def _add_reading(parser: Parser, *, multilabel: bool, groups: bool) -> None:
     add("--case-column", metavar="NAME", help="rows that share this id are one case; or none")
     if groups:
         add("--by", metavar="COLUMN", help="each row's group; for monitor, its period")
+    if features:
         add("--feature-columns", nargs="+", metavar="NAME", help="embeddings, to fit to; * matches")
     add("--class-axis", type=_axis, metavar="N", help="of an array of scores; none for a mask")
     add("--member-axis", type=int, metavar="N", help="of an ensemble's scores")
