@@ -200,7 +200,7 @@ TAKE_NO_BATCH = {
     *("load", "save_report", "format_report", "as_apply_fn", "export_onnx"),
     *("fold_into", "torch_module"),
     *("read_predictions", "pair_predictions", "rewrite_predictions", "read_costs"),
-    *("read_new_predictions",),
+    *("read_new_predictions", "join_predictions"),
     *("init_metrics", "sample_simplex", "sample_gaussians", "sample_overlapping"),
     *("load_calibrator", "load_images", "load_predictions", "load_variables", "save_calibrator"),
     *("save_variables", "locked", "read_json", "replacing", "write_json", "overlapping_supports"),
