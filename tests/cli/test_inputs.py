@@ -77,3 +77,17 @@ def test_arrays_of_one_file_serve_too(run):
     after = run("apply", "c.json", "all.npz", "--out", "out.npz", "--json")["nll"]
     assert after == pytest.approx(run("evaluate", "out.npz", "--json")["nll"], abs=1e-4)
     assert after < run("evaluate", "all.npz", "--json")["nll"] - 0.2
+
+
+@pytest.mark.parametrize("is_lone", [False, True])
+def test_a_calibrator_finds_its_members_in_a_file_without_labels(run, is_lone):
+    probs = special.softmax(FIT["members"], axis=2)[[0, 1, 0, 1]]
+    probs, labels = (probs[..., 1], FIT["labels"] == 1) if is_lone else (probs, FIT["labels"])
+    np.savez("old.npz", probs=probs, labels=labels, site=FIT["groups"])
+    np.savez("new.npz", probs=probs, site=FIT["groups"])
+    run("fit", "old.npz", "--member-axis", 0, "--by", "site", "--out", "c.json")
+    for name in ("old", "new"):
+        run("apply", "c.json", f"{name}.npz", "--out", f"{name}_out.npz")
+    with np.load("old_out.npz") as old, np.load("new_out.npz") as new:
+        assert (old["probs"] == new["probs"]).all() and abs(new["probs"] - probs).max() > 0.1
+    assert "unchanged" in run("monitor", "c.json", "new.npz")

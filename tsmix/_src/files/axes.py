@@ -104,6 +104,15 @@ def find_layout(
     )
 
 
+def known_member_axis(shape: tuple[int, ...], known: Known) -> int | None:
+    """The one axis, of the first two, that is as long as a calibrator's members are many."""
+    has_classes = shape[-1] == known.size
+    found = [
+        axis for axis in range(min(2, len(shape) - has_classes)) if shape[axis] == known.num_members
+    ]
+    return found[0] if len(found) == 1 and len(shape) - has_classes > 1 else None
+
+
 def _axis(name: str, axis: Any, shape: tuple[int, ...]) -> int | None:
     if axis != "none" and not -len(shape) <= axis < len(shape):
         raise ValueError(f"`{name}` is {axis}, but the scores have the shape {shape}")

@@ -152,7 +152,9 @@ def _require_raw(table: Table) -> None:
 def _known(calibrator: Calibrator) -> Known:
     classes, event = calibrator.classes or (), calibrator.positive_class
     lone = [classes[event]] if classes and event is not None else []
-    shape = calibrator.num_classes, ABSENT in calibrator.params, event is not None
+    members = calibrator.inputs.num_members if calibrator.inputs else 0
+    has_event = event is not None or members > 0
+    shape = calibrator.num_classes, ABSENT in calibrator.params, has_event, members
     return Known(classes, lone, False, *shape)
 
 

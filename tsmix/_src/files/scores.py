@@ -31,6 +31,7 @@ class Known(NamedTuple):
     size: int | None = None  # a calibrator's number of classes
     has_options: bool = False  # whether a row may lack some of those
     has_event: bool = False  # whether it may have been fitted to a lone score
+    num_members: int = 0  # of the ensemble that it was fitted to
 
 
 class Scores(NamedTuple):

@@ -1,6 +1,7 @@
 """A row of a file that holds several predictions: an image, a sentence or an ensemble."""
 
 import contextlib
+import dataclasses
 from typing import IO, Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import pyarrow as pa
 
 from tsmix._src.core.numpy_arrays import NUMPY
 from tsmix._src.files import arrow, cells, columns, labels, names, pairing
-from tsmix._src.files.axes import find_layout
+from tsmix._src.files.axes import find_layout, known_member_axis
 from tsmix._src.files.numpy_format import ArrayTable
 from tsmix._src.files.scores import Known
 from tsmix._src.files.table import (
@@ -33,11 +34,13 @@ def as_rows(
     scored = [c for c in table.free if names.kind(table.names[c]) or len(table.names) == 1]
     if options.score_columns:
         scored = columns.chosen(table, options.score_columns, "score_columns")
-    has_axes = options.class_axis is not None or options.member_axis is not None
     if not isinstance(table, ArrayTable):
         return _from_lists(tables, scored, true, options)
     arrays = [table.arrays[table.names[column]] for column in scored]
     scores = max(arrays, key=lambda x: (x.dtype.kind == "f", x.ndim), default=np.empty(0))
+    if options.member_axis is None:
+        options = dataclasses.replace(options, member_axis=known_member_axis(scores.shape, known))
+    has_axes = options.class_axis is not None or options.member_axis is not None
     if scores.size and scores.ndim > (1 if has_axes else 2):
         try:
             layout = find_layout(scores, _as_array(truth, true), options, known)
@@ -58,8 +61,7 @@ def mean_of(members: np.ndarray, kind: str, multilabel: bool) -> np.ndarray:
     if multilabel:
         yes, no = (np.logaddexp.reduce(-np.logaddexp(0, x), axis=1) for x in (-members, members))
         return yes - no
-    logs = NUMPY.log_softmax(members.reshape(-1, members.shape[2])).reshape(members.shape)
-    return np.logaddexp.reduce(logs, axis=1) - float(np.log(members.shape[1]))
+    return NUMPY.mean_of_members(members)
 
 
 class TokenTable(Table):

@@ -119,7 +119,9 @@ def _advice(threshold: float, is_event: bool) -> str:
     advice = "Once calibrated, choose a threshold from your costs, or give tsmix fit --costs."
     if not 0 < threshold < 1:
         return advice
-    if is_event:
+    if is_event and threshold == 0.5:
+        price = "a missed event costs as much as a false alarm"
+    elif is_event:
         price = f"a missed event costs {(1 - threshold) / threshold:.3g} times a false alarm"
     else:
         price = f"a wrong answer costs {1 / (1 - threshold):.3g} times an abstention"

@@ -46,6 +46,8 @@ def export_note(calibrator: Calibrator, out: str, onto: str | None) -> str:
     shape = f"float32 [batch, {calibrator.num_classes or 'classes'}]"
     written = f"Wrote {label(calibrator.method)} to {out}"
     note = f"{written}: from logits to calibrated_logits, both {shape}."
+    if calibrator.inputs is not None:
+        note = f"{written}: from all the fit's inputs to calibrated_logits, {shape}."
     if onto is not None:
         note = f"{written}: it is {onto}, with calibrated_logits in place of the model's scores."
     return f"{note} The decisions are outputs too." if calibrator.rules else note
