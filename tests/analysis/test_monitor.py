@@ -40,6 +40,10 @@ def test_twelve_periods_share_their_false_alarms():
     assert simulation.false_alarms(40, 2, 500, 1200, 12, "temperature") <= 4
 
 
+def test_a_fit_to_two_rows_a_class_raises_few_false_alarms():
+    assert simulation.false_alarms(30, 100, 200, 3000, 1) <= 2
+
+
 def test_what_to_expect_is_what_the_labels_then_show(calibrator):
     logits, labels = rows(1, 20_000)
     found = tsmix.monitor(calibrator, logits, np.where(np.arange(20_000) % 2, labels, -1))

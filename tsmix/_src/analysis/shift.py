@@ -25,6 +25,7 @@ _RATE_FACTOR, _SOME_ROWS, _MANY_ROWS = 1.1, 0.04, 0.12
 _LEFT_OVER = 0.2  # a part of the whole difference that an explanation may leave
 _ROWS_A_CELL = 5
 _EM_ROUNDS, _SETTLED, _MAX_WORK, _DENSE_CLASSES = 200, 2e-5, 10**10, 2000
+_FLATTERY = 0.2  # a fit shifts its own rows' confidence, by about this over the rows a class
 _MISCALIBRATION = 1.5  # widens the fitting rows' part of a variance
 
 
@@ -173,6 +174,7 @@ class Shift:
         of_class = (counts + 0.1 * counts.sum(0) / rows.sum()) / (rows + 0.1)
         expected = rates @ of_class
         noise = (rates**2 / (rows[:, 0] + 0.5)) @ (of_class + 1e-9) / (expected + 1e-9)
+        noise += (_FLATTERY * self._size / rows.sum()) ** 2
         pooled = (seen * self.count + expected / noise) / (self.count + 1 / noise)
         used, gaps = pooled > 0, seen - expected
         # A stray row in a cell that is nearly empty would look far too sure by the pooled share.
