@@ -53,6 +53,7 @@ def tables(results: Results) -> dict[str, Report]:
         "overlap": _overlap(results["overlap"]),
         "overlap-crowded": _overlap(results["overlap-crowded"]),
         "overlap-methods": [_overlap_methods(results)],
+        "overlap-features": [_overlap_features(results)],
         "runs": [_runs(results)],
         "gaussian-claims": [claims_table("The Gaussians (Section 5.1)", GAUSSIAN_CLAIMS, results)],
         "image-claims": [claims_table("Label noise (Section 5.2)", IMAGE_CLAIMS, results)],
@@ -145,6 +146,18 @@ def _overlap_methods(results: Results) -> Table:
         for row in zip(*shown, strict=True)
     ]
     return Table("Test NLL at overlap 0.62, with a temperature", ["", *columns], body)
+
+
+def _overlap_features(results: Results) -> Table:
+    body = []
+    for name, title in ("overlap", ""), ("overlap-crowded", ", crowded"):
+        for label, choice in choices_of(results[name]["config"], results[name]["rows"]).items():
+            options = ("erm", "auto"), ("erm", "auto-features"), ("bayes", "none")
+            plain, richer, best = (choice.nll[option].mean() for option in options)
+            closed = (plain - richer) / (plain - best)
+            body.append([label + title, f"{plain:.3f}", f"{richer:.3f}", f"{closed:.0%}"])
+    header = "", "auto", "With features", "Of the gap to Bayes"
+    return Table("Mean test NLL of ERM", header, body)
 
 
 def _runs(results: Results) -> Table:
