@@ -44,6 +44,14 @@ def test_a_fit_to_two_rows_a_class_raises_few_false_alarms():
     assert simulation.false_alarms(30, 100, 200, 3000, 1) <= 2
 
 
+def test_two_rows_a_class_are_too_few_to_adapt_from():
+    random = np.random.default_rng(0)
+    calibrator = simulation.fitted(random, 100, 200, "temperature")
+    logits, _ = simulation.draw(random, 1500, random.dirichlet([0.5] * 100))
+    with pytest.raises(ValueError, match="at least 400"):
+        tsmix.adapt(calibrator, logits)
+
+
 def test_what_to_expect_is_what_the_labels_then_show(calibrator):
     logits, labels = rows(1, 20_000)
     found = tsmix.monitor(calibrator, logits, np.where(np.arange(20_000) % 2, labels, -1))

@@ -162,7 +162,7 @@ def test_divergence_is_one_clear_line(call, tmp_path):
         "--epochs 0",
         "--seeds -1",
         "--batch-size 1",
-        "--methods cutmix",
+        "--methods cutout",
         "--methods 1.5-mixup",
         "--model vgg",
         "--alpha 0",

@@ -30,6 +30,7 @@ from tsmix._src.metrics.figures import Figures
 # Past so many new rows, the fitting rows' own noise is nearly all that is left.
 _AMPLE_ROWS, _AMPLE_VALUES, _ROWS_A_PERIOD = 100_000, 2 * 10**7, 10_000
 _SURELY = 1e-4
+_ROWS_A_CLASS_TO_ADAPT = 4  # with fewer, estimated rates can do more harm than good
 _LABELS_FOR_A_FIT, _LABELS_A_CLASS, _LABELS_OF_AN_EVENT = 500, 20, 50
 
 
@@ -59,7 +60,7 @@ def adapt(
 
     Raises:
       ValueError: If the scores have clearly moved in a way that no rates explain, or if the
-        calibrator has no summary of its fitting rows.
+        calibrator has no summary of its fitting rows, or had under four of them a class.
 
     Warns:
       UserWarning: If it drops sets or abstention, whose promises held at the old rates.
@@ -85,6 +86,12 @@ def adapt(
             )
         if not (shift.have_rates_moved() or shift.verdict() == "rates_moved"):
             return calibrator
+        fewest = _ROWS_A_CLASS_TO_ADAPT * len(summary.rates)
+        if summary.counts.sum() < fewest - 1:
+            raise ValueError(
+                "the rates have moved, but so few fitting rows cannot say how far; fit the "
+                f"calibrator to at least {fewest:,}, or give the known `rates`"
+            )
         rates, noise = shift.rates, 1 / shift.count
     adapted = with_rates(calibrator, as_rates(rates, _names(calibrator), summary.current), noise)
     if calibrator.rules and calibrator.rules.has_promise:
