@@ -70,8 +70,9 @@ def join_predictions(models: Sequence[Predictions], *, drop_missing: bool = Fals
       >>> a, b = (pathlib.Path(tempfile.mkdtemp(), name) for name in ("a.csv", "b.csv"))
       >>> _ = a.write_text("id,logit_cat,logit_dog,label\nx,2,0,cat\ny,0,1,dog\n")
       >>> _ = b.write_text("id,logit_dog,logit_cat\ny,4,0\nx,0,3\n")
-      >>> tsmix.join_predictions([tsmix.read_predictions(x) for x in (a, b)]).members[0].tolist()
-      [[2.0, 0.0], [3.0, 0.0]]
+      >>> members = tsmix.join_predictions([tsmix.read_predictions(x) for x in (a, b)]).members
+      >>> (members[..., 0] - members[..., 1]).tolist()  # the log-odds of cat, by row and model
+      [[2.0, 3.0], [-1.0, -4.0]]
     """
     for rows in models:
         if rows.source is None or len(rows.scores) != rows.source.kept.sum():
