@@ -114,6 +114,13 @@ def test_soft_labels_one_weight_for_the_batch_and_bad_labels():
     assert_array_equal(np.isnan(targets).any(1), (near.indices == 3).any(1) | (labels > 40))
 
 
+def test_multi_hot_labels_are_mixed_as_inputs_are():
+    tags = np.array([[1, 1, 0], [0, 1, 1], [1, 0, 0], [0, 0, 0]])
+    near = tsmix.find_neighbors(tags, tags, num_neighbors=2)
+    inputs, labels = tsmix.neighbor_mixup(KEY, near[:], tags, num_classes=3, d=2)
+    assert_allclose(labels, inputs, atol=1e-6)
+
+
 def test_training_is_that_of_a_plain_loop_and_resumes(tmp_path):
     x, y = normal(12, 3), np.arange(12) % 2
     model, sgd = tsmix.models.MLP(2, widths=()), optax.sgd(0.5)

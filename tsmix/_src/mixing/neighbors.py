@@ -13,7 +13,7 @@ from scipy.spatial import KDTree
 from tsmix._src.core import arguments
 from tsmix._src.core.arguments import ArrayLike
 from tsmix._src.core.sharding import kernel
-from tsmix._src.mixing.mixup import as_batch, as_targets, combine, is_list_of_numbers
+from tsmix._src.mixing.mixup import as_batch, as_mixable, combine, is_list_of_numbers
 from tsmix._src.mixing.simplex import as_concentration, draw_weights
 
 _TREE_DIMENSIONS = 8  # with more, a tree is slower than comparing every pair
@@ -239,7 +239,7 @@ def _mix(
         return combine(own, lambda column: pick(theirs, column), columns.T, weights)
 
     def their_targets(column: jax.Array) -> jax.Array:
-        theirs = as_targets(pick(others[1], column), num_classes)
+        theirs = as_mixable(pick(others[1], column), num_classes)
         if theirs.shape != targets.shape:
             raise ValueError(
                 f"labels give targets of shape {targets.shape}, and those that find_neighbors got "
@@ -247,7 +247,7 @@ def _mix(
             )
         return theirs
 
-    targets = as_targets(labels, num_classes)
+    targets = as_mixable(labels, num_classes)
     return jax.tree.map(mix, inputs, others[0]), combine(targets, their_targets, columns.T, weights)
 
 
