@@ -18,7 +18,7 @@ from tsmix._src.calibrators.calibrator import (
     with_inputs_applied,
 )
 from tsmix._src.calibrators.deciding import decide_calibrated
-from tsmix._src.calibrators.rates import as_rates, summary_of, with_rates
+from tsmix._src.calibrators.rates import as_rates, reference_probs, summary_of, with_rates
 from tsmix._src.core import intake
 from tsmix._src.core.formulas import soft_labels
 from tsmix._src.core.numpy_arrays import NUMPY
@@ -144,9 +144,9 @@ class _Period:
         summary = summary_of(calibrator)
         most = max(_AMPLE_ROWS // periods, _ROWS_A_PERIOD, 2 * int(summary.counts.sum()))
         self._most = min(most, max(_AMPLE_VALUES // rows.num_classes, 100))
-        self._rows = rows = self._some(rows)
-        reference = apply_to_rows(with_rates(calibrator, summary.rates), rows)
-        self._probs = NUMPY.map_rows(np.exp, reference.scores)
+        rows = self._some(rows)
+        self._calibrated = apply_to_rows(calibrator, rows)
+        self._probs = reference_probs(calibrator, self._calibrated.scores)
         weights, _ = Observations.of(rows).worth(self._probs.max(1), self._probs[:, -1])
         self.shift = Shift(summary, self._probs, weights)
 
@@ -155,7 +155,7 @@ class _Period:
         verdict, ends = shift.verdict(looks), np.transpose(shift.intervals).tolist()
         # Unless the rates have moved, the calibrator's own probabilities say what to expect.
         rates = shift.rates if verdict == "rates_moved" else summary_of(self._calibrator).current
-        expected = self._outcomes(dataclasses.replace(self._rows, labels=shift.probs_at(rates)))
+        expected = self._outcomes(self._calibrated, shift.probs_at(rates))
         found = {
             "verdict": verdict,
             "n": self._count,
@@ -169,14 +169,15 @@ class _Period:
             labels = soft_labels(rows.labels, rows.num_classes, np.float32)
             real = np.average(labels, axis=0, weights=rows.weights).tolist()
             actual = {"n": len(labels), "rates": dict(zip(names, real, strict=True))}
-            found["actual"] = self._outcomes(dataclasses.replace(rows, labels=labels)) | actual
+            are_the_same = len(self._labelled.scores) == self._count
+            calibrated = self._calibrated if are_the_same else apply_to_rows(self._calibrator, rows)
+            found["actual"] = self._outcomes(calibrated, labels) | actual
         return found
 
-    def _outcomes(self, rows: Predictions) -> Figures:
+    def _outcomes(self, calibrated: Predictions, labels: np.ndarray) -> Figures:
         """Of the calibrator's decisions, where each row's class is drawn from its soft label."""
-        calibrator, labels = self._calibrator, rows.labels
-        decided = decide_calibrated(calibrator, apply_to_rows(calibrator, rows))
-        weights, right = Observations.of(rows).weights, NUMPY.pick(labels, decided.predicted)
+        decided = decide_calibrated(self._calibrator, calibrated)
+        weights, right = Observations.of(calibrated).weights, NUMPY.pick(labels, decided.predicted)
 
         def mean(values: np.ndarray, among: Any = 1) -> float | None:
             total = (weights * among).sum()
@@ -192,7 +193,8 @@ class _Period:
         if decided.sets is not None:
             found["coverage"] = mean((labels * decided.sets).sum(1))
         if decided.action is not None:
-            found["cost"] = mean(NUMPY.pick(labels @ calibrator.params[COSTS], decided.action))
+            costs = labels @ self._calibrator.params[COSTS]
+            found["cost"] = mean(NUMPY.pick(costs, decided.action))
         return found
 
     def _some(self, rows: Predictions) -> Predictions:

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from tsmix._src.calibrators.calibrator import Calibrator, require_calibrator
-from tsmix._src.calibrators.summary import Summary
+from tsmix._src.calibrators.summary import RATE_SCALE, RATE_SHIFT, Summary, at_new_rates
 from tsmix._src.core import arguments, intake
+from tsmix._src.core.numpy_arrays import NUMPY
 from tsmix._src.core.predictions import Predictions
 from tsmix._src.decisions.rules import THRESHOLDS, Rules
 
@@ -59,6 +60,16 @@ def with_rates(calibrator: Calibrator, rates: np.ndarray, noise: float = 0) -> C
         rules=Rules(actions=actions) if actions else None,
         summary=dataclasses.replace(summary, current=rates, current_noise=np.asarray(noise)),
     )
+
+
+def reference_probs(calibrator: Calibrator, calibrated: np.ndarray) -> np.ndarray:
+    """From the logits that it gave to the probabilities that its summary describes."""
+    summary = summary_of(calibrator)
+    stage = summary.stage(summary.rates)
+    if RATE_SHIFT in calibrator.params:  # they have passed through such a stage already
+        stage = {RATE_SCALE: 1, RATE_SHIFT: stage[RATE_SHIFT] - calibrator.params[RATE_SHIFT]}
+    stage = {name: np.asarray(value, calibrated.dtype) for name, value in stage.items()}
+    return NUMPY.map_rows(lambda block: np.exp(at_new_rates(NUMPY, stage, block)), calibrated)
 
 
 class NewRates:

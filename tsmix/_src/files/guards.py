@@ -119,8 +119,9 @@ def _require_best_order(data: Predictions, *, is_lone: bool) -> None:
     rows, size = data.take(sample(data.scores, 2**22)), data.num_classes
     true = rows.labels if rows.labels.ndim == 1 else rows.labels.argmax(axis=1)
     # Against each column's mean, so that a model's bias to one class hides nothing.
-    probs = NUMPY.softmax(rows.logits())
-    top = (probs / (probs.mean(axis=0) + 0.01 / size)).argmax(axis=1)
+    probs = NUMPY.map_rows(NUMPY.softmax, rows.logits())
+    means = probs.mean(axis=0) + 0.01 / size
+    top = NUMPY.map_rows(lambda block: (block / means).argmax(axis=1), probs)
 
     # The commonest pairs of a label and a top column first, each class at most once on each side.
     pairs, counts = np.unique(true.astype(np.int64) * size + top, return_counts=True)
