@@ -166,7 +166,7 @@ class _Model:
                 step = newton.conjugate_gradients(
                     lambda x: self._bend(weights, probs, x) + ridge * x,
                     -slopes,
-                    self._preconditioner(curvature[: len(point)] + ridge, curvature[len(point) :]),
+                    self._preconditioner(curvature, ridge),
                     _STEP_TOLERANCE,
                 )
                 return slopes / total, step
@@ -184,7 +184,7 @@ class _Model:
         )
 
     def curvature(self, point: Array) -> Array:
-        """The Hessian's diagonal, and then its entry for each class's bias and scale."""
+        """Two rows: the Hessian's diagonal, and each entry's coupling with its class's bias."""
         xp = self.xp
 
         def of_block(weights: Array, log_probs: Array, probs: Array) -> Array:
@@ -192,8 +192,9 @@ class _Model:
             centred, spread = floored - centre[None], probs * (1 - probs)
             deviations = finite - xp.row_dot(probs, finite)[:, None]
             scale = xp.matmul(weights, xp.row_dot(probs * deviations, deviations))
-            diagonal = self._join(self._class_sums(weights, centred**2, spread) | {"scale": scale})
-            return xp.concat([diagonal, xp.matmul(weights, spread * centred)])
+            squares = self._class_sums(weights, centred**2, spread) | {"scale": scale}
+            couplings = self._class_sums(weights, centred, spread) | {"scale": 0 * scale}
+            return xp.stack([self._join(squares), self._join(couplings)])
 
         probs, _ = xp.remembered(self._memory, self._predict, point)
         centre, *arrays = xp.stop_gradient((self.centre, self.rows.weights, self.log_probs))
@@ -267,18 +268,24 @@ class _Model:
 
         return xp.sum_blocks(of_block, weights, self.log_probs, probs)
 
-    def _preconditioner(self, diagonal: Array, coupling: Array) -> Callable[[Array], Array]:
-        """A class's bias and its own scale move its logit alike, so the two are solved together."""
-        if "diagonal" not in self.sizes:
-            return lambda vector: vector / diagonal
+    def _preconditioner(self, curvature: Array, ridge: Array) -> Callable[[Array], Array]:
+        """All of a class's entries move its logit alike, as far as their features have a mean.
+
+        So its block of the Hessian is taken as a diagonal plus one outer product, which Sherman
+        and Morrison's formula inverts.
+        """
         xp, size = self.xp, self.sample.num_classes
-        biases, scales, rest = slice(1, size + 1), slice(size + 1, 2 * size + 1), 2 * size + 1
-        ratio = 0.999 * coupling / diagonal[biases]  # short of 1, so that rounding leaves some over
-        left = diagonal[scales] - ratio**2 * diagonal[biases]
+        squares, couplings = (x[1:].reshape(-1, size) for x in curvature)  # a column for each class
+        # Short of the whole, so that rounding leaves some of the diagonal over.
+        means = 0.999 * couplings / xp.sqrt(xp.maximum(squares[:1], 1e-30))
+        diagonal = squares - means**2 + ridge[1:].reshape(-1, size)
+        pulls = means / diagonal
+        pushes = pulls / (1 + (means * pulls).sum(0, keepdims=True))
 
         def precondition(vector: Array) -> Array:
-            plain, own = vector / diagonal, (vector[scales] - ratio * vector[biases]) / left
-            return xp.concat([plain[:1], plain[biases] - ratio * own, own, plain[rest:]])
+            entries = vector[1:].reshape(-1, size)
+            solved = entries / diagonal - pushes * (pulls * entries).sum(0, keepdims=True)
+            return xp.concat([vector[:1] / (curvature[0, :1] + ridge[:1]), solved.reshape(-1)])
 
         return precondition
 
