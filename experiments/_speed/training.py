@@ -17,6 +17,7 @@ import jax.extend
 import jax.numpy as jnp
 import numpy as np
 
+import tsmix
 from experiments._speed.timing import (
     COMPARED,
     answering,
@@ -116,13 +117,7 @@ def time_training_step(
         for name in _TORCH_LAYOUTS:
             contenders[name] = torch_step(torch_resnext(params), images, labels, name, device)
     title = f"ResNeXt-50 step, {side}x{side} inputs, batch 500, float32"
-    with contextlib.ExitStack() as stack:
-        if baseline:
-            batch = Path(stack.enter_context(tempfile.TemporaryDirectory()), "batch.npz")
-            np.savez(batch, images, labels)
-            other = answering(["-c", _STEPS_ON_REQUEST, batch, num_classes], baseline)
-            contenders["tsmix, baseline"] = stack.enter_context(other)
-        timings = race(title, contenders, repeats, warm=True)
+    timings = race(title, contenders, repeats, warm=True)
     if stock_flax and jax.default_backend() == "cpu":  # elsewhere it is ours
         stock = Stepper(images, labels, num_classes, convolutions="native")
         timings |= race(title, {"Stock Flax": stock}, 1)
@@ -131,7 +126,26 @@ def time_training_step(
     tables = [Table(title, COMPARED, compared(title, timings, rel_tol=5e-3))]  # by the first loss
     if jax.default_backend() == "cpu":
         tables.append(_breakdown(tuned, seconds, repeats))
+    if baseline:
+        tables.append(_beside_baseline(images, labels, num_classes, baseline, repeats))
     return tables, seconds
+
+
+def _beside_baseline(
+    images: np.ndarray, labels: np.ndarray, num_classes: int, baseline: Path, repeats: int
+) -> Table:
+    """Ours too gets a process of its own. The two differ little, so they take many turns."""
+    title = "That step beside the baseline's"
+    checkouts = {"tsmix": Path(tsmix.__file__).parent.parent, "The baseline": baseline}
+    with contextlib.ExitStack() as stack:
+        batch = Path(stack.enter_context(tempfile.TemporaryDirectory()), "batch.npz")
+        np.savez(batch, images, labels)
+        contenders = {
+            name: stack.enter_context(answering(["-c", _STEPS_ON_REQUEST, batch, num_classes], x))
+            for name, x in checkouts.items()
+        }
+        timings = race(title, contenders, 5 * repeats)
+    return Table(title, COMPARED, compared(title, timings, rel_tol=5e-3))
 
 
 def _breakdown(tuned: Stepper, seconds: float, repeats: int) -> Table:
