@@ -129,6 +129,9 @@ def test_refusals_name_the_flag(run):
         b",pay,ask me\nok,0,0.5\nfraud,20,0.5\n",
         "\ufefftruth;pay;ask me;\r\nok;0;0,5;\r\n\r\nfraud; 20 ;0,5;\r\n;;;\r\n".encode(),
         "truth\tpay\task me\nok\t0\t0.5\nfraud\t20\t0.5".encode("utf-16"),
+        b"sep=,\nOur costs,,\n,,\ntruth,pay,ask me\nok,0,0.5\nfraud,20,0.5\n",
+        b"pay,ask me,True class,Notes\n0,0.5,ok,\n20,0.5,fraud,12 cases\n",
+        b"action,truth,cost\npay,ok,0\nask me,ok,0.5\npay,fraud,20\nask me,fraud,0.5\n",
         b"# in euros\naction,ok,fraud\npay,0,20\nask me,.5,.5\n",
         b"truth,action,cost\nok,pay,0\nok,ask me,0.5\nfraud,pay,20\nfraud,ask me,0.5\n",
     ],
@@ -148,6 +151,7 @@ def test_costs_as_people_save_them(content, tmp_path):
         ('t,a,b\nx,0,"1,000"\ny,1,0\n', "decimal or thousands"),
         ("t,a,b\nx,0,1\nx,1,0\n", "two costs of 'a' for 'x'"),
         ("t,a,b\nx,0,1\ny,1\n", "has 2 cells"),
+        ("t,a,b,c\n0,0,$5,1\n1,1,$5,0\n", "'b' for '0' must be a plain number"),
     ],
 )
 def test_bad_costs(content, message, tmp_path):

@@ -1,5 +1,6 @@
 """A table of costs, as people write it in a spreadsheet."""
 
+import itertools
 import math
 import os
 import re
@@ -10,6 +11,8 @@ from tsmix._src.files.table import naming
 
 Costs = dict[str, dict[str, float]]
 _OF_ACTIONS = r"(?i)(action|decision|predict\w*|choice|answer)s?(\s*[/\\].*)?"
+_OF_CLASSES = r"(?i)truth|class|(true|actual)([ _]?(class|label))?"
+_OF_REMARKS = r"(?i)(remark|note|comment|description)s?"
 _THOUSANDS = r"[+-]?[1-9]\d{0,2}([, ]\d\d\d)+"
 
 
@@ -36,9 +39,7 @@ def read_costs(path: str | os.PathLike[str]) -> Costs:
     from tsmix._src.files.text_formats import read_cells  # which is slow to load
 
     with Path(path).open("rb") as file, naming(os.fspath(path)):
-        header, *rows = read_cells(file) or [[]]
-        if len(header) < 3 or not rows:
-            raise ValueError("it needs a header of actions, and a row for each true class")
+        header, *rows = _table(read_cells(file))
         found: Costs = {}
         for first, second, cell in _entries(header, rows):
             true, action = (
@@ -51,11 +52,21 @@ def read_costs(path: str | os.PathLike[str]) -> Costs:
         return found
 
 
+def _table(lines: list[list[str]]) -> list[list[str]]:
+    """Without titles or remarks, and with the column of the true classes first."""
+    table = list(itertools.dropwhile(lambda row: sum(map(bool, row)) < 2, lines))
+    for row in table:
+        if len(row) != len(table[0]):
+            raise ValueError(f"the row {row[0]!r} has {len(row)} cells, not {len(table[0])}")
+    columns = [x for x in zip(*table, strict=True) if not re.fullmatch(_OF_REMARKS, x[0])]
+    if len(columns) < 3 or len(table) < 2:
+        raise ValueError("it needs a header of actions, and a row for each true class")
+    columns.sort(key=lambda x: not re.fullmatch(_OF_CLASSES, x[0]))
+    return list(map(list, zip(*columns, strict=True)))
+
+
 def _entries(header: list[str], rows: list[list[str]]) -> list[list[str]]:
     """Each cost, after the names of its row and of its column."""
-    for row in rows:
-        if len(row) != len(header):
-            raise ValueError(f"the row {row[0]!r} has {len(row)} cells, not {len(header)}")
     has_repeats = len({row[0] for row in rows}) < len(rows)
     if len(header) == 3 and has_repeats and re.fullmatch("(?i)costs?|loss", header[2]):
         return rows
