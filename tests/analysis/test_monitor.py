@@ -126,6 +126,12 @@ def test_periods_and_named_columns(calibrator):
         assert [found["groups"][str(x)]["verdict"] for x in names] == ["unchanged", "rates_moved"]
 
 
+def test_the_summary_names_the_period_whose_rate_it_gives(calibrator):
+    logits = [rows(7, 2000, np.array([1 - rate, rate]))[0] for rate in (0.3, 0.6)]
+    found = tsmix.monitor(calibrator, np.concatenate(logits), by=np.repeat(["May", "June"], 2000))
+    assert f"about {found['groups']['June']['rates']['fraud']:.0%} in June" in found["summary"]
+
+
 def test_downsampled_rows_with_known_rates_keep_their_promises():
     real = np.array([0.98, 0.02])
     options = {"rates": {1: 0.02}, "coverage": 0.99, "max_error": 0.015}

@@ -124,10 +124,12 @@ def _summary(found: Figures) -> str:
             f"The scores have moved{when}, and other class rates do not explain it. Label about "
             f"{found['labels_needed']:,} new rows, and fit again."
         )
-    furthest = max(moved.values() or [found], key=lambda period: _move(found, period, name))
+    furthest = max(moved, key=lambda period: _move(found, moved[period], name), default="")
+    before, after = found["fitted_rates"][name], moved.get(furthest, found)["rates"][name]
+    where = f" in {listing([furthest])}" if len(moved) > 1 else ""
     return (
         f"The class rates have moved{when}. That of class {short(name)} went from "
-        f"{percent(found['fitted_rates'][name])} to about {percent(furthest['rates'][name])}. "
+        f"{percent(before)} to about {percent(after)}{where}. "
         "An adapted calibrator mends that, with no labels."
     )
 
