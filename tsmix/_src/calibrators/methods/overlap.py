@@ -72,9 +72,10 @@ def _apply(xp: Arrays, params: Params, logits: Array) -> Array:
         return xp.add_at(mapped, partners[:, column], shares[:, column][:, None] * probs)
 
     if shares.shape[0] <= _DENSE_CLASSES:
-        classes = xp.positions(shares.shape[0], shares)[:, None, None]
-        handed = xp.where(xp.as_index(partners)[None, ...] == classes, shares[None, ...], 0.0)
-        mapped = mapped + xp.matmul(xp.sum(handed, axis=2), probs)
+        classes = xp.positions(shares.shape[0], shares)[None, None, :]
+        is_partner = xp.astype(xp.as_index(partners)[..., None] == classes, shares.dtype)
+        handed = xp.matmul(shares[:, None, :], is_partner)[:, 0, :]
+        mapped = mapped + xp.matmul(probs.T, handed).T
     else:
         mapped = xp.loop(shares.shape[1], hand_on, mapped)
     return xp.log(xp.clip(mapped.T, min=float(xp.finfo(mapped.dtype).smallest_normal)))
