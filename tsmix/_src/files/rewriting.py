@@ -116,7 +116,8 @@ def read_new_predictions(
 
     Args:
       calibrator: Its classes, its positive class and its clip say how to read the scores.
-      path, on_progress, **options: As for `read_predictions`.
+      path, on_progress: As for `read_predictions`.
+      **options: Likewise.
 
     Returns:
       The rows, for `monitor`, `adapt`, `decide` or `apply_calibrator`. A row without a label has
