@@ -235,10 +235,11 @@ class _Model:
         """For each entry of a term but the scale: over the rows, `values` times its feature."""
         xp = self.xp
         sums = {"bias": xp.matmul(weights, values)}
-        if "diagonal" in self.sizes:
-            sums["diagonal"] = xp.matmul(weights, values * features)
         if "matrix" in self.sizes:
             sums["matrix"] = xp.matmul(features.T, values * weights[:, None])
+            sums["diagonal"] = sums["matrix"].diagonal()
+        elif "diagonal" in self.sizes:
+            sums["diagonal"] = xp.matmul(weights, values * features)
         return sums
 
     def _pull_back(self, weights: Array, finite: Array, floored: Array, slopes: Array) -> Array:
@@ -259,6 +260,8 @@ class _Model:
     def _bend(self, weights: Array, probs: Array, direction: Array) -> Array:
         """The Hessian times a vector."""
         xp, params = self.xp, self.params(direction)
+        if "matrix" in params:  # which can do the diagonal's work too
+            params["matrix"] = params["matrix"] + xp.diag(params.pop("diagonal"))
 
         def of_block(weights: Array, log_probs: Array, probs: Array) -> Array:
             features = _features(xp, log_probs)
