@@ -49,16 +49,17 @@ def checked(
 
 
 def require_support(data: Predictions, place: Place) -> None:
-    true = data.labels
     never, always = (0, 1) if data.kind == "probs" else (-np.inf, np.inf)
-    if data.multilabel:
-        zeros = np.hstack([data.scores == never, data.scores == always])
-        true = np.hstack([true, 1 - true])
-    else:
-        zeros = (data.scores if data.kind == "probs" else without_masks(data.scores)) == never
-    if not zeros.any():
-        return
-    bad = zeros[np.arange(len(true)), true] if true.ndim == 1 else (zeros & (true > 0)).any(axis=1)
+
+    def is_impossible(scores: np.ndarray, true: np.ndarray) -> np.ndarray:
+        if true.ndim == 1:
+            return scores[np.arange(len(true)), true] == never
+        cells = (scores == never) & (true > 0)
+        return (cells | (scores == always) & (true < 1) if data.multilabel else cells).any(axis=1)
+
+    has_masks = data.kind == "logits" and not data.multilabel
+    scores = without_masks(data.scores) if has_masks else data.scores
+    bad = NUMPY.map_rows(is_impossible, scores, data.labels)
     if bad.any():
         raise ValueError(
             f"{place(bad.argmax())} gives its true class probability 0, which makes the NLL "
