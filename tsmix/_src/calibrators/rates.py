@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from tsmix._src.calibrators.calibrator import Calibrator, require_calibrator
-from tsmix._src.calibrators.summary import RATE_SCALE, RATE_SHIFT, Summary, at_new_rates
+from tsmix._src.calibrators.summary import RATE_SCALE, RATE_SHIFT, Summary, probs_after
 from tsmix._src.core import arguments, intake
-from tsmix._src.core.numpy_arrays import NUMPY
 from tsmix._src.core.predictions import Predictions
 from tsmix._src.decisions.rules import THRESHOLDS, Rules
 
@@ -68,8 +67,7 @@ def reference_probs(calibrator: Calibrator, calibrated: np.ndarray) -> np.ndarra
     stage = summary.stage(summary.rates)
     if RATE_SHIFT in calibrator.params:  # they have passed through such a stage already
         stage = {RATE_SCALE: 1, RATE_SHIFT: stage[RATE_SHIFT] - calibrator.params[RATE_SHIFT]}
-    stage = {name: np.asarray(value, calibrated.dtype) for name, value in stage.items()}
-    return NUMPY.map_rows(lambda block: np.exp(at_new_rates(NUMPY, stage, block)), calibrated)
+    return probs_after(stage, calibrated)
 
 
 class NewRates:

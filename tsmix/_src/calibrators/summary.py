@@ -64,6 +64,12 @@ def at_new_rates(xp: Arrays, params: Params, calibrated: Array) -> Array:
     return xp.log_softmax(moved)
 
 
+def probs_after(stage: Params, calibrated: np.ndarray) -> np.ndarray:
+    """On the host, the probabilities that `at_new_rates` gives."""
+    stage = {name: np.asarray(value, calibrated.dtype) for name, value in stage.items()}
+    return NUMPY.map_rows(lambda block: np.exp(at_new_rates(NUMPY, stage, block)), calibrated)
+
+
 def num_cells(size: int) -> int:
     return BANDS * (size if size <= _FEW_CLASSES else 1)
 
@@ -95,8 +101,7 @@ def summarise(sample: Sample, calibrate: Callable[[Array], Array], has_biases: b
     sample = _thinned(sample, min(_AMPLE_VALUES // size, _AMPLE_ROWS))
     calibrated = sample.with_logits(NUMPY.map_rows(calibrate, sample.rows.scores))
     scale, bias = (1.0, np.zeros(size)) if has_biases else _level(calibrated)
-    stage = {RATE_SCALE: sample.dtype.type(scale), RATE_SHIFT: bias.astype(sample.dtype)}
-    probs = NUMPY.map_rows(lambda x: np.exp(at_new_rates(NUMPY, stage, x)), calibrated.rows.scores)
+    probs = probs_after({RATE_SCALE: scale, RATE_SHIFT: bias}, calibrated.rows.scores)
     weights, (top, doubts) = sample.rows.weights, NUMPY.map_rows(doubts_of, probs)
     levels = np.arange(1, BANDS) / BANDS
     edges = np.quantile(doubts, levels, method="inverted_cdf", weights=weights).astype(float)
