@@ -10,10 +10,11 @@ import jax.extend
 import numpy as np
 import optax
 import pytest
+from scipy.special import softmax
 
 import tsmix
 from tests.support import reference
-from tsmix import models, training
+from tsmix import data, models, serve, training
 from tsmix._src.metrics import table
 
 RANDOM = np.random.default_rng(0)
@@ -105,6 +106,110 @@ def test_calibrators(devices, method):
 
     theirs, ours = on_both(devices, calibrated, LOGITS, LABELS)
     assert np.abs(ours - theirs).mean() < 1e-4
+
+
+FEATURES = RANDOM.normal(size=(3000, 64)).astype(np.float32) + np.eye(64, dtype="f4")[LABELS]
+
+
+@functools.cache
+def with_rules_and_features(method):
+    costs = np.abs(np.arange(10)[:, None] - np.arange(10))
+    rules = {"coverage": 0.9, "max_error": 0.2, "costs": costs}
+    return tsmix.fit_calibrator(LOGITS, LABELS, method=method, features=FEATURES, **rules)
+
+
+def assert_as_on_the_host(fitted, calibrated, decided):
+    wanted = tsmix.apply_calibrator(fitted, LOGITS, features=FEATURES)
+    assert np.abs(softmax(calibrated, 1) - softmax(wanted, 1)).max() < 2e-5
+    for name, theirs in vars(tsmix.decide(fitted, LOGITS, features=FEATURES)).items():
+        assert np.mean(np.asarray(decided[name]) != theirs) < 1e-3, name
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("method", ["matrix", "auto"])
+def test_decisions_under_jit(devices, method):
+    fitted = with_rules_and_features(method)
+    logits, features = jax.device_put((LOGITS, FEATURES), devices[1])
+    calibrated = jax.jit(tsmix.apply_calibrator)(fitted, logits, features=features)
+    decided = jax.jit(tsmix.decide)(fitted, logits, features=features)
+    assert calibrated.devices() == {devices[1]}
+    assert_as_on_the_host(fitted, np.asarray(calibrated), vars(decided))
+
+
+@pytest.fixture
+def torch_on_a_gpu():
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("PyTorch has no GPU here")
+    yield torch
+    torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.accelerator
+def test_tensors_on_a_gpu_are_measured(torch_on_a_gpu):
+    torch = torch_on_a_gpu
+    logits = torch.tensor(LOGITS, device="cuda", requires_grad=True).bfloat16()
+    labels = torch.tensor(LABELS, device="cuda")
+    rounded = LOGITS.astype("bfloat16").astype(np.float32)
+    found = tsmix.fit_temperature(logits, labels).temperature
+    assert found == pytest.approx(reference.temperature(rounded, LABELS), rel=1e-4)
+    streamed = tsmix.compute_metrics(tsmix.update_metrics(tsmix.init_metrics(), logits, labels))
+    wanted = reference.binned("expected", rounded, LABELS, "top_label")
+    assert float(streamed["ece"]) == pytest.approx(wanted, abs=1e-5)
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("method", ["matrix", "auto"])
+@pytest.mark.parametrize("way", ["plain", "tf32", "autocast", "cuda graph", "compiled"])
+def test_a_torch_layer_on_a_gpu(torch_on_a_gpu, tmp_path, method, way):
+    torch, fitted = torch_on_a_gpu, with_rules_and_features(method)
+    tsmix.save_calibrator(tmp_path / "c.json", fitted)
+    layer = serve.torch_module(tmp_path / "c.json").cuda()
+    logits, features = (torch.tensor(x, device="cuda") for x in (LOGITS, FEATURES))
+
+    def served():
+        return layer(logits, features=features), vars(layer.decide(logits, features=features))
+
+    torch.set_float32_matmul_precision("high" if way == "tf32" else "highest")
+    with torch.autocast("cuda", enabled=way == "autocast"):
+        calibrated, decided = torch.compile(served)() if way == "compiled" else served()
+    if way == "cuda graph":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            calibrated, decided = served()
+        graph.replay()
+    assert calibrated.is_cuda
+    decided = {name: x.cpu() for name, x in decided.items()}
+    assert_as_on_the_host(fitted, calibrated.cpu().numpy(), decided)
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("mix", [tsmix.mixup, tsmix.cutmix])
+@pytest.mark.parametrize("per_example", [False, True])
+def test_a_key_mixes_alike(devices, mix, per_example):
+    def mixed(images, labels):
+        return mix(jax.random.key(0), images, labels, num_classes=10, d=3, per_example=per_example)
+
+    chex.assert_trees_all_close(
+        *on_both(devices, mixed, FEATURES.reshape(-1, 8, 8, 1), LABELS), atol=2e-5
+    )
+
+
+@pytest.mark.accelerator
+def test_training_on_stored_images_resumes_on_the_cpu(devices, tmp_path):
+    pixels = np.random.default_rng(0).integers(256, size=(200, 8, 8, 3), dtype=np.uint8)
+    images, key, sgd = data.NormalizedImages(pixels), jax.random.key(0), optax.sgd(0.01)
+    model = models.MLP(10, widths=(32,))
+
+    def trained(device, epochs, **options):
+        step = training.make_train_step(model, sgd, num_classes=10, d=2, devices=[device])
+        with jax.default_device(device), jax.default_matmul_precision("highest"):
+            state = training.init_state(key, model, sgd, images)
+            options |= {"epochs": epochs, "batch_size": 64}
+            return jax.device_get(training.train(key, step, state, images, LABELS[:200], **options))
+
+    trained(devices[1], 3, checkpoint_dir=tmp_path)
+    resumed = trained(devices[0], 4, checkpoint_dir=tmp_path)
+    chex.assert_trees_all_close(resumed, trained(devices[0], 4), atol=1e-5)
 
 
 @pytest.mark.accelerator
