@@ -4,14 +4,13 @@ import math
 import types
 import warnings
 import zipfile
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.lib import format as npy
 
 from tsmix._src.files import arrow, cells, names
-from tsmix._src.files.axes import Layout
 from tsmix._src.files.table import (
     Added,
     Changes,
@@ -21,6 +20,64 @@ from tsmix._src.files.table import (
     require_limit,
     require_size,
 )
+
+
+class Layout(NamedTuple):
+    """Without a class axis, each value is a lone score, as a mask's are."""
+
+    shape: tuple[int, ...]
+    class_axis: int | None
+    member_axis: int | None
+
+    @property
+    def rows(self) -> tuple[int, ...]:
+        return tuple(size for axis, size in enumerate(self.shape) if axis not in self._inner)
+
+    @property
+    def num_members(self) -> int:
+        return 1 if self.member_axis is None else self.shape[self.member_axis]
+
+    @property
+    def is_usual(self) -> bool:
+        """Whether any members come first, and each has its rows before its classes."""
+        return self.member_axis is None or (self.member_axis == 0 and self.class_axis != 1)
+
+    @property
+    def of_one_member(self) -> "Layout":
+        shape, classes, members = self
+        if members is None:
+            return self
+        classes = None if classes is None else classes - (classes > members)
+        return Layout(shape[:members] + shape[members + 1 :], classes, None)
+
+    @property
+    def _inner(self) -> list[int]:
+        return [axis for axis in (self.member_axis, self.class_axis) if axis is not None]
+
+    def has_one_a_row(self, array: np.ndarray) -> bool:
+        """Whether it lies as the rows do, but for axes of length 1."""
+        return array.squeeze().shape == tuple(size for size in self.rows if size != 1)
+
+    def as_rows(self, array: np.ndarray) -> np.ndarray:
+        """An array that does not lie as the scores or the rows do stays as it is."""
+        if not self.shape or not array.size:
+            return array
+        for layout in (self, self.of_one_member):
+            if array.shape == layout.shape:
+                moved = np.moveaxis(array, layout._inner, range(-len(layout._inner), 0))
+                return moved.reshape(-1, *([] if self.class_axis is None else moved.shape[-1:]))
+        if self.has_one_a_row(array):
+            return array.reshape(-1)
+        if array.shape[: len(self.rows)] == self.rows:
+            return array.reshape(-1, *array.shape[len(self.rows) :])
+        return array
+
+    def from_rows(self, rows: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        if not self.shape:
+            return rows.reshape(shape)
+        array = np.empty(rows.size, rows.dtype)
+        array[self.as_rows(np.arange(rows.size).reshape(shape)).ravel()] = rows.ravel()
+        return array.reshape(shape)
 
 
 class ArrayTable(Table):

@@ -16,19 +16,16 @@ import pyarrow as pa
 
 from tsmix._src.core.alignment import require_aligned
 from tsmix._src.core.predictions import Predictions
-from tsmix._src.files import (
-    cells,
-    columns,
-    guards,
-    labels,
-    names,
-    observations,
-    offers,
-    pairing,
-    several,
-)
+from tsmix._src.files import cells, columns, guards, labels, names, observations, pairing, several
 from tsmix._src.files.numpy_format import ArrayTable
-from tsmix._src.files.scores import Known, Scores, find_ranks, read_scores
+from tsmix._src.files.scores import (
+    Known,
+    Scores,
+    find_absent,
+    find_ranks,
+    read_scores,
+    with_letters,
+)
 from tsmix._src.files.table import ReadOptions, Table, damaged, naming, require_limit, require_size
 
 Progress = Callable[[float], Any] | None
@@ -221,7 +218,7 @@ def read(
             )
         if are_placed and all(map(str.isdigit, scores.classes)):
             scores = scores._replace(classes=seen or scores.classes)  # the labels' names
-        scores = offers.with_letters(scores, seen)
+        scores = with_letters(scores, seen)
         if only_scores:
             written, options = None, dataclasses.replace(options, no_weights=True)
         data = _rows(tables, scores, written, joined, options, known)
@@ -301,7 +298,7 @@ def _labels(written: labels.Written, scores: Scores, options: ReadOptions) -> la
     if scores.is_top_label:
         true, status, form = labels.read_outcomes(written.categories, scores.predicted, options)
     else:
-        is_ragged = not (written.categories or options.multilabel) and offers.may_vary(scores)
+        is_ragged = not (written.categories or options.multilabel) and scores.may_lack_options
         true, status, form = labels.read_labels(
             written, scores.classes, scores.size, options, is_ragged=is_ragged
         )
@@ -333,7 +330,7 @@ def _rows(
     may_count = true is not None and (true.ndim == 1 or options.multilabel)
     weights = observations.read_weights(tables, status, options, may_count=may_count)
     gaps = np.isnan(scores.matrix).reshape(len(status), -1)
-    absent = None if options.multilabel else offers.find_absent(scores, gaps, true, known)
+    absent = None if options.multilabel else find_absent(scores, gaps, true, known)
     missing = (gaps if absent is None else gaps & ~absent).any(axis=1)
     ignored = status == labels.IGNORED
     what = "a missing or NaN prediction"

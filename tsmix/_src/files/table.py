@@ -253,6 +253,7 @@ def text_fields(records: Iterator[Mapping[Any, Any]]) -> dict[Any, pa.ChunkedArr
 
 def entries(array: Any) -> tuple[Any, np.ndarray]:
     """Those of a column's lists, and how many each list has."""
+    array = spelled_out(array)
     if array.type != pa.string():
         return pc.list_flatten(array), arrow.to_numpy(pc.list_value_length(array), int)
     lists = [x if isinstance(x, list) else [] for x in _objects(array)]
