@@ -9,7 +9,7 @@ from tsmix._src.core.formulas import without_masks
 from tsmix._src.core.numpy_arrays import NUMPY, row_blocks
 from tsmix._src.core.predictions import Kind, Predictions
 from tsmix._src.files import labels
-from tsmix._src.files.scores import SUM_TOLERANCE, Scores, sample, with_values
+from tsmix._src.files.scores import SUM_TOLERANCE, Scores, sample, whole_sample
 from tsmix._src.files.table import ReadOptions
 
 Place = Callable[[Any], str]
@@ -159,8 +159,7 @@ def _require_best_order(data: Predictions, *, is_lone: bool) -> None:
 
 def _refuse_probabilities(scores: Scores) -> None:
     """For scores that only their names call logits."""
-    rows = scores.matrix[sample(scores.matrix)]
-    rows = with_values(rows)
+    rows = whole_sample(scores.matrix)
     if not rows.size or rows.min() < 0 or np.isinf(rows.max()):
         return
     may_be_shares = not scores.is_lone and (rows % 1).any()

@@ -77,10 +77,6 @@ def _options(record: Record) -> list[str]:
 
 
 def _values(nested: Any) -> list[Any]:
-    return (
-        list(nested.values())
-        if isinstance(nested, dict)
-        else nested
-        if isinstance(nested, list)
-        else []
-    )
+    if isinstance(nested, dict):
+        return list(nested.values())
+    return nested if isinstance(nested, list) else []

@@ -27,6 +27,7 @@ class Written(NamedTuple):
     columns: list[int]
     categories: Categories | None
     seen: list[str]  # the classes that they name
+    joined: str = ""  # a note of how they were joined to the scores
 
 
 def as_written(table: Table, found: list[int], options: ReadOptions) -> Written:
@@ -52,7 +53,7 @@ def read_labels(
     written: Written, classes: list[str], size: int, options: ReadOptions, *, is_ragged: bool
 ) -> Read:
     """`is_ragged` says that the rows may have differing numbers of options."""
-    table, found, categories, seen = written
+    table, found, categories, seen, _ = written
     is_short = not categories and 0 < table.length(found[0]) < size
     if is_short and (columns.head(table, found) > 1).any() and not options.votes:
         # Too few for a count of each class, so they list the true ones.

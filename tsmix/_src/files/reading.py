@@ -36,10 +36,6 @@ KINDS = {
     "log_probs": "log-probabilities",
     "percent": "percentages",
 }
-_LISTS = (
-    *("score_columns", "label_columns", "feature_columns"),
-    *("classes", "ignore_label", "missing_value"),
-)
 _CLASHES = [("multilabel", "votes"), ("no_weights", "weight_column"), ("no_weights", "counts")]
 
 
@@ -94,7 +90,7 @@ def read_predictions(
     checked = read_options(**options)
     with open_table(path, checked, on_progress) as table:
         table.is_disposable = True
-        predictions, _ = read(table, checked)
+        predictions, _ = read(table, checked, Known())
     del table
     pa.default_memory_pool().release_unused()  # NumPy cannot reuse what Arrow keeps
     return predictions
@@ -150,7 +146,7 @@ def load_predictions(path: str | os.PathLike[str], **options: Any) -> dict[str, 
 
 
 def read_options(**given: Any) -> ReadOptions:
-    for name in _LISTS:
+    for name in (field.name for field in dataclasses.fields(ReadOptions) if field.default == ()):
         value = given.get(name)
         given[name] = [] if value is None else [value] if np.isscalar(value) else list(value)
     if len(given["classes"]) == 1:
@@ -179,17 +175,15 @@ def open_table(path: Any, options: ReadOptions, progress: Progress = None) -> It
 
 
 def read(
-    table: Table, options: ReadOptions, known: Known | None = None, *, only_scores: bool = False
+    table: Table, options: ReadOptions, known: Known, *, only_scores: bool = False
 ) -> tuple[Predictions, Scores]:
     """A calibrator's `known` classes help to find the columns."""
     with contextlib.ExitStack() as stack, naming(table.name):
         tables = [table]
         if options.labels and not only_scores:
             tables.append(stack.enter_context(open_table(options.labels, options)))
-        known = known or Known((), [], False)
         tables = several.as_rows(tables, options, known, needs_labels=not only_scores)
         table = tables[0]
-        table.free = list(range(len(table.names)))
         table.claim(table.matching(names.DECIDED))
         features = table.claim(columns.chosen(table, options.feature_columns, "feature_columns"))
         if not (options.label_columns or options.labels or options.multilabel):
@@ -199,10 +193,10 @@ def read(
                 options, score_columns=chosen, label_columns=[*pairs.values()]
             )
         ranked = find_ranks(table, options)
-        written, joined = None, ""
+        written = None
         try:
             with naming(tables[-1].name):
-                written, joined = _find_labels(tables[-1], table, options)
+                written = _find_labels(tables[-1], table, options)
         except ValueError:
             if not only_scores:  # labels that are not wanted only tell which columns are no scores
                 raise
@@ -221,7 +215,7 @@ def read(
         scores = with_letters(scores, seen)
         if only_scores:
             written, options = None, dataclasses.replace(options, no_weights=True)
-        data = _rows(tables, scores, written, joined, options, known)
+        data = _rows(tables, scores, written, options, known)
         if features:
             data = dataclasses.replace(data, features=_features(table, features, data.source.kept))
         return _with_keys(data, tables, options), scores
@@ -276,16 +270,14 @@ def _by_content(file: IO[bytes], name: str, options: ReadOptions, progress: Prog
     return open_text(file, options, progress)
 
 
-def _find_labels(
-    table: Table, of_scores: Table, options: ReadOptions
-) -> tuple[labels.Written | None, str]:
+def _find_labels(table: Table, of_scores: Table, options: ReadOptions) -> labels.Written | None:
     """With a note of how they were joined to the scores."""
     is_apart = table is not of_scores
     may_pair = options.multilabel and not options.label_columns
     found = columns.find_label_flags(table, of_scores) if may_pair else []
     found = table.claim(found or columns.find_labels(table, options, alone=is_apart))
     joined = pairing.join(table, of_scores, options) if is_apart else ""
-    return labels.as_written(table, found, options) if found else None, joined
+    return labels.as_written(table, found, options)._replace(joined=joined) if found else None
 
 
 def _labels(written: labels.Written, scores: Scores, options: ReadOptions) -> labels.Read:
@@ -310,14 +302,17 @@ def _labels(written: labels.Written, scores: Scores, options: ReadOptions) -> la
     axes = scores.table.axes
     if axes and true.shape == (len(scores.matrix),):
         require_aligned(scores.matrix.reshape(*axes, size), true.reshape(axes))
-    return true, status.copy(), f"; labels from {table.listing(written.columns)}, {form}"
+    return (
+        true,
+        status.copy(),
+        f"; labels from {table.listing(written.columns)}, {form}{written.joined}",
+    )
 
 
 def _rows(
     tables: list[Table],
     scores: Scores,
     written: labels.Written | None,
-    joined: str,
     options: ReadOptions,
     known: Known,
 ) -> Predictions:
@@ -353,7 +348,7 @@ def _rows(
     members = matrix.reshape(-1, num_members, matrix.shape[1]) if num_members > 1 else None
     if members is not None:
         matrix = several.mean_of(members, kind, options.multilabel)
-    reading = _described(scores, offered, options) + note + joined + weights.note
+    reading = _described(scores, offered, options) + note + weights.note
     dropped = int((~kept & ~ignored).sum()), int(ignored.sum())
     data = Predictions(
         matrix,

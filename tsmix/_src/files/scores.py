@@ -28,9 +28,9 @@ class Ranked(NamedTuple):
 class Known(NamedTuple):
     """What the labels, or a calibrator, say of the classes."""
 
-    classes: Sequence[str]
-    lone: list[str]  # the class of a lone score that names none
-    are_placed: bool  # whether labels have a value for each column, in the columns' order
+    classes: Sequence[str] = ()
+    lone: Sequence[str] = ()  # the class of a lone score that names none
+    are_placed: bool = False  # whether labels have a value for each column, in the columns' order
     size: int | None = None  # a calibrator's number of classes
     has_options: bool = False  # whether a row may lack some of those
     has_event: bool = False  # whether it may have been fitted to a lone score
@@ -74,8 +74,9 @@ def sample(scores: np.ndarray, values: int = 2**20) -> slice:
     return slice(None, None, max(1, scores.size // values))
 
 
-def with_values(rows: np.ndarray) -> np.ndarray:
-    """The rows that have no gap; or if all lack an option, the rows with 0 for those."""
+def whole_sample(scores: np.ndarray) -> np.ndarray:
+    """Some rows that have no gap; or if all lack an option, the rows with 0 for those."""
+    rows = scores[sample(scores)]
     gaps = np.isnan(rows)
     whole = rows[~gaps.any(axis=1)]
     return whole if len(whole) else np.where(gaps, 0, rows)[~gaps.all(axis=1)]
@@ -110,12 +111,11 @@ def read_scores(table: Table, options: ReadOptions, ranked: Ranked | None, known
         matrix = np.pad(matrix, ((0, 0), (0, lacking)), constant_values=np.nan)
         rest = [x for x in seen or map(str, range(width + lacking)) if x not in classes]
         classes = classes + rest if len(rest) == lacking else classes
-    if options.multilabel and matrix.shape[1] == 1:
+    is_lone = matrix.shape[1] == 1
+    if options.multilabel and is_lone:
         raise ValueError(f"`multilabel` needs every label's score, but {name} gives one a row")
     is_named = any(cells.folded(x) in words or x.isdigit() for x in classes)
-    if matrix.shape[1] == 1 and not (
-        ranked or is_named or kind == "logits" or table.num_members > 1
-    ):
+    if is_lone and not (ranked or is_named or kind == "logits" or table.num_members > 1):
         likely = predicted or _second_labels(table, options, words)
         if likely and _is_top_label(matrix, kind, said, likely, words):
             predicted, is_top = likely, True
@@ -135,7 +135,7 @@ def read_scores(table: Table, options: ReadOptions, ranked: Ranked | None, known
     stored = list(table.class_names) if len(set(table.class_names)) == size else []
     if is_top:
         classes = []
-    elif matrix.shape[1] == 1:
+    elif is_lone:
         own = classes  # the one in its name, if any
         lone = [] if options.first_label else known.lone
         classes = given or stored or labels.binary_classes(seen, own or lone)
@@ -204,8 +204,7 @@ def find_absent(
 
 def _find_kind(scores: np.ndarray, kind: str | None, has_classes: bool, name: str) -> str:
     """`kind` is what the names or the user say. One stray value settles nothing."""
-    rows = scores[sample(scores)].astype(np.float64)
-    rows = with_values(rows)
+    rows = whole_sample(scores).astype(np.float64)
     if not len(rows):
         return kind or "probs"
     is_lone = rows.shape[1] == 1
