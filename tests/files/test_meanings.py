@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tsmix
 from tests.support import reference
-from tests.support.files import encode, load, per_class, read, write
+from tests.support.files import encode, halving, load, per_class, read, write
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -177,6 +177,48 @@ def test_which_cases(tmp_path):
     truth = write(tmp_path / "y.csv", {"id": order, "y": LABELS[order], "patient": CASES[order]})
     found = load(tmp_path, encode("csv", {"id": range(N), "logits": LOGITS}), labels=str(truth))
     assert_cases(found, CASES)
+
+
+@pytest.mark.parametrize("every", [1, 3])
+def test_new_rows_have_their_cases_though_some_lack_a_label(every, tmp_path):
+    is_blank = np.arange(N) % every == 0
+    columns = PLAIN | {"label": np.where(is_blank, "", LABELS.astype(str)), "patient_id": CASES}
+    found = tsmix.read_new_predictions(halving(4), write(tmp_path / "x.csv", columns))
+    assert_array_equal(found.labels, np.where(is_blank, -1, LABELS))
+    assert_cases(found, CASES)
+
+
+@pytest.mark.parametrize("count", [1, N - 1])
+@pytest.mark.parametrize(
+    ("name", "columns"),
+    [
+        ("pred", PLAIN),
+        ("pred", {"confidence": np.linspace(0.5, 1, N), "label": LABELS}),
+        ("label", {"score": np.linspace(0.5, 1, N), "truth": LABELS}),
+    ],
+)
+def test_predicted_classes_are_one_a_row(name, columns, count, tmp_path):
+    message = f"'{name}' has {count} values for {N} rows.*`predicted_column=none`"
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path, encode("npz", columns | {name: LABELS[:count]}))
+
+
+def test_a_class_name_in_each_row_does_not_name_the_columns(tmp_path):
+    found = load(tmp_path, encode("npz", PLAIN | {"class_names": np.array(NAMES)[LABELS]}))
+    assert found.classes is None
+    assert_array_equal(found.labels, LABELS)
+
+
+def test_a_scalar_is_no_scores(tmp_path):
+    np.savez(tmp_path / "x.npz", logits=1.5, label=LABELS)
+    with pytest.raises(ValueError, match="give `score_columns`"):
+        read(tmp_path / "x.npz")
+
+
+@pytest.mark.parametrize("clip", [-1, 0.7, 2, np.nan])
+def test_a_clip_is_a_small_probability(clip, tmp_path):
+    with pytest.raises(ValueError, match="`clip` must be a probability below a half"):
+        load(tmp_path, "prob,label\n0.2,0\n0.9,1\n", clip=clip)
 
 
 def test_counts(tmp_path):

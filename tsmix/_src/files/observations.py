@@ -192,8 +192,10 @@ def _holds_repeated_ids(table: Table, column: int, num_rows: int) -> bool:
 
 def _spell_classes(cases: np.ndarray, true: np.ndarray | None) -> bool:
     """Whether each value is another name for one label."""
-    if true is None or true.ndim > 1 or np.count_nonzero(np.bincount(true)) != cases.max() + 1:
+    if true is None or true.ndim > 1:
         return False
     of_case = np.zeros(cases.max() + 1, true.dtype)
+    cases, true = cases[true >= 0], true[true >= 0]  # a new row may lack its label
     of_case[cases] = true
-    return bool((of_case[cases] == true).all())
+    are_as_many = np.count_nonzero(np.bincount(true)) == len(of_case)
+    return bool(are_as_many and (of_case[cases] == true).all())

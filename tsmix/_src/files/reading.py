@@ -156,6 +156,8 @@ def read_options(**given: Any) -> ReadOptions:
     options = ReadOptions(**given)
     if options.kind not in (None, *KINDS):
         raise ValueError(f"`kind` must be one of {', '.join(KINDS)}, not {options.kind!r}")
+    if not 0 <= (options.clip or 0) < 0.5:
+        raise ValueError(f"`clip` must be a probability below a half, not {options.clip!r}")
     for first, second in _CLASHES:
         if getattr(options, first) and getattr(options, second):
             raise ValueError(f"give `{first}` or `{second}`, not both")

@@ -102,7 +102,8 @@ def read_scores(table: Table, options: ReadOptions, ranked: Ranked | None, known
             matrix[matrix == gap] = np.nan
 
     order, is_top = None, False
-    predicted = table.categories(of_predicted) if {*of_predicted} - {*found} else None
+    is_predicted = {*of_predicted} - {*found} and not options.multilabel
+    predicted = _predicted(table, of_predicted, matrix) if is_predicted else None
     if ranked:
         matrix, classes, order, top = _unrank(matrix, table.categories(ranked.classes), given, seen)
         predicted, is_top = top or predicted, top is not None
@@ -116,7 +117,7 @@ def read_scores(table: Table, options: ReadOptions, ranked: Ranked | None, known
         raise ValueError(f"`multilabel` needs every label's score, but {name} gives one a row")
     is_named = any(cells.folded(x) in words or x.isdigit() for x in classes)
     if is_lone and not (ranked or is_named or kind == "logits" or table.num_members > 1):
-        likely = predicted or _second_labels(table, options, words)
+        likely = predicted or _predicted(table, _second_labels(table, options, words), matrix)
         if likely and _is_top_label(matrix, kind, said, likely, words):
             predicted, is_top = likely, True
         elif not likely and said == "top_label" and not options.kind:
@@ -132,7 +133,8 @@ def read_scores(table: Table, options: ReadOptions, ranked: Ranked | None, known
     size = max(2, matrix.shape[1])
     if given and not is_top and not len(given) == len(set(given)) == size:
         raise ValueError(f"`classes` must give {size} different names, one per class")
-    stored = list(table.class_names) if len(set(table.class_names)) == size else []
+    stored = list(table.class_names)
+    stored = stored if len(stored) == len(set(stored)) == size else []
     if is_top:
         classes = []
     elif is_lone:
@@ -308,11 +310,22 @@ def _unrank(
     return matrix[best][:, None], [], None, ranked._replace(codes=ranked.codes[best][:, None])
 
 
-def _second_labels(table: Table, options: ReadOptions, words: Collection[str]) -> Categories | None:
+def _predicted(table: Table, found: list[int], matrix: np.ndarray) -> Categories | None:
+    if not found:
+        return None
+    count, num_rows = len(table.column(found[0])), len(matrix) // table.num_members
+    if count != num_rows:
+        raise ValueError(
+            f"{table.listing(found)} has {count} values for {num_rows} rows; if these are not the "
+            "predicted classes, give `predicted_column=none`"
+        )
+    return table.categories(found)
+
+
+def _second_labels(table: Table, options: ReadOptions, words: Collection[str]) -> list[int]:
     """A `label` that is not the true one, which beside a lone score may be the model's."""
     found = [c for c in table.free if re.fullmatch(r"(?i)(.+\.)?label|.+\.class", table.names[c])]
-    found = [c for c in found if columns.holds(table, c, words) and not options.predicted_column]
-    return table.categories(found[:1]) if found else None
+    return [c for c in found if columns.holds(table, c, words) and not options.predicted_column][:1]
 
 
 def _is_top_label(

@@ -214,7 +214,7 @@ def _find_layout(
 
 def _known_member_axis(shape: tuple[int, ...], known: Known) -> int | None:
     """The one axis, of the first two, that is as long as a calibrator's members are many."""
-    outer = shape[:-1] if shape[-1] == known.size else shape
+    outer = shape[:-1] if shape[-1:] == (known.size,) else shape
     found = [axis for axis, size in enumerate(outer[:2]) if size == known.num_members]
     return found[0] if len(found) == 1 and len(outer) > 1 else None
 
