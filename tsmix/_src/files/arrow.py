@@ -45,9 +45,8 @@ def repeated(array: Any, rows: np.ndarray) -> Any:
 
 
 def as_lists(entries: pa.Array, lengths: np.ndarray) -> pa.Array:
-    return pa.ListArray.from_arrays(
-        from_numpy(np.r_[0, lengths.cumsum()].astype(np.int32)), entries
-    )
+    offsets = np.r_[0, lengths.cumsum()].astype(np.int32)
+    return pa.ListArray.from_arrays(from_numpy(offsets), entries)
 
 
 def coded(array: Any) -> tuple[pa.Array, np.ndarray]:
