@@ -1,7 +1,7 @@
 """Every figure that `tsmix evaluate` gives: for all rows, an event, each label and each group."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
@@ -98,7 +98,7 @@ def audit(
       >>> round(found["event"]["rate"], 3), found["failures"][0]["key"]
       (0.01, 'event.ece')
     """
-    require_limits(fail_above or {})
+    _require_limits(fail_above or {})
     rows = intake.admit(
         logits,
         labels,
@@ -153,12 +153,17 @@ def judged(figures: Figures) -> Figures:
     return figures.get("event", figures)
 
 
+def rows_by_group(rows: Predictions) -> dict[str, np.ndarray]:
+    """Each group that has a row, and the numbers of its rows."""
+    members = zip(rows.group_names, split(rows.groups, len(rows.group_names)), strict=True)
+    return {name: chosen for name, chosen in members if len(chosen)}
+
+
 def _group_figures(
     rows: Predictions, questions: list[ScoredRows], options: AuditOptions, seed: int
 ) -> dict[str, Figures]:
     """The worst first: those called out, then the others by their ECE, then the small ones."""
-    members = zip(rows.group_names, split(rows.groups, len(rows.group_names)), strict=True)
-    groups, found = {name: chosen for name, chosen in members if len(chosen)}, {}
+    groups, found = rows_by_group(rows), {}
     # Any of the groups may look bad by chance, so they share the false alarms (Bonferroni).
     level = 1 - 2 * _FALSE_ALARM / (len(groups) + 1)
     for name, chosen in groups.items():
@@ -175,7 +180,7 @@ def _group_figures(
     return {name: found[name] for name in sorted(found, key=rank)}
 
 
-def require_limits(limits: Mapping[str, float]) -> None:
+def _require_limits(limits: Mapping[str, float]) -> None:
     for key, limit in limits.items():
         if key not in _LIMITED:
             raise ValueError(f"`fail_above` takes {', '.join(_LIMITED)}; not {key!r}")
@@ -207,31 +212,23 @@ def _for_the_event_too(
 
 def _failures(figures: Figures, limits: Mapping[str, float]) -> list[Figures]:
     """Over all rows, then in each label, and in each group."""
+    parts = [({"group": None, "label": None}, figures)]
+    parts += [({"group": None, "label": x}, part) for x, part in figures.get("labels", {}).items()]
+    parts += [({"group": x, "label": None}, part) for x, part in figures.get("groups", {}).items()]
     found = []
     for key, limit in limits.items():
         name = key.removeprefix("event.")
         if _holder(figures, key).get(name) is None:
             raise ValueError(f"`fail_above` names {key}, which these predictions cannot give")
-        for where, part in _parts(figures):
-            value = surely = _holder(part, key)[name]
+        for where, part in parts:
+            holder = _holder(part, key)
+            value = surely = holder[name]
             if part.get("too_small"):  # chance inflates its figures, so its interval must be clear
                 has_rows = name in ERRORS or part["n"] >= _NORMAL_ROWS
-                surely = (
-                    _holder(part, key).get("intervals", {}).get(name, [0])[0] if has_rows else 0
-                )
+                surely = holder.get("intervals", {}).get(name, [0])[0] if has_rows else 0
             if not surely <= limit:
-                found.append(
-                    {"key": key, "value": value, "limit": limit, "group": None, "label": None}
-                    | where
-                )
+                found.append({"key": key, "value": value, "limit": limit} | where)
     return found
-
-
-def _parts(figures: Figures) -> Iterator[tuple[dict[str, str], Figures]]:
-    yield {}, figures
-    for kind in ("label", "group"):
-        for name, part in figures.get(f"{kind}s", {}).items():
-            yield {kind: name}, part
 
 
 def _holder(figures: Figures, key: str) -> Figures:

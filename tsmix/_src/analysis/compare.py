@@ -29,12 +29,8 @@ def require_same_rows(a: Predictions, b: Predictions) -> list[Predictions]:
         if a.labels.shape != b.labels.shape or not np.allclose(a.labels, b.labels, 1e-4, 0):
             raise ValueError("the two models' rows have different labels; see pair_predictions")
     cases = b.cases if a.cases is None else a.cases
-    shared = {
-        "weights": a.weights,
-        "cases": cases,
-        "counts": (a.counts or b.counts) and cases is None,
-    }
-    return [dataclasses.replace(model, **shared) for model in (a, b)]
+    counts = (a.counts or b.counts) and cases is None
+    return [dataclasses.replace(x, weights=a.weights, cases=cases, counts=counts) for x in (a, b)]
 
 
 def find_differences(
@@ -53,10 +49,8 @@ def find_differences(
     held_out_rows, worth = 0, first.weights.sum() if first.counts else count
     if worth >= MIN_ROWS and all(model.kind != "confidences" for model in models):
         calibrated = _calibrated(models, method, seed, on_progress)
-        found["calibrated"], held_out_rows = (
-            paired(calibrated, options, seed),
-            len(calibrated[0].scores),
-        )
+        found["calibrated"] = paired(calibrated, options, seed)
+        held_out_rows = len(calibrated[0].scores)
     better = {stage: gaps and _better(gaps, min_gain) for stage, gaps in found.items()}
     return {"n": count, "held_out_rows": held_out_rows, "method": method, **found, "better": better}
 
@@ -76,8 +70,7 @@ def _calibrated(
     keys = sum(fingerprints(model.scores, model.labels) for model in models)
     shares, results = deal(models[0], seed, np.asarray(keys)), []
     for model in models:
-        trial = Trial(model, shares=shares)
-        results.append(trial.predict(method)[0])
+        results.append(Trial(model, shares).predict(method)[0])
         on_progress(len(results) / 2)
     return results
 

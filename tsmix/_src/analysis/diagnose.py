@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from tsmix._src.analysis import benefits, thresholds
+from tsmix._src.analysis import benefits
 from tsmix._src.analysis.audit import AuditOptions, score_questions, summarise
 from tsmix._src.analysis.confusions import Confusion, Mistakes
 from tsmix._src.analysis.held_out import BASELINE, FREQUENCIES, RAW, Trial, thinned
 from tsmix._src.analysis.verdict import Grounds, Verdict, decide, too_few
 from tsmix._src.calibrators import fitting, multilabel
 from tsmix._src.calibrators.folds import deal
-from tsmix._src.calibrators.sample import Settings
+from tsmix._src.calibrators.sample import Sample, Settings
 from tsmix._src.calibrators.terms.fitting import MAX_CLASSES
 from tsmix._src.calibrators.terms.inputs import Extra
 from tsmix._src.core.observations import Observations
@@ -125,8 +125,8 @@ def find_diagnosis(
     """For admitted rows. Its sentences are left empty."""
     random = np.random.default_rng(seed)
     some, test = thinned(rows, random), test and thinned(test, random)
-    trial = Trial(some, test, shares=deal(some, seed))
-    grounds = _too_few(some) or (None if test is None else _too_few(test))
+    trial = Trial(some, deal(some, seed), test)
+    grounds = too_few(some) or (None if test is None else too_few(test))
     scored = test or some
     found: dict[str, Any] = {"candidates": {}, "confusions": ()}
     if grounds is None:
@@ -141,7 +141,7 @@ def find_diagnosis(
         best, _ = trial.predict(grounds.method)
         calibrated = score_questions(best, options)
         after = summarise(scored, calibrated, options, seed)
-        changes = thresholds.changes(raw, calibrated, threshold)
+        changes = benefits.changes(raw, calibrated, threshold)
         models["calibrated"] = best, calibrated[0]
     if not rows.multilabel:
         with np.errstate(all="ignore"):
@@ -149,20 +149,19 @@ def find_diagnosis(
             found["by_class"] = benefits.by_class(best)
     for figures in filter(None, (before, after)):
         figures.get("event", {}).pop("class", None)  # a pytree's leaves are numbers
-    is_whole = some is rows and not rows.multilabel
     return Diagnosis(
         grounds.verdict,
         "",
         grounds.method,
         int(scored.weights.sum()) if scored.counts else len(scored.scores),
-        trial.temperature if is_whole else _temperature(rows),
+        _temperature(rows, trial.sample if some is rows else None),
         before=before,
         after=after,
         decisions=changes,
         classes=rows.class_names,
         positive_class=None if rows.multilabel else options.event,
         mode=options.mode,
-        claim=thresholds.typical_claim(raw),
+        claim=benefits.typical_claim(raw),
         grounds=grounds,
         **found,
     )
@@ -178,36 +177,25 @@ def _gains_of_inputs(rows: Predictions, trial: Trial | None, seed: int) -> dict[
         return score_rows(trial.predict("auto")[0], None).scores["nll"]
 
     shares, gains = deal(rows, seed), {}
-    trial = trial or Trial(rows, shares=shares)
+    trial = trial or Trial(rows, shares)
     plain, observations = losses(trial), Observations.of(trial.scored)
     for name in given:
         without: dict[str, Any] = {other: None for other in given if other != name}
         alone = dataclasses.replace(rows, **without)
-        with_input = Trial(fitting.terms_of(alone).held_out, shares=shares)
+        with_input = Trial(fitting.terms_of(alone).held_out, shares)
         gains[name] = mean_difference(plain, losses(with_input), observations)
     return gains
 
 
-def _too_few(rows: Predictions) -> Grounds | None:
-    logits = rows.logits()
-    weights, _ = fitting.worth_of(rows, logits)
-    if rows.multilabel:
-        wrong = np.abs((logits > 0) - rows.labels).sum(1)
-    elif rows.labels.ndim > 1:
-        wrong = 1 - rows.labels[np.arange(len(logits)), logits.argmax(1)]
-    else:
-        wrong = logits.argmax(1) != rows.labels
-    return too_few(float(weights.sum()), float(weights @ wrong))
-
-
-def _temperature(rows: Predictions) -> TemperatureFit:
-    with np.errstate(all="ignore"):
+@np.errstate(all="ignore")
+def _temperature(rows: Predictions, sample: Sample | None) -> TemperatureFit:
+    """`sample` is that of all the rows, if it has been made."""
+    if sample is None:
         sample, _ = fitting.sample_of(rows, Settings())
-        if rows.multilabel:
-            sample, _ = fitting.sample_of(
-                multilabel.pooled_cells(sample.rows, sampled=False), Settings()
-            )
-        return sample.temperature
+    if rows.multilabel:
+        cells = multilabel.pooled_cells(sample.rows, sampled=False)
+        sample, _ = fitting.sample_of(cells, Settings())
+    return sample.temperature
 
 
 def _try_candidates(
@@ -245,16 +233,15 @@ def _scores(
     """Of several labels: the means, and the diagram of all their cells."""
 
     def ece(mode: str) -> float:
-        each = (thresholds.pooled([question], mode) for question in questions)
+        each = (benefits.pooled([question], mode) for question in questions)
         sums = (tally(x, "equal_width", options.num_bins, x.residual) for x in each)
         return float(np.mean([ERRORS["ece"].summary(*x) for x in sums]))
 
     def mean(key: str) -> float:
         return float(np.mean([np.average(x.scores[key], weights=weights) for x in questions]))
 
-    cells = thresholds.pooled(questions, options.mode)._replace(
-        weights=np.tile(weights, len(questions))
-    )
+    cells = benefits.pooled(questions, options.mode)
+    cells = cells._replace(weights=np.tile(weights, len(questions)))
     return {key: mean(key) for key in ("accuracy", "nll", "brier")} | {
         "ece": ece(options.mode),
         "event_ece": None if options.event is None else ece("positive_class"),

@@ -8,6 +8,8 @@ from typing import Any, get_args
 
 import numpy as np
 
+from tsmix._src.analysis.audit import rows_by_group
+from tsmix._src.analysis.held_out import at_most
 from tsmix._src.analysis.shift import Shift, Verdict
 from tsmix._src.calibrators.calibrator import (
     Calibrator,
@@ -22,7 +24,7 @@ from tsmix._src.calibrators.rates import as_rates, reference_probs, summary_of, 
 from tsmix._src.core import intake
 from tsmix._src.core.formulas import soft_labels
 from tsmix._src.core.numpy_arrays import NUMPY
-from tsmix._src.core.observations import Observations, split
+from tsmix._src.core.observations import Observations
 from tsmix._src.core.predictions import Predictions, Scores
 from tsmix._src.decisions.rules import COSTS
 from tsmix._src.metrics.figures import Figures
@@ -118,10 +120,10 @@ def find_shift(calibrator: Calibrator, given: Predictions, by: Any) -> Figures:
     if not periods:
         return found
     found["groups"] = {}
-    for number, chosen in periods.items():
-        known = None if labelled is None else labelled.take(labelled.groups == number)
+    for name, chosen in periods.items():
+        known = labelled and labelled.take(labelled.groups == rows.groups[chosen[0]])
         period = _Period(calibrator, rows.take(chosen), known, len(periods))
-        found["groups"][rows.group_names[number]] = period.figures(1 + len(periods))
+        found["groups"][name] = period.figures(1 + len(periods))
     verdicts = [figures["verdict"] for figures in (found, *found["groups"].values())]
     return found | {"verdict": max(verdicts, key=get_args(Verdict).index)}
 
@@ -144,7 +146,7 @@ class _Period:
         summary = summary_of(calibrator)
         most = max(_AMPLE_ROWS // periods, _ROWS_A_PERIOD, 2 * int(summary.counts.sum()))
         self._most = min(most, max(_AMPLE_VALUES // rows.num_classes, 100))
-        rows = self._some(rows)
+        rows = at_most(rows, self._most, np.random.default_rng(0))
         self._calibrated = apply_to_rows(calibrator, rows)
         self._probs = reference_probs(calibrator, self._calibrated.scores)
         weights, _ = Observations.of(rows).worth(self._probs.max(1), self._probs[:, -1])
@@ -165,7 +167,7 @@ class _Period:
             "actual": None,
         }
         if self._labelled is not None and len(self._labelled.scores):
-            rows = self._some(self._labelled)
+            rows = at_most(self._labelled, self._most, np.random.default_rng(0))
             labels = soft_labels(rows.labels, rows.num_classes, np.float32)
             real = np.average(labels, axis=0, weights=rows.weights).tolist()
             actual = {"n": len(labels), "rates": dict(zip(names, real, strict=True))}
@@ -186,22 +188,14 @@ class _Period:
         found = dict.fromkeys(("accuracy", "answered", "error", "coverage", "cost"))
         found["accuracy"] = mean(right)
         if decided.answered is not None:
-            found |= {
-                "answered": mean(decided.answered),
-                "error": mean(1 - right, decided.answered),
-            }
+            found["answered"] = mean(decided.answered)
+            found["error"] = mean(1 - right, decided.answered)
         if decided.sets is not None:
             found["coverage"] = mean((labels * decided.sets).sum(1))
         if decided.action is not None:
             costs = labels @ self._calibrator.params[COSTS]
             found["cost"] = mean(NUMPY.pick(costs, decided.action))
         return found
-
-    def _some(self, rows: Predictions) -> Predictions:
-        count = len(rows.scores)
-        if count <= self._most:
-            return rows
-        return rows.take(np.sort(np.random.default_rng(0).choice(count, self._most, replace=False)))
 
 
 def _unlabelled(calibrator: Calibrator, given: Predictions) -> Predictions:
@@ -228,18 +222,16 @@ def _admitted(calibrator: Calibrator, given: Predictions) -> Predictions:
     return dataclasses.replace(rows, classes=calibrator.classes)
 
 
-def _periods(rows: Predictions) -> dict[int, np.ndarray]:
+def _periods(rows: Predictions) -> dict[str, np.ndarray]:
     """Each group's rows. Names that begin with a number are sorted, and others are as they come."""
     if rows.groups is None:
         return {}
-    members = {
-        x: own for x, own in enumerate(split(rows.groups, len(rows.group_names))) if len(own)
-    }
-    if all(re.match(r"\d{4}|\d+$", rows.group_names[number]) for number in members):
-        order = {x: list(map(int, re.findall(r"\d{1,18}", rows.group_names[x]))) for x in members}
+    members = rows_by_group(rows)
+    if all(re.match(r"\d{4}|\d+$", name) for name in members):
+        order = {name: list(map(int, re.findall(r"\d{1,18}", name))) for name in members}
     else:
-        order = {number: [own[0]] for number, own in members.items()}
-    return {number: members[number] for number in sorted(members, key=order.__getitem__)}
+        order = {name: [own[0]] for name, own in members.items()}
+    return {name: members[name] for name in sorted(members, key=order.__getitem__)}
 
 
 def _names(calibrator: Calibrator) -> tuple[str, ...]:

@@ -17,9 +17,8 @@ from tsmix._src.metrics.intervals import LEVEL, normal_quantile
 Verdict: TypeAlias = Literal["unchanged", "rates_moved", "scores_moved"]
 
 FALSE_ALARM = 0.04  # of the 5% that is promised, since the tests' tails are approximate
-_UNEXPLAINED = (
-    0.15  # it is safer to ask for labels in vain than to adapt to rates that did not move
-)
+# It is safer to ask for labels in vain than to adapt to rates that did not move.
+_UNEXPLAINED = 0.15
 # What matters: a rate that changes by this factor, and this share of the rows in other cells.
 _RATE_FACTOR, _SOME_ROWS, _MANY_ROWS = 1.1, 0.04, 0.12
 _LEFT_OVER = 0.2  # a part of the whole difference that an explanation may leave
@@ -87,7 +86,8 @@ class Shift:
     def intervals(self) -> tuple[np.ndarray, np.ndarray]:
         """Around the likeliest rates, so that they do not depend on what was expected."""
         z, centre = normal_quantile(LEVEL), self._maximise(1 / self.count)
-        reach = z * np.sqrt(self._variances + (z / self.count) ** 2 / 2)
+        variances = self._covariance if self._covariance.ndim == 1 else self._covariance.diagonal()
+        reach = z * np.sqrt(variances.clip(0) + (z / self.count) ** 2 / 2)
         low, high = np.minimum(centre - reach, self.rates), np.maximum(centre + reach, self.rates)
         return low.clip(0), high.clip(max=1)
 
@@ -152,11 +152,6 @@ class Shift:
         of_labels = np.diag(np.minimum(rates, inverse.diagonal()))
         return (inverse - np.outer(rates, rates)) / self.count + (inverse - of_labels) * noise
 
-    @property
-    def _variances(self) -> np.ndarray:
-        covariance = self._covariance
-        return (covariance if covariance.ndim == 1 else covariance.diagonal()).clip(0)
-
     @cached_property
     def _misfit_before(self) -> Misfit:
         current = self._summary.current
@@ -166,10 +161,8 @@ class Shift:
         """By Pearson's χ², and by the trend in confidence, which shows a rescaling sooner."""
         counts, seen = self._summary.counts, self._cells
         if min(self.count, counts.sum()) < _ROWS_A_CELL * len(seen):
-            counts, seen = (
-                counts.reshape(self._size, -1, BANDS).sum(1),
-                seen.reshape(-1, BANDS).sum(0),
-            )
+            counts = counts.reshape(self._size, -1, BANDS).sum(1)
+            seen = seen.reshape(-1, BANDS).sum(0)
         rows = counts.sum(1, keepdims=True)
         of_class = (counts + 0.1 * counts.sum(0) / rows.sum()) / (rows + 0.1)
         expected = rates @ of_class
@@ -207,6 +200,5 @@ def _chi_squared_tail(statistic: float, degrees: float) -> float:
     if degrees < 1.05:
         return math.erfc(math.sqrt(statistic / 2))
     variance = 2 / (9 * degrees)
-    return (
-        math.erfc(((statistic / degrees) ** (1 / 3) - 1 + variance) / math.sqrt(2 * variance)) / 2
-    )
+    centred = (statistic / degrees) ** (1 / 3) - 1 + variance
+    return math.erfc(centred / math.sqrt(2 * variance)) / 2

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from tsmix._src.analysis import thresholds
-from tsmix._src.analysis.audit import AuditOptions, EventMode, score_questions, summarise
-from tsmix._src.analysis.benefits import rule_benefits
+from tsmix._src.analysis import benefits
+from tsmix._src.analysis.audit import AuditOptions, EventMode, judged, score_questions, summarise
 from tsmix._src.analysis.held_out import Trial, thinned
 from tsmix._src.calibrators import fitting
 from tsmix._src.calibrators.calibrator import Calibrator, apply_to_rows
 from tsmix._src.calibrators.deciding import fit_with_rules
+from tsmix._src.calibrators.folds import deal
 from tsmix._src.calibrators.methods.auto import ENOUGH_HELD
 from tsmix._src.calibrators.rates import NewRates
 from tsmix._src.calibrators.summary import at_new_rates
@@ -72,7 +72,7 @@ def try_calibrator(
       ([], True)
     """
     record, settings = fitting.as_method(method), fitting.as_settings(regularization, num_bins)
-    thresholds.require_threshold(threshold)
+    benefits.require_threshold(threshold)
     given = intake.gathered(logits, labels=labels, **rows)
     given = given if member_axis is None else intake.with_members(given, member_axis)
     admitted = fitting.admit_for(record, given)
@@ -81,7 +81,7 @@ def try_calibrator(
     trial, some = None, thinned(admitted, np.random.default_rng(0))
     if rules is None or not rules.has_promise:
         combined = fitting.terms_of(some).held_out if has_inputs(some) else some
-        trial = Trial(combined, settings=settings, enough=ENOUGH_HELD)
+        trial = Trial(combined, deal(combined), settings=settings, enough=ENOUGH_HELD)
 
     def fit(rows: Predictions) -> Calibrator:
         is_plain = not (admitted.multilabel or has_inputs(admitted))
@@ -103,16 +103,17 @@ def try_calibrator(
         admitted, *held = map(real.weighted, (admitted, *held))
     raw = score_questions(admitted, options)
     calibrated = score_questions(apply_to_rows(calibrator, admitted), options)
-    return {
+    found = {
         "calibrator": calibrator,
         "before": summarise(admitted, raw, options),
         "after": summarise(admitted, calibrated, options),
-        "decisions": thresholds.changes(raw, calibrated, threshold),
+        "decisions": benefits.changes(raw, calibrated, threshold),
         "held_out": _held_out(held[0], held[1], options) if held else None,
-        "rules": rule_benefits(calibrator, held[0], held[1], options.event)
-        if rules and held
-        else None,
+        "rules": None,
     }
+    if rules and held:
+        found["rules"] = benefits.rule_benefits(calibrator, held[0], held[1], options.event)
+    return found
 
 
 def _held_out(raw: Predictions, calibrated: Predictions, options: AuditOptions) -> Figures:
@@ -123,7 +124,7 @@ def _held_out(raw: Predictions, calibrated: Predictions, options: AuditOptions) 
     worse = []
     if after["nll"] > before["nll"] + min(_NLL_RISE, _NLL_SHARE * before["nll"]):
         worse.append("nll")
-    old, new = (figures.get("event", figures) for figures in (before, after))
+    old, new = judged(before), judged(after)
     is_beyond_chance = new.get("intervals", {}).get("ece", [0])[0] > 0
     if new["ece"] > old["ece"] + _ECE_RISE and is_beyond_chance:
         worse.append("ece")

@@ -6,7 +6,10 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from tsmix._src.analysis.held_out import BASELINE, FREQUENCIES, RAW, RICHER
+from tsmix._src.calibrators.fitting import worth_of
 from tsmix._src.core.observations import Observations
+from tsmix._src.core.predictions import Predictions
+from tsmix._src.decisions import abstention
 from tsmix._src.metrics.intervals import mean_difference
 
 Verdict: TypeAlias = Literal[
@@ -47,7 +50,14 @@ class Grounds(NamedTuple):
     mistakes: float = 0
 
 
-def too_few(observations: float, mistakes: float) -> Grounds | None:
+def too_few(rows: Predictions) -> Grounds | None:
+    logits = rows.logits()
+    weights, _ = worth_of(rows, logits)
+    if rows.multilabel:
+        wrong = np.abs((logits > 0) - rows.labels).sum(1)
+    else:
+        wrong = abstention.mistakes(rows, logits)
+    observations, mistakes = float(weights.sum()), float(weights @ wrong)
     if round(observations) >= MIN_ROWS and round(mistakes, 2) >= MIN_MISTAKES:
         return None
     return Grounds("too_few_rows", observations=observations, mistakes=mistakes)

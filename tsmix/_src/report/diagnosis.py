@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from tsmix._src.analysis.audit import AuditOptions, EventMode
+from tsmix._src.analysis.benefits import require_threshold
 from tsmix._src.analysis.diagnose import Diagnosis, find_diagnosis
 from tsmix._src.analysis.held_out import BASELINE, RAW
-from tsmix._src.analysis.thresholds import require_threshold
 from tsmix._src.analysis.verdict import MIN_MISTAKES, MIN_ROWS, Gain, Grounds
 from tsmix._src.console.tables import Code, Part, Table
 from tsmix._src.core import arguments, intake
