@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,22 +15,15 @@ from tsmix._src.analysis.verdict import MIN_MISTAKES, MIN_ROWS, Gain, Grounds
 from tsmix._src.console.tables import Code, Part, Table
 from tsmix._src.core import arguments, intake
 from tsmix._src.core.arguments import ArrayLike
-from tsmix._src.core.predictions import Scores
+from tsmix._src.core.predictions import Predictions, Scores
 from tsmix._src.core.status import FitStatus, status_name
+from tsmix._src.metrics.figures import Figures
 from tsmix._src.metrics.intervals import Interval
-from tsmix._src.report import deciding, parts
-from tsmix._src.report.words import (
-    capitalised,
-    counted,
-    figure,
-    label,
-    listing,
-    percent,
-    short,
-    signed,
-)
+from tsmix._src.report import parts
+from tsmix._src.report.words import counted, figure, label, listing, percent, short, signed
 
-_NAMED_PAIRS = 3
+_NAMED_PAIRS, _MOST_CLASSES = 3, 12
+_SHARES_SHOWN = 0.5, 0.8, 0.9, 1.0
 # What each method mends, and the simpler methods whose gain is not counted as its own.
 _CAUSES = {
     "temperature_bias": ("classes that are forecast too often or too seldom", [BASELINE]),
@@ -105,32 +98,28 @@ def diagnose(
     min_gain = float(arguments.positive_scalar("min_gain", min_gain))
     seed = arguments.require_int("seed", seed, 0)
     require_threshold(threshold)
-    kinds: Any = "logits", "probs"
-    shared: Any = {"multilabel": multilabel, "positive_class": positive_class, "classes": classes}
     of_test: Any = {"mask": test_mask, "weights": test_weights, "cases": test_cases}
-    of_rows: Any = {"mask": mask, "weights": weights, "cases": cases, "counts": counts}
-    logits = intake.gathered(logits, features=features)
-    if member_axis is not None:
-        logits = intake.with_members(logits, member_axis)
-    if member_axis is not None and test_logits is not None:
-        test_logits = intake.with_members(intake.gathered(test_logits), member_axis)
     if test_logits is None:
-        if any(x is not None for x in (test_labels, *of_test.values())):
-            raise ValueError("test_logits and test_labels must be given together")
-        rows, test = intake.admit(logits, labels, kinds, groups=groups, **of_rows, **shared), None
+        lacks_half = any(x is not None for x in (test_labels, *of_test.values()))
     else:
-        rows = intake.admit(logits, labels, kinds, **of_rows, **shared)
-        if intake.gathered(test_logits, labels=test_labels).labels is None:
-            raise ValueError("test_logits and test_labels must be given together")
-        of_test |= {
-            "groups": groups,
-            "multilabel": multilabel,
-            "counts": counts and test_weights is not None,
-        }
+        lacks_half = intake.gathered(test_logits, labels=test_labels).labels is None
+    if lacks_half:
+        raise ValueError("test_logits and test_labels must be given together")
+
+    def admit(logits: Scores, labels: ArrayLike | None, **known: Any) -> Predictions:
+        given = intake.gathered(logits, multilabel=multilabel, **known)
+        given = given if member_axis is None else intake.with_members(given, member_axis)
+        return intake.admit(given, labels, ("logits", "probs"))
+
+    of_rows: Any = {"mask": mask, "weights": weights, "cases": cases, "counts": counts}
+    of_rows |= {"features": features, "positive_class": positive_class, "classes": classes}
+    if test_logits is None:
+        rows, test = admit(logits, labels, groups=groups, **of_rows), None
+    else:
+        rows = admit(logits, labels, **of_rows)
+        of_test |= {"groups": groups, "counts": counts and test_weights is not None}
         try:
-            test = intake.in_order_of(
-                rows, intake.admit(test_logits, test_labels, kinds, **of_test)
-            )
+            test = intake.in_order_of(rows, admit(test_logits, test_labels, **of_test))
         except ValueError as error:
             raise ValueError(f"in the test rows, {error}") from None
     options, on_progress = AuditOptions.of(rows, mode, num_bins), on_progress or (lambda _: None)
@@ -164,9 +153,9 @@ def sections(
     if "labels" in before:
         found["labels"] = parts.label_parts(before, after)
     if result.uses is not None and result.candidates:
-        found["uses"] = deciding.use_parts(result.uses, len(result.classes) == 2)
+        found["uses"] = _uses(result.uses, len(result.classes) == 2)
     if result.by_class is not None and result.candidates:
-        found["classes"] = deciding.class_parts(result.by_class, after is not None)
+        found["classes"] = _classes(result.by_class, after is not None)
     if result.confusions:
         found["mistakes"] = _mistakes(result)
     if "groups" in before:
@@ -236,9 +225,7 @@ def _reasons(result: Diagnosis) -> list[str]:
     if result.verdict == "needs_richer_calibrator" and "labels" not in result.before:
         reasons += _largest_cause(result)
     if "groups" in result.before:
-        reasons.append(
-            _group_sentence((result.after or result.before)["groups"], bool(result.after))
-        )
+        reasons.append(_group_sentence(result))
     return reasons + [_input_sentence(name, gain) for name, gain in result.inputs.items()]
 
 
@@ -287,15 +274,17 @@ def _reason(grounds: Grounds) -> str:
             f"takes {MIN_MISTAKES}. If the model was trained on these rows, use held-out ones."
         )
     rest = f"No richer calibrator adds the {richer_threshold:.3f} nats that would matter."
+    beats = _beats(gain)
+    opening = beats[0].upper() + beats[1:]
     return {
-        "too_few_rows": f"{capitalised(_beats(gain))}, but on so few rows that may be chance.",
+        "too_few_rows": f"{opening}, but on so few rows that may be chance.",
         "uninformative": (
             f"No calibrator beats class frequencies by the {gain.threshold:.3f} nats that would "
             "matter, so calibration can only erase these predictions. Retrain the model, for "
             "instance with Mixup."
         ),
-        "needs_richer_calibrator": f"One temperature is not enough: {_beats(gain)}.",
-        "temperature_suffices": f"{capitalised(_beats(gain))}. {rest}",
+        "needs_richer_calibrator": f"One temperature is not enough: {beats}.",
+        "temperature_suffices": f"{opening}. {rest}",
         "calibrated": f"A temperature moves the held-out NLL by only {-gain.estimate:+.3f}. {rest}",
     }[verdict]
 
@@ -307,12 +296,14 @@ def _beats(gain: Gain) -> str:
     return f"{rival} beats {baseline} by {gain.estimate:.3f} nats of held-out NLL"
 
 
-def _group_sentence(groups: dict[str, Any], calibrated: bool) -> str:
-    when = "After that calibrator" if calibrated else "As the model is"
+def _group_sentence(result: Diagnosis) -> str:
+    assert result.before is not None
+    groups = (result.after or result.before)["groups"]
+    when = "After that calibrator" if result.after else "As the model is"
     bad = [name for name, figures in groups.items() if figures["miscalibrated"]]
     if bad:
         these = "these groups are" if bad[1:] else "this group is"
-        state = "still badly calibrated" if calibrated else "badly calibrated"
+        state = "still badly calibrated" if result.after else "badly calibrated"
         return f"{when}, {these} {state}: {listing(bad)}."
     if all(figures["too_small"] for figures in groups.values()):
         return "Every group is too small to judge."
@@ -343,6 +334,38 @@ def _candidates(result: Diagnosis, mode: str) -> list[Part]:
         notes.append("* A fit found no finite optimum.")
     lines = list(map(line, result.candidates))
     return [Table(f"Scores on {result.n:,} held-out rows", header, lines, marked), " ".join(notes)]
+
+
+def _uses(uses: Mapping[str, Figures], is_binary: bool) -> list[Part]:
+    columns = [_use_cells(figures, is_binary) for figures in uses.values()]
+    rows = [[name, *(column[name] for column in columns)] for name in columns[0]]
+    return [
+        Table("Abstaining, and sets of classes", ["", *map(str.capitalize, uses)], rows),
+        "To answer only the surest rows with a promise, give tsmix fit --max-error. For sets, "
+        "give it --coverage.",
+    ]
+
+
+def _use_cells(figures: Figures, is_binary: bool) -> dict[str, str]:
+    curve = figures["risk_coverage"]
+    errors = dict(zip(curve["answered"], curve["error"], strict=True))
+    cells = {f"Wrong, of the surest {x:.0%}": percent(errors[x]) for x in _SHARES_SHOWN}
+    for coverage, size in figures["set_sizes"].items():
+        cells[f"Mean size of a {float(coverage):.0%} set"] = figure(size, 2)
+    if "auc" in figures:
+        whose = "" if is_binary else "The event's "
+        cells[f"{whose}AUC"] = figure(figures["auc"])
+        cells[f"{whose}average precision".capitalize()] = figure(figures["average_precision"])
+    return cells
+
+
+def _classes(classes: Mapping[str, Figures], is_calibrated: bool) -> list[Part]:
+    keys = "rate", "mean_forecast", "recall", "precision"
+    worst = sorted(classes, key=lambda name: classes[name]["recall"])[:_MOST_CLASSES]
+    rows = [[short(name), *(percent(classes[name][key]) for key in keys)] for name in worst]
+    title = f"Each class{' after calibration' if is_calibrated else ''}, the lowest recall first"
+    table = Table(title, ("Class", "Rate", "Forecast", "Recall", "Precision"), rows)
+    return [table, *parts.rest_note(_MOST_CLASSES, len(classes), "classes")]
 
 
 def _mistakes(result: Diagnosis) -> list[Part]:

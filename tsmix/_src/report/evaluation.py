@@ -9,19 +9,22 @@ from tsmix._src.metrics.figures import Figures
 from tsmix._src.metrics.intervals import LEVEL
 from tsmix._src.metrics.table import ERRORS, METRICS
 from tsmix._src.report import parts
-from tsmix._src.report.words import counted, figure, mode_name, percent
+from tsmix._src.report.words import counted, figure, percent
 
 _STRIP = 45
 
 
 def evaluation_report(found: Figures, rows: Predictions, mode: str, num_bins: int) -> list[Part]:
-    report: list[Part] = [_metric_table(found, rows, mode, num_bins)]
+    errors = found
+    if rows.kind != "confidences" and rows.num_classes == 2 and mode == "top_label":
+        errors, mode = judged(found), "positive_class"  # with two classes, show the event's
+    report: list[Part] = [_metric_table(found, errors, rows, mode, num_bins)]
     if rows.kind == "confidences":
         report.append(
             "Top-label rows cannot give the NLL or the Brier score, which need every class's "
             "probability. Alone, a low ECE does not show that a model is of use."
         )
-    by_chance = _shown(found, rows, mode).get("ece_if_calibrated")
+    by_chance = errors.get("ece_if_calibrated")
     if by_chance is not None:
         report.append(
             f"On this many rows, a perfectly calibrated model would show an ECE of up to "
@@ -35,7 +38,7 @@ def evaluation_report(found: Figures, rows: Predictions, mode: str, num_bins: in
             f"The model forecasts {percent(event['mean_forecast'])} on average, for an event that "
             f"happens {percent(event['rate'])} of the time. --positive-class names another class."
         )
-        report.append(event_strips(event["bins"]))
+        report.append(_event_strips(event["bins"]))
     if "labels" in found:
         report += parts.label_parts(found)
     if "groups" in found:
@@ -43,13 +46,13 @@ def evaluation_report(found: Figures, rows: Predictions, mode: str, num_bins: in
     return report
 
 
-def event_strips(bins: list[Figures]) -> Table:
+def _event_strips(bins: list[Figures]) -> Table:
     """The event's reliability diagram, in text."""
     keys = "low", "high", "rate", "mean_forecast"
     values = np.array([[x[key] for key in keys] for x in bins])
     resolved = values[(values > 1e-6) & (values < 1 - 1e-6)]
     span = (resolved.min(), resolved.max()) if resolved.size else (1e-6, 1 - 1e-6)
-    places = np.interp(log_odds(values), log_odds(np.array(span)), (0, _STRIP - 1)).round()
+    places = np.interp(_log_odds(values), _log_odds(np.array(span)), (0, _STRIP - 1)).round()
     rows = []
     for one, (low, high, rate, forecast) in zip(bins, places.astype(int), strict=True):
         strip = ["-" if low <= x <= high else " " for x in range(_STRIP)]
@@ -60,7 +63,7 @@ def event_strips(bins: list[Figures]) -> Table:
     return Table(title, ("Forecast", "Observed", axis), rows)
 
 
-def log_odds(probs: np.ndarray) -> np.ndarray:
+def _log_odds(probs: np.ndarray) -> np.ndarray:
     with np.errstate(divide="ignore"):
         return np.log(probs) - np.log1p(-probs)
 
@@ -79,28 +82,19 @@ def failure_line(failure: Figures) -> str:
     return f"failed: {failure['key']} is {failure['value']:.5g}{where}, above {failure['limit']:g}"
 
 
-def _shown(found: Figures, rows: Predictions, mode: str) -> Figures:
-    """With two classes, the calibration errors to show are the event's."""
-    has_two = rows.kind != "confidences" and rows.num_classes == 2
-    return judged(found) if has_two and mode == "top_label" else found
-
-
-def _metric_table(found: Figures, rows: Predictions, mode: str, num_bins: int) -> Table:
-    errors = _shown(found, rows, mode)
-    whose = mode_name(found, mode) if errors is found and not rows.multilabel else "positive-class"
-
+def _metric_table(
+    found: Figures, errors: Figures, rows: Predictions, mode: str, num_bins: int
+) -> Table:
     def line(key: str) -> tuple[str, ...]:
         figures, definition = found, METRICS[key].definition.format(bins=num_bins)
         if key in ERRORS:
-            figures, definition = errors, f"{whose}, {definition}"
+            figures, definition = errors, f"{mode.replace('_', '-')}, {definition}"
         ends = " to ".join(map(figure, figures.get("intervals", {}).get(key, ())))
         return METRICS[key].label, figure(figures[key]), ends, definition
 
     soft = rows.labels.ndim > 1 and not rows.multilabel
     lines = [line(key) for key in sorted(METRICS, key=ERRORS.__contains__) if soft or key != "kl"]
-    title = (
-        "Metrics, as means over the labels; the maximum is the worst"
-        if rows.multilabel
-        else "Metrics"
-    )
+    title = "Metrics"
+    if rows.multilabel:
+        title += ", as means over the labels; the maximum is the worst"
     return Table(title, ("", "Value", f"{LEVEL:.0%} interval", "Definition"), lines)

@@ -9,12 +9,13 @@ from tsmix._src.calibrators.methods import find_method
 from tsmix._src.calibrators.terms.inputs import Inputs
 from tsmix._src.console.tables import Part
 from tsmix._src.core.status import FitStatus, status_name
+from tsmix._src.decisions.abstention import CONFIDENCE
 from tsmix._src.metrics.figures import Figures
-from tsmix._src.report.deciding import rule_parts
 from tsmix._src.report.parts import before_and_after, decision_parts
-from tsmix._src.report.words import counted, figure
+from tsmix._src.report.words import counted, figure, percent, short
 
 _RISES = {"nll": "NLL", "ece": "ECE"}
+_MOST_ACTIONS = 6
 
 
 def fit_report(
@@ -36,14 +37,11 @@ def fit_report(
         )
     event = found["before"].get("event", {}).get("class")
     if found["rules"]:
-        report += rule_parts(found["rules"], event, calibrator.multilabel)
+        report += _rules(found["rules"], event, calibrator.multilabel)
     else:
         report += decision_parts(found["decisions"], event is not None or calibrator.multilabel)
-    report += class_notes(calibrator)
-    return [
-        *report,
-        f"{_outcome(calibrator)}. {calibrator_facts(calibrator)['message']} Saved to {out}.",
-    ]
+    ending = f"{_outcome(calibrator)}. {calibrator_facts(calibrator)['message']} Saved to {out}."
+    return [*report, *class_notes(calibrator), ending]
 
 
 def calibrator_facts(calibrator: Calibrator) -> dict[str, object]:
@@ -86,9 +84,8 @@ def _outcome(calibrator: Calibrator) -> str:
     if "temperature" in calibrator.params:
         outcome += f": T = {float(calibrator.params['temperature']):.5g}"
     if method.blend is not None:
-        outcome += ": " + ", ".join(
-            f"{share:.0%} {name}" for name, share in calibrator.blend.items()
-        )
+        shares = (f"{share:.0%} {name}" for name, share in calibrator.blend.items())
+        outcome += f": {', '.join(shares)}"
     if calibrator.multilabel and method.is_plain:
         outcome += ", for all labels (--method auto gives each its own terms)"
     inputs = calibrator.inputs or Inputs()
@@ -99,3 +96,65 @@ def _outcome(calibrator: Calibrator) -> str:
     }
     needed = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
     return f"{outcome}. It takes {needed}, also when it is applied" if needed else outcome
+
+
+def _rules(found: Figures, event: str | None, multilabel: bool) -> list[Part]:
+    """For the `rules` of `try_calibrator`."""
+    report: list[Part] = [f"What the rules buy, on {found['held_out_rows']:,} held-out rows:"]
+    if found["sets"]:
+        report += _sets(found["sets"], multilabel)
+    if found["answers"]:
+        report.append(_answers(found["answers"]))
+    if found["costs"]:
+        report.append(_costs(found["costs"], event))
+    if found["sets"] or found["answers"]:
+        report.append(
+            "Those rows set the thresholds, and the others fitted the calibrator. Every promise "
+            "assumes that new rows are like these."
+        )
+    return report
+
+
+def _sets(sets: Figures, multilabel: bool) -> list[Part]:
+    kind = "label" if multilabel else "class"
+    held = "of the labels that apply" if multilabel else "of the true classes"
+    within = f", within each {kind}" if sets["per_class"] else ""
+    empty = "no label is likely enough"
+    if not multilabel:
+        empty = "no class is likely enough. It counts as a miss, so treat that row as unknown"
+    return [
+        f"Sets hold at least {100 * sets['level']:g}% {held} on average{within}. Their mean size "
+        f"is {sets['mean_size']:.2f}. The worst {kind}, {short(sets['worst_class'])}, is covered "
+        f"in {percent(sets['worst_coverage'])} of its {sets['worst_rows']:,} rows.",
+        f"{percent(sets['empty'])} of the sets are empty. An empty set means that {empty}.",
+    ]
+
+
+def _answers(answers: Figures) -> str:
+    return (
+        f"With {CONFIDENCE:.0%} confidence, at most {100 * answers['max_error']:g}% of the answers "
+        f"are wrong. It abstains under a confidence of {answers['min_confidence']:.4g}. "
+        f"That answers {percent(answers['share'])} of the rows, and "
+        f"{percent(answers['error'])} of those wrongly."
+    )
+
+
+def _costs(costs: Figures, event: str | None) -> str:
+    commonest = sorted(costs["shares"].items(), key=lambda item: -item[1])[:_MOST_ACTIONS]
+    shares = ", ".join(f"'{short(name)}' in {percent(share)}" for name, share in commonest if share)
+    said = (
+        f"The cost a row goes from {costs['before']:.4g} with the raw probabilities to "
+        f"{costs['after']:.4g}. The action is {shares}."
+    )
+    if "thresholds" not in costs or event is None:
+        return said
+    names, starts = list(costs["thresholds"]), list(costs["thresholds"].values())
+    if len(names) == 1:
+        return f"{said} At these costs, '{short(names[0])}' is best at any probability."
+    steps = [
+        f"'{short(name)}' up to {end:.4g}" for name, end in zip(names, starts[1:], strict=False)
+    ]
+    return (
+        f"{said} The threshold is on the calibrated probability of class {short(event)}: "
+        f"{', '.join(steps)}, and '{short(names[-1])}' above that."
+    )

@@ -73,10 +73,7 @@ def monitor(
         by, groups = groups, None
     given = gathered_for(calibrator, logits, features=features, groups=groups, **known)
     found = find_shift(calibrator, given, by)
-    event = calibrator.positive_class
-    found["watched"] = _watched(
-        found, 1 if event is None and calibrator.num_classes == 2 else event
-    )
+    found["watched"] = _watched(found, calibrator.positive_class)
     return found | {"summary": _summary(found)}
 
 
@@ -103,8 +100,8 @@ def saving_note(out: str, is_saved: bool) -> str:
 
 def _watched(found: Figures, event: int | None) -> str:
     """The event, or else the class whose rate moved most."""
-    if event is not None:
-        return list(found["rates"])[event]
+    if event is not None or len(found["rates"]) == 2:
+        return list(found["rates"])[1 if event is None else event]
     periods = [found, *found.get("groups", {}).values()]
     return max(found["rates"], key=lambda x: max(_move(found, period, x) for period in periods))
 
@@ -143,12 +140,8 @@ def _rates(found: Figures) -> list[Part]:
     for name in shown:
         rows.append([short(name), percent(found["fitted_rates"][name]), _rate(found, name)])
         rows[-1] += [percent(actual["rates"][name])] if actual else []
-    header = [
-        "Class",
-        "Calibrated for",
-        "Estimated (95% interval)",
-        *(["Labelled"] if actual else []),
-    ]
+    header = ["Class", "Calibrated for", "Estimated (95% interval)"]
+    header += ["Labelled"] if actual else []
     report: list[Part] = [Table(f"Class rates in {found['n']:,} new rows", header, rows)]
     if len(shown) < len(names):
         report.append(f"These {len(shown)} of {len(names):,} classes moved most; the JSON has all.")

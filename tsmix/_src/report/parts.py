@@ -6,7 +6,7 @@ from tsmix._src.analysis.audit import MIN_GROUP_ROWS, judged
 from tsmix._src.console.tables import Part, Table
 from tsmix._src.metrics.figures import TOLERANCE, Figures
 from tsmix._src.metrics.table import METRICS
-from tsmix._src.report.words import figure, mode_name, percent, short
+from tsmix._src.report.words import figure, percent, short
 
 MOST_ROWS = 40
 
@@ -28,7 +28,9 @@ def before_and_after(
 
 def judged_mode(figures: Figures, mode: str) -> str:
     """Whose calibration errors `judged` gives."""
-    return mode_name(figures, "positive_class" if "event" in figures else mode)
+    if "labels" in figures:
+        return "mean of labels"
+    return "positive-class" if "event" in figures else mode.replace("_", "-")
 
 
 def event_parts(name: str, models: Mapping[str, Figures]) -> list[Part]:
@@ -50,11 +52,10 @@ def label_parts(before: Figures, after: Figures | None = None) -> list[Part]:
             cells += [figure(after["labels"][name]["nll"]), figure(after["labels"][name]["ece"], 3)]
         return cells
 
-    header = ["Label", "Rate", "Forecast", "NLL", "ECE"] + (
-        ["NLL after", "ECE after"] if after else []
-    )
+    header = ["Label", "Rate", "Forecast", "NLL", "ECE"]
+    header += ["NLL after", "ECE after"] if after else []
     table = Table("Each label, worst first", header, [line(*x) for x in labels[:MOST_ROWS]])
-    return [table, *_rest(len(labels), "labels")]
+    return [table, *rest_note(MOST_ROWS, len(labels), "labels")]
 
 
 def group_parts(before: Figures, after: Figures | None = None) -> list[Part]:
@@ -74,11 +75,10 @@ def group_parts(before: Figures, after: Figures | None = None) -> list[Part]:
     header = ["Group", "Rows", "Forecast for rate" if is_event else "Accuracy", "NLL", ece, ""]
     if after:
         header[2:5] = f"{ece} before", "NLL after", f"{ece} after"
+    lines = [line(*x) for x in list(groups.items())[:MOST_ROWS]]
     return [
-        Table(
-            "Each group, worst first", header, [line(*x) for x in list(groups.items())[:MOST_ROWS]]
-        ),
-        *_rest(len(groups), "groups"),
+        Table("Each group, worst first", header, lines),
+        *rest_note(MOST_ROWS, len(groups), "groups"),
         f"A group is miscalibrated if its ECE is shown to exceed {TOLERANCE}, or a quarter of a "
         f"rare outcome's rate, allowing for the {len(groups):,} looked at. "
         f"Under {MIN_GROUP_ROWS} rows it is too small to judge. The intervals are at 95%.",
@@ -133,7 +133,7 @@ def _with_ends(figures: Figures, key: str, digits: int = 3) -> str:
     return f"{value} ({figure(ends[0], digits)}-{figure(ends[1], digits)})" if ends else value
 
 
-def _rest(count: int, things: str) -> list[Part]:
-    if count <= MOST_ROWS:
+def rest_note(most: int, count: int, things: str) -> list[Part]:
+    if count <= most:
         return []
-    return [f"These are {MOST_ROWS} of {count:,} {things}; the JSON has them all."]
+    return [f"These are {most} of {count:,} {things}; the JSON has them all."]

@@ -1,8 +1,7 @@
 """Figures and names, as they stand in a sentence or a table."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from tsmix._src.analysis.held_out import FREQUENCIES, RAW
 from tsmix._src.calibrators.methods import find_method
@@ -17,10 +16,6 @@ def label(candidate: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
-def capitalised(text: str) -> str:
-    return text[0].upper() + text[1:]
 
 
 def percent(share: float | None) -> str:
@@ -54,7 +49,3 @@ def signed(interval: Interval, digits: int = 4) -> str:
 
     estimate, low, high = (with_sign(float(x)) for x in vars(interval).values())
     return f"{estimate} ({low} to {high})"
-
-
-def mode_name(figures: Mapping[str, Any], mode: str) -> str:
-    return "mean of labels" if "labels" in figures else mode.replace("_", "-")
