@@ -3,8 +3,10 @@
 import argparse
 import contextlib
 import dataclasses
+import os
 import re
 import shlex
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,6 @@ from typing import Any
 import numpy as np
 
 import tsmix
-from tsmix._src.cli.outputs import STANDARD_STREAM, inputs, require_output
 from tsmix._src.console.command import note, printable
 from tsmix._src.console.progress import stage
 from tsmix._src.console.tables import Part, Report, print_report
@@ -22,6 +23,13 @@ from tsmix._src.report.reading import export_note, reading_facts, reading_note, 
 
 _JSON_FORMAT = 1
 _INPUT_FLAGS = {"groups": "by", "features": "feature_columns"}
+_STANDARD_STREAM = "-"
+_FILE_FLAGS = ("calibrator", "file", "a", "b", "labels", "test", "test_labels", "costs", "onto")
+_BEGINNINGS = {
+    "a calibrator": rb'(?s)\s*\{(?=.*"format"\s*:)(?=.*"method"\s*:)(?=.*"num_classes"\s*:)',
+    "an HTML page": rb"(?i)\s*<!doctype html",
+    "a calibrator in ONNX": rb"(?s)\x08.\x12\x05tsmix",
+}
 
 
 def evaluate(flags: argparse.Namespace) -> int:
@@ -44,8 +52,7 @@ def evaluate(flags: argparse.Namespace) -> int:
 def diagnose(flags: argparse.Namespace) -> None:
     from tsmix._src.report.diagnosis import diagnosis_facts, diagnosis_report
 
-    if flags.html is not None:
-        require_output(flags, "html", "an HTML page")
+    _require_output(flags, "html", "an HTML page")
     if flags.test is None and flags.test_labels is not None:
         raise ValueError("--test-labels needs --test")
     if flags.test is not None and flags.members:
@@ -96,7 +103,7 @@ def compare(flags: argparse.Namespace) -> None:
 def fit(flags: argparse.Namespace) -> None:
     from tsmix._src.report.fitting import calibrator_facts, fit_report
 
-    require_output(flags, "out", "a calibrator")
+    _require_output(flags, "out", "a calibrator")
     rules = {name: getattr(flags, name) for name in ("coverage", "per_class", "max_error")}
     rules["costs"] = None if flags.costs is None else tsmix.read_costs(flags.costs)
     rules["rates"] = flags.rates and dict(flags.rates)
@@ -112,10 +119,9 @@ def fit(flags: argparse.Namespace) -> None:
         calibrator = dataclasses.replace(calibrator, params=params)
     tsmix.save_calibrator(flags.out, calibrator)
     mode = _mode(flags, rows)
-    facts = {key: found[key] for key in ("before", "decisions", "held_out", "rules")} | {
-        "mode": mode
-    }
-    facts = found["after"] | calibrator_facts(calibrator) | facts | reading_facts(rows)
+    facts = found["after"] | calibrator_facts(calibrator)
+    facts |= {key: found[key] for key in ("before", "decisions", "held_out", "rules")}
+    facts |= {"mode": mode} | reading_facts(rows)
     _show(flags, facts, fit_report(found, reading_note(rows), mode, flags.bins, flags.out))
 
 
@@ -123,8 +129,8 @@ def apply(flags: argparse.Namespace) -> None:
     from tsmix._src.report.fitting import calibrator_facts
     from tsmix._src.report.parts import before_and_after
 
-    if flags.out != STANDARD_STREAM:
-        require_output(flags, "out", None)
+    if flags.out != _STANDARD_STREAM:
+        _require_output(flags, "out", None)
     elif flags.json:
         raise ValueError("--json and --out - would share standard output; write to a file")
     calibrator = tsmix.load_calibrator(flags.calibrator)
@@ -151,9 +157,8 @@ def apply(flags: argparse.Namespace) -> None:
 def monitor(flags: argparse.Namespace) -> int:
     from tsmix._src.report.monitoring import monitor_report, saving_note
 
-    for flag, kind in ("out", "a calibrator"), ("html", "an HTML page"):
-        if getattr(flags, flag) is not None:
-            require_output(flags, flag, kind)
+    _require_output(flags, "out", "a calibrator")
+    _require_output(flags, "html", "an HTML page")
     if flags.out is not None and flags.by is not None:
         raise ValueError("--out adapts to one period; give that period's rows alone, without --by")
     calibrator = tsmix.load_calibrator(flags.calibrator)
@@ -175,7 +180,7 @@ def monitor(flags: argparse.Namespace) -> int:
 def export(flags: argparse.Namespace) -> None:
     from tsmix.serve import export_onnx
 
-    require_output(flags, "out", "a calibrator in ONNX")
+    _require_output(flags, "out", "a calibrator in ONNX")
     calibrator = tsmix.load_calibrator(flags.calibrator)
     try:
         export_onnx(calibrator, flags.out, onto=flags.onto, opset=flags.opset)
@@ -184,8 +189,40 @@ def export(flags: argparse.Namespace) -> None:
     print_report([export_note(calibrator, flags.out, flags.onto)])
 
 
+def _require_output(flags: argparse.Namespace, flag: str, kind: str | None) -> None:
+    """Refuses, before any work, an output that would be lost or would replace something else.
+
+    `kind` is None for predictions, which come in too many forms to be told by how they begin.
+    """
+    if getattr(flags, flag) is None:
+        return
+    out = Path(getattr(flags, flag))
+    if str(out) == _STANDARD_STREAM or (out.exists() and not out.is_file()):
+        raise ValueError(f"--{flag} must name an ordinary file, not {out}")
+    if not out.resolve().parent.is_dir():
+        raise ValueError(f"--{flag} {out}: the folder {out.parent} does not exist")
+    if not out.exists():
+        return
+    for path in _inputs(flags):
+        with contextlib.suppress(OSError, AttributeError):  # a missing input is reported later
+            source = os.fstat(sys.stdin.fileno()) if path == _STANDARD_STREAM else Path(path).stat()
+            if os.path.samestat(source, out.stat()):
+                raise ValueError(f"--{flag} {out} is also an input; choose another name")
+    with out.open("rb") as file:
+        start = file.read(2**16)
+    found = next((name for name, pattern in _BEGINNINGS.items() if re.match(pattern, start)), None)
+    if start and found != kind:
+        what = found or f"not {kind}"
+        raise ValueError(f"--{flag} {out} exists, and is {what}; choose another name, or remove it")
+
+
+def _inputs(flags: argparse.Namespace) -> list[str]:
+    paths = (getattr(flags, flag, None) for flag in _FILE_FLAGS)
+    return [path for path in paths if path is not None] + getattr(flags, "members", [])
+
+
 def _read_options(flags: argparse.Namespace) -> dict[str, Any]:
-    if inputs(flags).count(STANDARD_STREAM) > 1:
+    if _inputs(flags).count(_STANDARD_STREAM) > 1:
         raise ValueError("only one file can be standard input")
     return {name: getattr(flags, name) for name in flags.reading}
 
@@ -243,7 +280,7 @@ def _show(flags: argparse.Namespace, facts: dict[str, Any], report: Report) -> N
         bins = {"num_bins": flags.bins} if "bins" in flags else {}
         print(strict_json({"format": _JSON_FORMAT, **facts, **bins}))
     else:
-        print_report(report, stderr=getattr(flags, "out", None) == STANDARD_STREAM)
+        print_report(report, stderr=getattr(flags, "out", None) == _STANDARD_STREAM)
 
 
 def _next_commands(flags: argparse.Namespace, result: tsmix.Diagnosis) -> list[str]:
@@ -252,7 +289,7 @@ def _next_commands(flags: argparse.Namespace, result: tsmix.Diagnosis) -> list[s
     unused = {flag for name, flag in _INPUT_FLAGS.items() if name not in useful}
     reading = flags.parser.given(flags, {*flags.reading, "bins", "mode"} - unused)
     files = [f"./{x}" if re.match("-.", x) else x for x in (flags.file, *flags.members)]
-    out = flags.file if flags.file == STANDARD_STREAM else f"calibrated-{Path(flags.file).name}"
+    out = flags.file if flags.file == _STANDARD_STREAM else f"calibrated-{Path(flags.file).name}"
     options = "--method", str(result.method), "--out", "calibrator.json"
     fit = ["tsmix", "fit", *files, *reading, *options]
     apply = ["tsmix", "apply", "calibrator.json", *files, *reading, "--out", out]

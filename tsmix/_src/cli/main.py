@@ -3,6 +3,7 @@
 import argparse
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import tsmix
 from tsmix._src.console.command import Parser, integer, number, run_command
@@ -71,14 +72,9 @@ def _parser() -> Parser:
             "--method", choices=tsmix.CALIBRATORS, default="auto", help="default: auto"
         )
 
-    evaluate.add_argument(
-        "--fail-above",
-        nargs="+",
-        action="extend",
-        type=_pair,
-        metavar="KEY=X",
-        help="exit 1 if a figure is over its limit, as in ece=0.03 nll=0.5 event.ece=0.01",
-    )
+    pairs: dict[str, Any] = {"nargs": "+", "action": "extend", "type": _pair}
+    meaning = "exit 1 if a figure is over its limit, as in ece=0.03 nll=0.5 event.ece=0.01"
+    evaluate.add_argument("--fail-above", **pairs, metavar="KEY=X", help=meaning)
     add = fit.add_argument_group("what to decide").add_argument
     add("--coverage", type=number(0, 1), metavar="P", help="sets that hold the truth so often")
     add("--per-class", action="store_true", help="cover so often within each class")
@@ -86,14 +82,8 @@ def _parser() -> Parser:
     add(
         "--costs", metavar="FILE", help="a CSV: a row for each true class, a column for each action"
     )
-    fit.add_argument(
-        "--rates",
-        nargs="+",
-        action="extend",
-        type=_pair,
-        metavar="CLASS=P",
-        help="the real rates, if the rows were downsampled, as in fraud=0.002",
-    )
+    meaning = "the real rates, if the rows were downsampled, as in fraud=0.002"
+    fit.add_argument("--rates", **pairs, metavar="CLASS=P", help=meaning)
     monitor.add_argument("--out", metavar="JSON", help="if the rates moved, save one for the new")
     fit.add_argument("--out", required=True, metavar="JSON", help="where to save the calibrator")
     apply.add_argument("--out", required=True, help="in FILE's format; - is standard output")
