@@ -16,7 +16,7 @@ from experiments._study.protocols import Row
 from experiments._study.settings import Config
 from experiments._study.summary import counted, select, spread
 from tsmix import theory
-from tsmix._src.console.tables import Report, Table
+from tsmix._src.console.tables import Part, Table
 
 FITTED_PER_CLASS, MIN_FITTED = 20, 200  # the labels that the overlap map gets
 SETS_PER_CLASS, MIN_FOR_SETS, SETS_LEVEL = 30, 3000, 0.95
@@ -70,6 +70,7 @@ def known_answer(k: np.ndarray, alpha: float) -> np.ndarray:
 
 def theory_outputs(results: dict[str, Any]) -> Outputs:
     config, rows = results["config"], results["rows"]
+    report: list[Part] = [_untrained_table(config, rows), _premises_table(config, rows)]
     figures = {
         "figures/intervals": lambda: _intervals(config["alpha"][0]),
         "figures/kl-against-k": lambda: _against_k(config, rows, config["alpha"], _UNTRAINED),
@@ -77,30 +78,23 @@ def theory_outputs(results: dict[str, Any]) -> Outputs:
         "figures/kl-against-alpha": lambda: _against_alpha(config, rows),
     }
     if config["trained_k"]:
+        report.append(_trained_table(config, rows))
         near = [row for row in rows if row["k"] in config["trained_k"]]
         alphas = config["alpha"][:1]
         methods = [method for method in _UNTRAINED + _TRAINED if method != "erm_overlap"]
         figures["figures/trained"] = lambda: _against_k(config, near, alphas, methods)
     if select(rows, method=_SETS[0]):
+        report.append(_sets_table(config, rows))
         figures["figures/sets"] = lambda: _set_sizes(config, rows)
-    return Outputs(_report(config, rows), figures)
-
-
-def _report(config: Config, rows: Sequence[Row]) -> Report:
-    report: list[Table | str] = [_untrained_table(config, rows), _premises_table(config, rows)]
-    if config["trained_k"]:
-        report.append(_trained_table(config, rows))
-    if select(rows, method=_SETS[0]):
-        report.append(sets_table(config, rows))
-    return [
-        *report,
+    report.append(
         f"The overlap map is fitted to {FITTED_PER_CLASS} fresh labels a class, and to at least "
         f"{MIN_FITTED}. {_caption(config)} The slope is in ln k. "
         "The formula is the interpolator's KL at even k "
         "with infinitely many points. Regular is the share of its training points that meet "
         "Definition 3.2; reached, the share of test points that a mixture gives. Interpolated is "
-        "the share of points that meet Definition 3.1 (ERM) or 3.4 (Mixup).",
-    ]
+        "the share of points that meet Definition 3.1 (ERM) or 3.4 (Mixup)."
+    )
+    return Outputs(report, figures)
 
 
 def _caption(config: Config) -> str:
@@ -153,7 +147,7 @@ def _trained_table(config: Config, rows: Sequence[Row]) -> Table:
     return Table(title, header, body)
 
 
-def sets_table(config: Config, rows: Sequence[Row]) -> Table:
+def _sets_table(config: Config, rows: Sequence[Row]) -> Table:
     sizes, coverages = ([curve(rows, x, method=m) for m in _SETS] for x in ("set_size", "coverage"))
     body = []
     for index, k in enumerate(sizes[0].x):
