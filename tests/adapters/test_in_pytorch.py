@@ -135,3 +135,6 @@ def test_the_module_decides_compiles_and_is_exported():
     assert program.state_dict.keys() == layer.state_dict().keys()
     for other in (torch.compile(layer, fullgraph=True, backend="eager"), program.module()):
         assert_allclose(other(tensor), tsmix.apply_calibrator(calibrator, logits), atol=1e-5)
+    decided = torch.compile(layer.decide, fullgraph=True, backend="eager")(tensor)
+    assert_allclose(decided.sets, found)
+    assert_allclose(decided.predicted, tsmix.decide(calibrator, logits).predicted)

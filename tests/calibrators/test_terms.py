@@ -172,6 +172,23 @@ def test_pytorch_and_onnx_give_the_same(fitted, tmp_path):
     assert (found_sets == sets).all()
 
 
+def test_pytorch_takes_groups_in_every_form():
+    torch = pytest.importorskip("torch")
+    calibrator, inputs = fit_all("site"), beside(NEW, 50, "site")
+    layer, logits = tsmix.serve.torch_module(calibrator), NEW["members"][:, :50]
+    expected = tsmix.apply_calibrator(calibrator, logits, **inputs)
+    logits, tensors = torch.tensor(logits), {name: torch.tensor(x) for name, x in inputs.items()}
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, backend="eager")
+    exported = torch.export.export(layer, (logits,), tensors, strict=True).module()
+    for function in (layer, compiled, exported):
+        assert_allclose(function(logits, **tensors), expected, atol=1e-4)
+    first = {name: x[0] for name, x in inputs.items()}  # its group is a scalar of NumPy's
+    assert_allclose(layer(logits[:, 0], **first), expected[0], atol=1e-4)
+    column = pytest.importorskip("pandas").Series(inputs["groups"])
+    assert_allclose(layer(logits, **inputs | {"groups": column}), expected, atol=1e-4)
+
+
 def test_a_bad_feature_makes_only_its_own_row_nan(fitted):
     inputs = beside(NEW, 3)
     inputs["features"] = inputs["features"] * [[1], [np.nan], [1]]

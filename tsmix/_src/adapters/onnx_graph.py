@@ -11,7 +11,7 @@ from tsmix import __version__
 from tsmix._src.calibrators.calibrator import Calibrator, calibrate
 from tsmix._src.calibrators.methods import find_method
 from tsmix._src.calibrators.stored import as_calibrator, in_float32
-from tsmix._src.calibrators.terms.inputs import Extra, Inputs, combine, own_terms
+from tsmix._src.calibrators.terms.inputs import Inputs, combine, own_terms
 from tsmix._src.core.arguments import require_int
 from tsmix._src.core.arrays import Array, Arrays, Params
 from tsmix._src.core.storage import replacing
@@ -143,14 +143,13 @@ def _with_terms(xp: Arrays, calibrator: Calibrator, inputs: Inputs) -> tuple[Par
         given["features"] = xp.argument(shape=("batch", inputs.num_features), dtype=xp.float32)
     if inputs.groups:
         given["groups"] = xp.argument(shape=("batch",), dtype=xp.int64)
-    logits, members = given["logits"], None
+    extra = dict(given)
+    logits = extra.pop("logits")
     if inputs.num_members:
-        members = xp.moved(logits, 0 if are_first else 1, 1)
-        logits = xp.mean_of_members(members)
+        extra["members"] = xp.moved(logits, 0 if are_first else 1, 1)
+        logits = xp.mean_of_members(extra["members"])
     own = {name: xp.asarray(x) for name, x in own_terms(calibrator.params).items()}
-    return given, combine(
-        xp, own, logits, Extra(given.get("features"), given.get("groups"), members)
-    )
+    return given, combine(xp, own, logits, **extra)
 
 
 def _class_axis(shape: list[Any], calibrator: Calibrator, name: str) -> int | None:

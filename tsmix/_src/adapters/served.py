@@ -3,6 +3,7 @@
 Whoever has a tensor has imported PyTorch; we do so only for `torch_module`.
 """
 
+import functools
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -15,9 +16,11 @@ from tsmix._src.calibrators import stored
 from tsmix._src.calibrators.calibrator import (
     Calibrator,
     apply_calibrator,
+    by_rows,
     calibrate,
     checked_scores,
     class_order,
+    require_size,
 )
 from tsmix._src.calibrators.deciding import decide, require_rules
 from tsmix._src.calibrators.methods import find_method
@@ -27,7 +30,7 @@ from tsmix._src.core import arguments, intake
 from tsmix._src.core.arrays import Array, Arrays, Params
 from tsmix._src.core.dispatch import is_jax
 from tsmix._src.core.predictions import Predictions
-from tsmix._src.decisions.rules import Decisions, apply_rules, for_columns, in_shape
+from tsmix._src.decisions.rules import Decisions, apply_rules, for_columns
 
 _SEEN_ROWS = 64  # are copied to the host, to tell probabilities from logits
 
@@ -121,8 +124,7 @@ class Served:
     def __call__(self, logits: Any, **known: Any) -> Any:
         placed = self._in_their_library(logits)
         if placed is not None:
-            calibrated, shape = self._calibrate(*placed, tuple(logits.shape), **known)
-            return placed[0].reshape(calibrated, shape)
+            return self._calibrate(*placed, **known)
         calibrated = apply_calibrator(self._calibrator, logits, **known)
         is_wide = not is_jax(calibrated) and getattr(logits, "dtype", np.float64) == np.float64
         return calibrated.astype(np.float64) if is_wide else calibrated
@@ -133,13 +135,13 @@ class Served:
         placed = self._in_their_library(logits)
         if placed is None:
             return decide(self._calibrator, logits, **known)
-        xp, params, rows = placed
-        calibrated, shape = self._calibrate(*placed, tuple(logits.shape), **known)
-        order = class_order(self._calibrator, intake.as_names(known.get("classes"), shape[-1]))
+        xp, params, logits = placed
+        calibrated, size = self._calibrate(*placed, **known), logits.shape[-1]
+        order = class_order(self._calibrator, intake.as_names(known.get("classes"), size))
         if order is not None:
-            params = for_columns(xp, params, xp.argsort(xp.asarray(order, device=rows.device)))
-        found = apply_rules(xp, params, calibrated, self._calibrator.multilabel)
-        return in_shape(xp, found, shape[:-1])
+            params = for_columns(xp, params, xp.argsort(xp.asarray(order, device=logits.device)))
+        multilabel = self._calibrator.multilabel
+        return by_rows(xp, lambda rows: apply_rules(xp, params, rows, multilabel), calibrated)
 
     def as_module(self) -> Any:
         from tsmix._src.adapters.torch_layer import CalibratorLayer
@@ -147,7 +149,7 @@ class Served:
         return CalibratorLayer(self, self._calibrator.params)
 
     def _in_their_library(self, logits: Any) -> tuple[Arrays, Params, Array] | None:
-        """The library, the parameters and the logits as rows; None for NumPy and JAX."""
+        """The library, the parameters and the logits as floats; None for NumPy and JAX."""
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(logits, torch.Tensor):
             return self._in_torch(logits)
@@ -158,12 +160,12 @@ class Served:
         xp = Arrays(array_namespace(logits))
         self._check(logits, real=not xp.isdtype(logits.dtype, "complex floating"))
         dtype = xp.float64 if logits.dtype == xp.float64 else xp.float32
-        rows = xp.astype(xp.reshape(logits, (-1, logits.shape[-1])), dtype, copy=False)
+        wide = xp.astype(logits, dtype, copy=False)
         params = {
-            name: xp.asarray(x, dtype=dtype if x.dtype.kind == "f" else None, device=rows.device)
+            name: xp.asarray(x, dtype=dtype if x.dtype.kind == "f" else None, device=wide.device)
             for name, x in self._calibrator.params.items()
         }
-        return xp, params, rows
+        return xp, params, wide
 
     def _in_torch(self, logits: Array) -> tuple[Arrays, Params, Array]:
         import array_api_compat.torch as namespace
@@ -171,7 +173,8 @@ class Served:
         torch = sys.modules["torch"]
         self._check(logits, real=not logits.is_complex())
         rows = logits.reshape(-1, logits.shape[-1])
-        wide = rows.to(torch.float64 if rows.dtype == torch.float64 else torch.float32)
+        dtype = torch.float64 if rows.dtype == torch.float64 else torch.float32
+        wide = rows.to(dtype).reshape(logits.shape)
         if torch.compiler.is_compiling() or torch.jit.is_tracing():  # its tensors are not to keep
             return _TorchArrays(namespace), self._like(wide), wide
         self._refuse_probabilities(rows)
@@ -186,35 +189,29 @@ class Served:
                 f"logits must have shape [..., K] with K >= 2, not {tuple(logits.shape)}; "
                 "for one binary score z per example, give the two logits (0, z)"
             )
-        size = self._calibrator.num_classes
-        if size is not None and logits.shape[-1] != size:
-            raise ValueError(
-                f"logits has {logits.shape[-1]} classes, but the calibrator was fitted to {size}"
-            )
+        require_size(self._calibrator, logits.shape[-1])
 
     def _calibrate(
         self,
         xp: Arrays,
         params: Params,
-        rows: Array,
-        shape: tuple[int, ...],
+        logits: Array,
         *,
         classes: Sequence[object] | None = None,
         features: Any = None,
         groups: Any = None,
-    ) -> tuple[Array, tuple[int, ...]]:
-        """For logits of that shape, as rows: the calibrated rows, and the shape that is theirs."""
-        calibrator = self._calibrator
+    ) -> Array:
+        """For what `_in_their_library` gave."""
+        calibrator, method = self._calibrator, find_method(self._calibrator.method)
         terms.require_inputs(calibrator.inputs, features, groups)
-        order = class_order(calibrator, intake.as_names(classes, shape[-1]))
+        order = class_order(calibrator, intake.as_names(classes, logits.shape[-1]))
         if order is not None:
-            columns = xp.asarray(order, device=rows.device)
-            rows = xp.take(rows, columns, axis=1)
+            columns = xp.asarray(order, device=logits.device)
+            logits = xp.take(logits, columns, axis=-1)
         if calibrator.inputs is not None:
-            whole = xp.reshape(rows, shape)
-            rows, shape = _combined(xp, calibrator.inputs, params, whole, features, groups)
-        rows = calibrate(xp, find_method(calibrator.method), params, rows)
-        return rows if order is None else xp.take(rows, xp.argsort(columns), axis=1), shape
+            logits = _combined(xp, calibrator.inputs, params, logits, features, groups)
+        logits = by_rows(xp, lambda rows: calibrate(xp, method, params, rows), logits)
+        return logits if order is None else xp.take(logits, xp.argsort(columns), axis=-1)
 
     def _refuse_probabilities(self, rows: Array) -> None:
         if rows.is_cuda and sys.modules["torch"].cuda.is_current_stream_capturing():
@@ -249,29 +246,24 @@ class Served:
 
 def _combined(
     xp: Arrays, inputs: Inputs, params: Params, logits: Array, features: Any, groups: Any
-) -> tuple[Array, tuple[int, ...]]:
-    """The sum of the terms, as rows; and its shape."""
-
-    def beside_logits(values: Any) -> Array:
-        is_there = isinstance(values, type(logits))
-        return values if is_there else xp.asarray(values, device=logits.device)
-
+) -> Array:
+    """The sum of the terms."""
     members = None
     if inputs.num_members:
         terms.require_members(inputs, tuple(logits.shape), inputs.member_axis)
         members = xp.moveaxis(logits, inputs.member_axis, -2)
         logits = xp.mean_of_members(members)
-    if features is not None:
-        features = xp.astype(beside_logits(features), logits.dtype)
-    if groups is not None:
-        groups = xp.as_index(beside_logits(terms.places_of_groups(xp, inputs, groups)))
-    shape, extra = tuple(logits.shape), Extra(features, groups, members)
-    terms.require_shapes(inputs, shape[:-1], extra)
-    flat, *others = (
-        None if x is None else xp.reshape(x, (-1, *x.shape[len(shape) - 1 :]))
-        for x in (logits, *extra)
-    )
-    return terms.combine(xp, terms.own_terms(params), flat, Extra(*others)), shape
+    if features is not None and not isinstance(features, type(logits)):
+        features = xp.asarray(features, device=logits.device)
+    if isinstance(groups, type(logits)):
+        groups = terms.places_of_numbers(xp, inputs, groups)
+    elif groups is not None:
+        places = np.asarray(terms.places_of_groups(inputs, groups), np.int64)
+        groups = xp.asarray(places, device=logits.device)
+    extra = Extra(features, groups, members)
+    terms.require_shapes(inputs, tuple(logits.shape[:-1]), extra)
+    combine = functools.partial(terms.combine, xp, terms.own_terms(params))
+    return by_rows(xp, combine, logits, **extra._asdict())
 
 
 class _TorchArrays(Arrays):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,8 @@ from tsmix._src.core import arguments, intake, lookalikes
 from tsmix._src.core.arrays import Array, Arrays, Params
 from tsmix._src.core.dispatch import array_function, arrays_of, is_concrete, on_host, to_host
 from tsmix._src.core.numpy_arrays import NUMPY
-from tsmix._src.core.observations import as_ids
 from tsmix._src.core.predictions import Predictions, Scores, checked_logs
-from tsmix._src.core.pytrees import DROPPED, STATIC, pytree
+from tsmix._src.core.pytrees import DROPPED, STATIC, pytree, tree_map
 from tsmix._src.core.status import FitStatus
 from tsmix._src.decisions.rules import ABSENT, BY_CLASS, Rules
 
@@ -114,22 +113,9 @@ def apply_calibrator(
     """
     require_calibrator(calibrator)
     given = gathered_for(calibrator, logits, classes=classes, features=features, groups=groups)
-    scores = checked_scores(calibrator, given)
-    order = class_order(calibrator, intake.as_names(given.classes, scores.shape[-1]))
-    scores = scores if order is None else scores[..., order]
-    rows = Predictions(scores, kind=given.kind, multilabel=calibrator.multilabel)
-    rows = _with_terms(calibrator, rows, given, order)
-    scores = rows.scores
-    method, params = find_method(calibrator.method), _params_for(calibrator, given)
-    if on_host(scores) and is_concrete(params):
-        calibrated = _apply_on_host(method, to_host(params), rows)
-    else:
-        calibrated = _apply_in_jax(method, params, rows)
-    calibrated = calibrated if order is None else calibrated[..., np.argsort(order)]
+    calibrated = _in_its_order(_calibrated, calibrator, given)
     calibrated = among_offered(arrays_of(calibrated), calibrated, given.offered)
-    if isinstance(logits, Predictions):
-        return dataclasses.replace(given, scores=calibrated, kind="logits", members=None)
-    return calibrated
+    return _with_logits(given, calibrated) if isinstance(logits, Predictions) else calibrated
 
 
 def gathered_for(calibrator: Calibrator, logits: Scores, **known: Any) -> Predictions:
@@ -146,58 +132,9 @@ def gathered_for(calibrator: Calibrator, logits: Scores, **known: Any) -> Predic
     return given
 
 
-def _with_terms(
-    calibrator: Calibrator, rows: Predictions, given: Predictions, order: np.ndarray | None
-) -> Predictions:
-    """`rows` hold the scores of `given`, in the calibrator's order."""
-    inputs, extra = calibrator.inputs, Extra()
-    if inputs is None:
-        return rows
-    if inputs.num_features:
-        extra = extra._replace(features=arguments.as_floats("`features`", given.features))
-    if inputs.groups:
-        ids = given.groups if arguments.is_jax(given.groups) else as_ids("groups", given.groups)
-        places = terms.places_of_groups(arrays_of(ids), inputs, ids, given.group_names)
-        extra = extra._replace(groups=places)
-    if inputs.num_members:
-        extra = extra._replace(
-            members=given.members if order is None else given.members[..., order]
-        )
-    terms.require_shapes(inputs, rows.batch_shape, extra)
-    own = terms.own_terms(calibrator.params)
-    own = to_host(own) if on_host(rows, extra) and is_concrete(own) else own
-    return Predictions(_combined(own, Predictions(rows.scores, kind=rows.kind), extra))
-
-
-@array_function(like=lambda own, rows, extra: rows.scores)
-def _combined(own: Params, rows: Predictions, extra: Extra) -> Array:
-    xp, rank = arrays_of(rows.scores, *extra, *own.values()), rows.scores.ndim - 1
-
-    def as_logits(scores: Array) -> Array:
-        logits = checked_logs(scores) if rows.kind == "probs" else scores
-        return xp.astype(xp.below_top(arguments.widen(logits)), np.float32)
-
-    def of_block(scores: Array, *arrays: Array) -> Array:
-        found = dict(zip(names, arrays, strict=True))
-        if "members" in found:
-            found["members"] = as_logits(found["members"])
-        if "features" in found:
-            found["features"] = xp.astype(found["features"], np.float32)
-        return terms.combine(xp, own, as_logits(scores), Extra(**found))
-
-    names = [name for name, array in extra._asdict().items() if array is not None]
-    arrays = [rows.scores, *(getattr(extra, name) for name in names)]
-    flat = [array.reshape(-1, *array.shape[rank:]) for array in arrays]
-    combined = NUMPY.map_rows(of_block, *flat) if xp is NUMPY else of_block(*flat)
-    return combined.reshape(rows.scores.shape)
-
-
 def apply_to_rows(calibrator: Calibrator, rows: Predictions) -> Predictions:
     """For admitted rows, in the calibrator's order."""
-    method, params = find_method(calibrator.method), _params_for(calibrator, rows)
-    logits = _apply_on_host(method, params, _with_terms(calibrator, rows, rows, None))
-    logits = among_offered(NUMPY, logits, rows.offered)
-    return dataclasses.replace(rows, scores=logits, kind="logits", members=None)
+    return _with_logits(rows, among_offered(NUMPY, _calibrated(calibrator, rows), rows.offered))
 
 
 def with_inputs_applied(
@@ -206,19 +143,21 @@ def with_inputs_applied(
     """The same calibration of a caller's rows, by a calibrator that needs only their logits."""
     if calibrator.inputs is None:
         return calibrator, given
-    scores = checked_scores(calibrator, given)
-    order = class_order(calibrator, intake.as_names(given.classes, scores.shape[-1]))
-    rows = Predictions(scores if order is None else scores[..., order], kind=given.kind)
-    logits = _with_terms(calibrator, rows, given, order).scores
-    logits = logits if order is None else logits[..., np.argsort(order)]
-    plain = dataclasses.replace(given, scores=logits, kind="logits", members=None, features=None)
-    return dataclasses.replace(calibrator, inputs=None), plain
+    plain = _with_logits(given, _in_its_order(_sum_of_terms, calibrator, given))
+    return dataclasses.replace(calibrator, inputs=None), dataclasses.replace(plain, features=None)
 
 
-def _params_for(calibrator: Calibrator, rows: Predictions) -> Params:
-    """If rows say which options they lack, as a file's blanks do, other zeros are the model's."""
-    says = rows.offered is not None or (rows.source is not None and rows.kind == "probs")
-    return {name: x for name, x in calibrator.params.items() if not (says and name == ABSENT)}
+def by_rows(xp: Arrays, function: Callable, scores: Array, **others: Array) -> Any:
+    """For scores of any batch shape, a function of `[N, K]` ones and of the same rows' others."""
+    batch = tuple(scores.shape[:-1])
+    others = {name: x for name, x in others.items() if x is not None}
+
+    def of_block(scores: Array, *arrays: Array) -> Any:
+        return function(scores, **dict(zip(others, arrays, strict=True)))
+
+    flat = [xp.reshape(x, (-1, *x.shape[len(batch) :])) for x in (scores, *others.values())]
+    found = NUMPY.map_rows(of_block, *flat) if xp is NUMPY else of_block(*flat)
+    return tree_map(lambda x: xp.reshape(x, (*batch, *x.shape[1:])), found)
 
 
 def calibrate(xp: Arrays, method: Method, params: Params, logits: Array) -> Array:
@@ -264,23 +203,24 @@ def class_order(calibrator: Calibrator, names: Sequence[str] | None) -> np.ndarr
 
 
 def _tells_classes_apart(calibrator: Calibrator) -> bool:
-    arrays = find_method(calibrator.method).stored(calibrator.params)
-    has_terms = any("K" in stored.shape for stored in arrays.values())
     return (
-        has_terms
+        find_method(calibrator.method).has_class_terms(calibrator.params)
         or calibrator.inputs is not None
         or calibrator.multilabel
         or any(x in calibrator.params for x in (*BY_CLASS, RATE_SHIFT))
     )
 
 
+def require_size(calibrator: Calibrator, size: int) -> None:
+    if calibrator.num_classes is not None and size != calibrator.num_classes:
+        raise ValueError(
+            f"logits has {size} classes, but the calibrator was fitted to {calibrator.num_classes}"
+        )
+
+
 def checked_scores(calibrator: Calibrator, given: Predictions) -> Array:
     scores = intake.as_scores(given, ("logits", "probs"))
-    if calibrator.num_classes not in (None, scores.shape[-1]):
-        raise ValueError(
-            f"logits has {scores.shape[-1]} classes, but the calibrator was fitted to "
-            f"{calibrator.num_classes}"
-        )
+    require_size(calibrator, scores.shape[-1])
     if given.multilabel and not calibrator.multilabel:
         raise ValueError("the calibrator was fitted without `multilabel`")
     if given.kind == "logits" and given.source is None:
@@ -290,6 +230,62 @@ def checked_scores(calibrator: Calibrator, given: Predictions) -> Array:
         else:
             lookalikes.refuse_probabilities(scores)
     return scores
+
+
+def _with_logits(rows: Predictions, logits: Array) -> Predictions:
+    return dataclasses.replace(rows, scores=logits, kind="logits", members=None)
+
+
+def _in_its_order(stage: Callable, calibrator: Calibrator, given: Predictions) -> Array:
+    """Checks a caller's scores for the stage. Its logits come back in the caller's order."""
+    rows = dataclasses.replace(given, scores=checked_scores(calibrator, given))
+    order = class_order(calibrator, intake.as_names(rows.classes, rows.num_classes))
+    if order is None:
+        return stage(calibrator, rows)
+    members = None if rows.members is None else rows.members[..., order]
+    rows = dataclasses.replace(rows, scores=rows.scores[..., order], members=members)
+    return stage(calibrator, rows)[..., np.argsort(order)]
+
+
+def _calibrated(calibrator: Calibrator, rows: Predictions) -> Array:
+    # If rows say which options they lack, as a file's blanks do, other zeros are the model's.
+    says = rows.offered is not None or (rows.source is not None and rows.kind == "probs")
+    params = {name: x for name, x in calibrator.params.items() if not (says and name == ABSENT)}
+    if calibrator.inputs is None:
+        rows = Predictions(rows.scores, kind=rows.kind, multilabel=calibrator.multilabel)
+    else:
+        rows = Predictions(_sum_of_terms(calibrator, rows))
+    if on_host(rows) and is_concrete(params):
+        return _apply_on_host(find_method(calibrator.method), to_host(params), rows)
+    return _apply_in_jax(find_method(calibrator.method), params, rows)
+
+
+def _sum_of_terms(calibrator: Calibrator, rows: Predictions) -> Array:
+    inputs, own = calibrator.inputs or Inputs(), terms.own_terms(calibrator.params)
+    extra = Extra(
+        arguments.as_floats("`features`", rows.features) if inputs.num_features else None,
+        terms.places_of_groups(inputs, rows.groups, rows.group_names) if inputs.groups else None,
+        rows.members if inputs.num_members else None,
+    )
+    terms.require_shapes(inputs, rows.batch_shape, extra)
+    own = to_host(own) if on_host(rows.scores, extra) and is_concrete(own) else own
+    return _combined(own, Predictions(rows.scores, kind=rows.kind), extra)
+
+
+@array_function(like=lambda own, rows, extra: rows.scores)
+def _combined(own: Params, rows: Predictions, extra: Extra) -> Array:
+    xp = arrays_of(rows.scores, *extra, *own.values())
+
+    def as_logits(scores: Array) -> Array:
+        logits = checked_logs(scores) if rows.kind == "probs" else scores
+        return xp.astype(xp.below_top(arguments.widen(logits)), np.float32)
+
+    def of_block(scores: Array, **found: Array) -> Array:
+        if "members" in found:
+            found["members"] = as_logits(found["members"])
+        return terms.combine(xp, own, as_logits(scores), **found)
+
+    return by_rows(xp, of_block, rows.scores, **extra._asdict())
 
 
 def _apply_on_host(method: Method, params: Params, rows: Predictions) -> np.ndarray:
@@ -306,10 +302,10 @@ def _apply_on_host(method: Method, params: Params, rows: Predictions) -> np.ndar
             logits = NUMPY.nan_unless(~np.isnan(checked_logs(scores)[:, :1]), logits)
         return calibrate(NUMPY, method, params, logits)
 
-    flat = rows.scores.reshape(-1, rows.num_classes)
+    if not rows.scores.size:
+        return rows.scores.astype(dtype)
     with np.errstate(all="ignore"):  # infinities are meant
-        calibrated = NUMPY.map_rows(of_block, flat) if len(flat) else flat.astype(dtype)
-    return np.ascontiguousarray(calibrated).reshape(rows.scores.shape)
+        return np.ascontiguousarray(by_rows(NUMPY, of_block, rows.scores))
 
 
 @array_function(like=lambda method, params, rows: rows.scores, static_argnums=0)
@@ -319,8 +315,8 @@ def _apply_in_jax(method: Method, params: Params, rows: Predictions) -> Array:
         logits = (
             xp.log(logits) - xp.log1p(-logits) if rows.multilabel else checked_logs(rows.scores)
         )
-    flat = logits.reshape(-1, logits.shape[-1])
-    return calibrate(xp, method, _in_dtype(params, logits.dtype), flat).reshape(logits.shape)
+    params = _in_dtype(params, logits.dtype)
+    return by_rows(xp, lambda flat: calibrate(xp, method, params, flat), logits)
 
 
 def _in_dtype(params: Params, dtype: Any) -> Params:

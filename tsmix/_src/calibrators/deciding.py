@@ -1,7 +1,12 @@
-"""A calibrator with rules: how it is fitted, and `decide`."""
+"""A calibrator with rules: how it is fitted, and `decide`.
+
+A promise needs rows that the calibrator has not seen. The fit sets them aside, and uses them.
+"""
 
 import dataclasses
 import functools
+import math
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +16,7 @@ from tsmix._src.calibrators.calibrator import (
     Calibrator,
     apply_calibrator,
     apply_to_rows,
+    by_rows,
     class_order,
     gathered_for,
     require_calibrator,
@@ -21,16 +27,12 @@ from tsmix._src.core.arrays import Array, Params
 from tsmix._src.core.dispatch import array_function, arrays_of, is_jax, to_host
 from tsmix._src.core.numpy_arrays import NUMPY
 from tsmix._src.core.predictions import Predictions, Scores
-from tsmix._src.decisions.promises import Promises
-from tsmix._src.decisions.rules import (
-    ARRAYS,
-    Decisions,
-    Rules,
-    apply_rules,
-    for_columns,
-    in_shape,
-    probabilities,
-)
+from tsmix._src.decisions import abstention, rules as decisions, sets
+from tsmix._src.decisions.rules import Decisions, Rules, apply_rules, for_columns, probabilities
+
+_SPARED = 2 / 3  # the share of the observations that set the thresholds
+# One threshold for all sets needs only so many misses. Past them it takes a smaller share.
+_AMPLE_MISSES, _LEAST_SPARED = 150, 1 / 4
 
 
 def decide(
@@ -61,6 +63,7 @@ def decide(
       >>> decisions.sets.tolist(), int(decisions.predicted), int(decisions.action)
       ([True, True], 0, 1)
     """
+    require_calibrator(calibrator)
     require_rules(calibrator)
     given = gathered_for(calibrator, logits, classes=classes, features=features, groups=groups)
     return decide_calibrated(calibrator, apply_calibrator(calibrator, given))
@@ -69,7 +72,7 @@ def decide(
 def decide_calibrated(calibrator: Calibrator, calibrated: Predictions) -> Decisions:
     """For what `apply_calibrator` gave."""
     order = class_order(calibrator, intake.as_names(calibrated.classes, calibrated.num_classes))
-    params = {name: calibrator.params[name] for name in ARRAYS if name in calibrator.params}
+    params = {name: x for name, x in calibrator.params.items() if name in decisions.ARRAYS}
     params = params if is_jax(calibrated.scores) else to_host(params)
     if order is not None:
         params = for_columns(arrays_of(*params.values()), params, np.argsort(order))
@@ -77,7 +80,6 @@ def decide_calibrated(calibrator: Calibrator, calibrated: Predictions) -> Decisi
 
 
 def require_rules(calibrator: Calibrator) -> None:
-    require_calibrator(calibrator)
     if calibrator.rules is None:
         raise ValueError(
             "the calibrator has no rule; fit it with `coverage`, `max_error` or `costs`"
@@ -86,14 +88,9 @@ def require_rules(calibrator: Calibrator) -> None:
 
 @array_function(like=lambda params, calibrated, multilabel: calibrated, static_argnums=2)
 def _decide(params: Params, calibrated: Array, multilabel: bool) -> Decisions:
-    xp, flat = arrays_of(calibrated), calibrated.reshape(-1, calibrated.shape[-1])
-    params = {name: xp.astype(value, flat.dtype) for name, value in params.items()}
-
-    def of_block(block: Array) -> Decisions:
-        return apply_rules(xp, params, block, multilabel)
-
-    found = NUMPY.map_rows(of_block, flat) if xp is NUMPY else of_block(flat)
-    return in_shape(xp, found, calibrated.shape[:-1])
+    xp = arrays_of(calibrated)
+    params = {name: xp.astype(value, calibrated.dtype) for name, value in params.items()}
+    return by_rows(xp, lambda block: apply_rules(xp, params, block, multilabel), calibrated)
 
 
 def fit_with_rules(
@@ -104,18 +101,116 @@ def fit_with_rules(
     real: NewRates | None,
 ) -> tuple[Calibrator, Predictions | None]:
     """For admitted rows. With the calibrator come the rows that were kept from its fit, if any."""
-    promises = Promises(rows, rules) if rules and rules.has_promise else None
+    promises = _Promises(rows, rules) if rules and rules.has_promise else None
     calibrator = fit(promises.fitted if promises else rows)
     thresholds: Params = {}
     if real is not None:
         calibrator = with_rates(calibrator, real.rates)
     if promises:
-        weighted = real.weighted if real else lambda rows: rows
-        rules, thresholds = promises.keep(functools.partial(_probabilities, calibrator), weighted)
+        rules, thresholds = promises.keep(calibrator, real)
     dtype = arguments.wide_dtype(*calibrator.params.values())
     arrays = {name: np.asarray(value, dtype) for name, value in (costs | thresholds).items()}
     calibrator = dataclasses.replace(calibrator, params=calibrator.params | arrays, rules=rules)
     return calibrator, promises.spare if promises else None
+
+
+class _Promises:
+    """Admitted rows, split at random and by whole observations into `fitted` and `spare`."""
+
+    def __init__(self, rows: Predictions, rules: Rules) -> None:
+        self._rules, self._unit = rules, "rows" if rows.cases is None else "cases"
+        rows = _renumbered(rows)
+        self._count = len(rows.scores) if rows.cases is None else int(rows.cases.max()) + 1
+        if rows.counts:
+            self._count = int(rows.weights.sum())
+        self._is_uneven = rows.cases is not None or rows.weights is not None
+        spared = self._spared()
+        # With a fixed seed, files that are sorted by score would all be lopsided in the same way.
+        classes = rows.labels if rows.labels.ndim == 1 else rows.labels.argmax(1)
+        random = np.random.default_rng(zlib.crc32(classes.astype("<i4").tobytes()))
+        if rows.counts:
+            taken = random.binomial(rows.weights.astype(np.int64), spared / self._count)
+            counts = rows.weights - taken, taken.astype(float)
+            parts = [dataclasses.replace(rows, weights=x) for x in counts]
+            self.fitted, self.spare = (part.take(part.weights > 0) for part in parts)
+        else:
+            is_spare = random.permutation(self._count) < spared
+            is_spare = is_spare if rows.cases is None else is_spare[rows.cases]
+            self.fitted, self.spare = (_renumbered(rows.take(x)) for x in (~is_spare, is_spare))
+        if not (len(self.fitted.scores) and len(self.spare.scores)):
+            raise self._too_few("a promise", 2 * self._count + 2)
+
+    def keep(self, calibrator: Calibrator, real: NewRates | None) -> tuple[Rules, Params]:
+        """The rules, with the classes that they pool; and their thresholds.
+
+        `real` gives the rows the weights that they have among new ones.
+        """
+        rules, spare = self._rules, real.weighted(self.spare) if real else self.spare
+        found: Params = {}
+        probs = _probabilities(calibrator, spare)
+        if rules.coverage is not None:
+            truths = sets.Truths.of(spare, probs)
+            found[decisions.SET_THRESHOLD] = self._set_threshold(truths, rules.coverage)
+            if rules.per_class:
+                thresholds, pooled = sets.class_thresholds(truths, rules.coverage, probs.shape[1])
+                rules = dataclasses.replace(rules, pooled=pooled)
+                found = {decisions.CLASS_THRESHOLDS: thresholds}
+        if rules.max_error is not None:
+            fitted, limit = real.weighted(self.fitted) if real else self.fitted, rules.max_error
+            own = _probabilities(calibrator, fitted)
+            tried, first = abstention.thresholds_to_try(fitted, own, limit)
+            answers = abstention.Answers.at(tried, spare, probs)
+            found[decisions.MIN_CONFIDENCE] = tried[self._last_to_pass(answers, first, limit)]
+        return rules, found
+
+    def _spared(self) -> int:
+        rules, spared = self._rules, int(_SPARED * self._count + 1e-6)
+        fewest = {}
+        if rules.coverage is not None:
+            fewest[f"`coverage={rules.coverage}`"] = sets.fewest_observations(rules.coverage)
+        if rules.max_error is not None:
+            fewest[f"`max_error={rules.max_error}`"] = abstention.fewest_answers(rules.max_error)
+        asked = max(fewest, key=fewest.__getitem__)
+        if spared < fewest[asked]:
+            raise self._too_few(asked, fewest[asked] / _SPARED)
+        if rules.coverage is None or rules.per_class or rules.max_error or self._is_uneven:
+            return spared
+        ample = max(_AMPLE_MISSES / (1 - rules.coverage), _LEAST_SPARED * self._count)
+        return sets.exact_size(min(spared, round(ample)), rules.coverage)
+
+    def _set_threshold(self, truths: sets.Truths, coverage: float) -> float:
+        threshold = sets.set_threshold(truths, coverage)
+        if threshold is None:
+            growth = sets.fewest_observations(coverage) / max(truths.worth, 1)
+            asked = f"with {self._unit} that weigh so unequally, `coverage={coverage}`"
+            raise self._too_few(asked, max(growth, 1.1) * self._count)
+        return threshold
+
+    def _last_to_pass(self, answers: abstention.Answers, first: int, max_error: float) -> int:
+        last = abstention.last_to_pass(answers, first, max_error)
+        if last is not None:
+            return last
+        asked, growth = f"`max_error={max_error}`", abstention.growth_needed(answers, max_error)
+        if growth < math.inf:
+            raise self._too_few(f"for this model, {asked} probably", growth * self._count)
+        raise ValueError(
+            f"{asked} cannot be promised: at any confidence, at least "
+            f"{answers.error[answers.number > 0].min():.1%} of the answers are wrong. It needs "
+            f"{abstention.fewest_answers(max_error):,} sure {self._unit} with no mistake; raise "
+            "it, or improve the model"
+        )
+
+    def _too_few(self, asked: str, needed: float) -> ValueError:
+        return ValueError(
+            f"{asked} needs at least {math.ceil(needed - 1e-6):,} {self._unit}, and there are "
+            f"{self._count:,}; label more, or promise less"
+        )
+
+
+def _renumbered(rows: Predictions) -> Predictions:
+    if rows.cases is None:
+        return rows
+    return dataclasses.replace(rows, cases=np.unique(rows.cases, return_inverse=True)[1])
 
 
 def _probabilities(calibrator: Calibrator, rows: Predictions) -> np.ndarray:

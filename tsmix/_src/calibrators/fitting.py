@@ -268,7 +268,7 @@ def _listed(calibrator: Calibrator, columns: Sequence[int]) -> str:
 
 def _unseen(method: Method, params: Params, seen: Array) -> tuple[int, ...]:
     """A method that treats all classes alike learns about each from the others."""
-    has_terms = method.blend or any("K" in x.shape for x in method.stored(params).values())
+    has_terms = method.blend or method.has_class_terms(params)
     return tuple(np.flatnonzero(~np.asarray(seen)).tolist()) if has_terms else ()
 
 

@@ -72,6 +72,9 @@ class Method:
     def stored(self, names: Collection[str]) -> Mapping[str, Stored]:
         return self.arrays(names) if callable(self.arrays) else self.arrays
 
+    def has_class_terms(self, names: Collection[str]) -> bool:
+        return any("K" in stored.shape for stored in self.stored(names).values())
+
 
 def status_of(converged: Array) -> Array:
     return first_status((~converged, FitStatus.NOT_CONVERGED), default=FitStatus.CONVERGED)

@@ -10,7 +10,7 @@ from typing import Any
 from tsmix._src.core import arguments
 from tsmix._src.core.arrays import Array, Arrays, Params
 from tsmix._src.core.predictions import Predictions
-from tsmix._src.core.pytrees import pytree, tree_map
+from tsmix._src.core.pytrees import pytree
 from tsmix._src.decisions.costs import as_costs
 
 SET_THRESHOLD, CLASS_THRESHOLDS = "set_threshold", "class_thresholds"
@@ -122,7 +122,3 @@ def apply_rules(xp: Arrays, params: Params, calibrated: Array, multilabel: bool)
 def for_columns(xp: Arrays, params: Params, classes: Array) -> Params:
     """For columns that hold those of the calibrator's classes."""
     return params | {x: xp.take(params[x], classes, axis=0) for x in BY_CLASS if x in params}
-
-
-def in_shape(xp: Arrays, decisions: Decisions, batch_shape: tuple[int, ...]) -> Decisions:
-    return tree_map(lambda x: xp.reshape(x, (*batch_shape, *x.shape[1:])), decisions)

@@ -14,6 +14,7 @@ import numpy as np
 from tsmix._src.calibrators.method import Stored, positive, tempered
 from tsmix._src.core import arguments, observations
 from tsmix._src.core.arrays import Array, Arrays, Params
+from tsmix._src.core.dispatch import arrays_of, is_jax
 from tsmix._src.core.predictions import Predictions
 
 PREFIX = "terms."
@@ -56,11 +57,11 @@ def own_terms(params: Params) -> Params:
     return {key.removeprefix(PREFIX): x for key, x in params.items() if key.startswith(PREFIX)}
 
 
-def combine(xp: Arrays, terms: Params, logits: Array, extra: Extra) -> Array:
+def combine(xp: Arrays, terms: Params, logits: Array, **extra: Array) -> Array:
     """A probability of zero stays one, and a bad value makes its row NaN."""
-    total = shared_terms(xp, terms, logits, extra)
+    total = shared_terms(xp, terms, logits, Extra(**extra))
     if "group_curves" in terms:
-        total = group_terms(xp, terms, total, extra.groups)
+        total = group_terms(xp, terms, total, extra["groups"])
     return finished(xp, terms, logits, total)
 
 
@@ -71,7 +72,7 @@ def shared_terms(xp: Arrays, terms: Params, logits: Array, extra: Extra) -> Arra
         own = xp.maximum(own, terms["member_floors"][index])
         total = total + terms["member_weights"][index] * own
     if "feature_matrix" in terms:
-        centred = extra.features - terms["feature_centre"][None, :]
+        centred = xp.astype(extra.features, logits.dtype) - terms["feature_centre"][None, :]
         total = total + xp.matmul(centred, terms["feature_matrix"])
     return total
 
@@ -146,23 +147,25 @@ def require_order(inputs: Inputs, files: tuple[str, ...]) -> None:
         )
 
 
-def places_of_groups(xp: Any, inputs: Inputs, groups: Any, names: tuple[str, ...] = ()) -> Array:
+def places_of_groups(inputs: Inputs, groups: Any, names: tuple[str, ...] = ()) -> Array:
     """`groups` are ids; or with `names`, places among those. Whole numbers may be on a device."""
-    if not isinstance(groups, np.ndarray | list | tuple | str | int) and not names:
-        if not all(name.lstrip("-").isdecimal() for name in inputs.groups):
-            raise ValueError(
-                "the calibrator's groups have names, so give `groups` as a list of them"
-            )
-        places = xp.as_index(xp.zeros_like(groups)) - 1
-        for place, name in enumerate(inputs.groups):
-            places = xp.where(groups == int(name), place, places)
-        return places
+    if is_jax(groups) and not names:
+        return places_of_numbers(arrays_of(groups), inputs, groups)
     if not names:
         ids = observations.as_ids("groups", groups)
         names, codes = observations.numbered(ids.ravel())
         groups = codes.reshape(ids.shape)
     known = {name: place for place, name in enumerate(inputs.groups)}
     return np.array([known.get(group_name(name), -1) for name in names], np.int32)[groups]
+
+
+def places_of_numbers(xp: Arrays, inputs: Inputs, groups: Array) -> Array:
+    if not all(name.lstrip("-").isdecimal() for name in inputs.groups):
+        raise ValueError("the calibrator's groups have names, so give `groups` as a list of them")
+    places = xp.as_index(xp.zeros_like(groups)) - 1
+    for place, name in enumerate(inputs.groups):
+        places = xp.where(groups == int(name), place, places)
+    return places
 
 
 def group_name(name: object) -> str:
