@@ -7,6 +7,13 @@ from tests.support import reference
 from tests.support.calibrators import biased, calibrated, fresh_nll
 from tests.support.models import rare_event
 from tsmix import fit_calibrator
+from tsmix._src.calibrators.methods import spline
+
+
+def test_a_spline_that_rises_keeps_its_values_at_knots_with_no_row_nearby():
+    values, weights = np.array([-1.49, -1.3, -0.97, -0.67, -0.14]), np.r_[500, [1e-12] * 3, 900]
+    least_rise = 1e-3 * np.arange(-2, 3)
+    assert_allclose(spline._monotone(values, weights), values + least_rise)
 
 
 def test_it_is_the_blend_that_it_says_it_is():

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tsmix._src.core.arrays import Array, Arrays, Params
 from tsmix._src.core.status import FitStatus
 from tsmix._src.core.validity import first_status
@@ -78,6 +80,10 @@ class Method:
 
 def status_of(converged: Array) -> Array:
     return first_status((~converged, FitStatus.NOT_CONVERGED), default=FitStatus.CONVERGED)
+
+
+def sigmoid(log_odds: np.ndarray) -> np.ndarray:
+    return 1 / (1 + np.exp(-log_odds))
 
 
 def tempered(xp: Arrays, logits: Array, temperature: Array) -> Array:

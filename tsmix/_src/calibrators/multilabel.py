@@ -9,7 +9,7 @@ import dataclasses
 
 import numpy as np
 
-from tsmix._src.calibrators.method import Method
+from tsmix._src.calibrators.method import Method, sigmoid
 from tsmix._src.core.arrays import Array, Arrays, Params
 from tsmix._src.core.numpy_arrays import row_blocks
 from tsmix._src.core.predictions import Predictions, two_class_labels, two_classes
@@ -60,12 +60,11 @@ def pooled_cells(rows: Predictions, sampled: bool) -> Predictions:
     weights, kept = np.repeat(rows.weights, rows.num_classes), np.arange(len(log_odds))
     if sampled and len(weights) > _MAX_CELLS and not rows.counts:
         # Priority sampling (Duffield, Lund and Thorup, 2007), which favours the surprising cells.
-        errors = np.abs(outcomes - _sigmoid(log_odds))
+        errors = np.abs(outcomes - sigmoid(log_odds))
         worth = weights * (errors + errors.mean() + 1e-12)
         priority = worth / (1 - np.random.default_rng(0).random(len(worth)))
-        first_out, kept = np.split(
-            np.argpartition(priority, -_MAX_CELLS - 1)[-_MAX_CELLS - 1 :], [1]
-        )
+        order = np.argpartition(priority, -_MAX_CELLS - 1)
+        first_out, kept = order[-_MAX_CELLS - 1], order[-_MAX_CELLS:]
         weights = weights[kept] * np.maximum(priority[first_out] / worth[kept], 1)
     return Predictions(
         two_classes(log_odds[kept]),
@@ -74,10 +73,6 @@ def pooled_cells(rows: Predictions, sampled: bool) -> Predictions:
         cases=None if rows.cases is None else rows.cases[kept // rows.num_classes],
         counts=rows.counts,
     )
-
-
-def _sigmoid(log_odds: np.ndarray) -> np.ndarray:
-    return 1 / (1 + np.exp(-log_odds))
 
 
 def _label_terms(
@@ -111,7 +106,7 @@ def _quadratic(
     for rows in row_blocks(log_odds):
         finite = np.isfinite(log_odds[rows])  # no slope moves the others
         x = np.clip(np.where(finite, log_odds[rows] / np.float64(unit), 0), -100, 100)
-        probs = _sigmoid(x * terms[:, 0] + terms[:, 1])
+        probs = sigmoid(x * terms[:, 0] + terms[:, 1])
         noise, errors = finite * probs * (1 - probs), finite * (outcomes[rows] - probs)
         sums += [weights[rows] @ y for y in (noise * x * x, noise * x, noise, errors * x, errors)]
     curvature = sums[[0, 1, 1, 2]].T.reshape(-1, 2, 2)

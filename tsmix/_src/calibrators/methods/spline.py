@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tsmix._src.calibrators.method import Fit, Method, Stored
+from tsmix._src.calibrators.method import Fit, Method, Stored, sigmoid
 from tsmix._src.calibrators.sample import Sample
 from tsmix._src.core import newton
 from tsmix._src.core.arrays import Array, Arrays, Params
+from tsmix._src.core.numpy_arrays import NUMPY
 from tsmix._src.core.status import FitStatus
 
 _CELLS, _KNOTS = 200, 14
@@ -45,7 +46,7 @@ class _Cells(NamedTuple):
         """For weights with a standard normal prior: their mode, covariance and log evidence."""
 
         def derivatives(point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            probs = _sigmoid(inputs @ point)
+            probs = sigmoid(inputs @ point)
             hessian = (inputs.T * (self.weights * probs * (1 - probs))) @ inputs
             gradient = (self.weights * probs - self.events) @ inputs
             return gradient + point, hessian + np.eye(len(point))
@@ -86,7 +87,7 @@ def _fit(sample: Sample) -> Fit:
         modes, covariances, evidence = zip(*found, strict=True)
         odds = np.array(list(map(_predictive, bases, modes, covariances)))
         chances = np.exp(evidence - np.max(evidence))
-        values = np.log(chances @ _sigmoid(odds)) - np.log(chances @ _sigmoid(-odds))
+        values = np.log(chances @ sigmoid(odds)) - np.log(chances @ sigmoid(-odds))
         values = _monotone(values, information @ hats + 1e-12)
         ends = _extended(knots, values, is_certain)
         return {name: x.astype(sample.dtype) for name, x in ends.items()}, list(modes)
@@ -124,7 +125,7 @@ def _line(points: np.ndarray, weights: np.ndarray, at: np.ndarray) -> np.ndarray
 def _information(points: np.ndarray, cells: _Cells) -> np.ndarray:
     """What each cell says of its log-odds, under Platt's scaling."""
     inputs = _ANY_LINE * _line(points, cells.weights, points)
-    probs = _sigmoid(inputs @ cells.posterior(inputs, np.zeros(2))[0])
+    probs = sigmoid(inputs @ cells.posterior(inputs, np.zeros(2))[0])
     return cells.weights * (probs * (1 - probs) + 1e-9)
 
 
@@ -157,10 +158,7 @@ def _monotone(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The nearest that only rise; or that only fall, for a model that is worse than chance."""
     steps = np.arange(len(values)) - (len(values) - 1) / 2
     sign = -1 if np.cov(steps, values, aweights=weights, ddof=0)[0, 1] < -1e-9 else 1
-    sums, totals = (np.r_[0, np.cumsum(x)] for x in (sign * values * weights, weights))
-    means = (sums[1:] - sums[:-1, None]) / (totals[1:] - totals[:-1, None])  # from i to j
-    rising = [means[: index + 1, index:].min(1).max() for index in range(len(values))]
-    return sign * (rising + _LEAST_RISE * steps)
+    return sign * (NUMPY.isotonic(sign * values, weights) + _LEAST_RISE * steps)
 
 
 def _extended(knots: np.ndarray, values: np.ndarray, is_certain: tuple[bool, bool]) -> Params:
@@ -171,10 +169,6 @@ def _extended(knots: np.ndarray, values: np.ndarray, is_certain: tuple[bool, boo
         "knots": np.r_[knots[0] - reach, knots, knots[-1] + reach][kept],
         "values": np.r_[values[0] - rise, values, values[-1] + rise][kept],
     }
-
-
-def _sigmoid(odds: np.ndarray) -> np.ndarray:
-    return np.exp(-np.logaddexp(0, -odds))
 
 
 METHODS = [
