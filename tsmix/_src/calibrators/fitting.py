@@ -173,10 +173,7 @@ def fit_with_terms(rows: Predictions, method: Method, settings: Settings) -> Cal
     terms = terms_of(rows)
     calibrator = fit_on_host(terms.held_out, method, settings)
     params = calibrator.params | {PREFIX + name: x for name, x in terms.params.items()}
-    unseen = (
-        tuple(np.flatnonzero(terms.params["seen"] == 0).tolist()) if "seen" in terms.params else ()
-    )
-    return dataclasses.replace(calibrator, params=params, unseen=unseen, inputs=terms.inputs)
+    return dataclasses.replace(calibrator, params=params, unseen=terms.unseen, inputs=terms.inputs)
 
 
 def terms_of(rows: Predictions) -> Terms:

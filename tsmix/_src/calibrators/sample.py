@@ -38,9 +38,8 @@ class Sample:
         self.num_classes, self.total = rows.num_classes, rows.weights.sum()
         self.strength = self.xp.asarray(settings.regularization).astype(self.dtype)[()]
         self.class_weights = self._class_weights()
-        self.seen = (
-            self.class_weights > 0
-        )  # of the others the rows say nothing, so no fit moves them
+        # Of the other classes the rows say nothing, so no fit moves them.
+        self.seen = self.class_weights > 0
 
     def with_logits(self, logits: Array) -> "Sample":
         return Sample(dataclasses.replace(self.rows, scores=logits), self.left_out, self.settings)

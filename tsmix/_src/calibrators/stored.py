@@ -14,7 +14,7 @@ from tsmix._src.calibrators.methods.per_class import CERTAIN
 from tsmix._src.calibrators.multilabel import BIASES, SLOPES
 from tsmix._src.calibrators.summary import RATE_SCALE, RATE_SHIFT, Summary
 from tsmix._src.calibrators.terms.inputs import as_inputs, stored_arrays
-from tsmix._src.core.arguments import require_choice, require_int, wide_dtype
+from tsmix._src.core.arguments import as_array, require_choice, require_int, wide_dtype
 from tsmix._src.core.arrays import Params
 from tsmix._src.core.dispatch import to_host
 from tsmix._src.core.status import FitStatus, status_name
@@ -181,11 +181,7 @@ def _calibrator(document: dict[str, Any]) -> Calibrator:
 def _summary(fields: Any, size: int) -> Summary | None:
     if fields is None:
         return None
-    arrays = {name: Stored(shape, lambda x: x >= 0) for name, shape in Summary.shapes(size).items()}
-    for name in ("scale", "rates", "sharpness", "dependence"):
-        arrays[name] = arrays[name]._replace(allows=positive)
-    arrays["bias"] = Stored((size,))
-    return Summary(**_params(dict(fields), arrays, size, np.dtype(np.float64)))
+    return Summary(**_params(dict(fields), Summary.stored(size), size, np.dtype(np.float64)))
 
 
 def _rules(fields: Any) -> Rules | None:
@@ -237,14 +233,8 @@ def _params(
 
 
 def _numbers(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{name} must be a rectangular array: {error}") from None
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
     with np.errstate(over="ignore"):
-        return array.astype(dtype)
+        return as_array(name, value).astype(dtype)
 
 
 def _names(key: str, names: Any, size: int | None) -> tuple[str, ...] | None:

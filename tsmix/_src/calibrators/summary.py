@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tsmix._src.calibrators.method import Stored, positive
 from tsmix._src.calibrators.methods import find_method
 from tsmix._src.calibrators.sample import Sample
 from tsmix._src.core import arguments
@@ -39,12 +40,15 @@ class Summary:
     current_noise: np.ndarray  # 1 over the rows from which those were estimated, or 0
 
     @staticmethod
-    def shapes(size: int) -> dict[str, tuple[int, ...]]:
+    def stored(size: int) -> dict[str, Stored]:
         return {
-            **dict.fromkeys(("scale", "dependence", "current_noise"), ()),
-            **dict.fromkeys(("bias", "rates", "sharpness", "current"), (size,)),
-            "edges": (BANDS - 1,),
-            "counts": (size, num_cells(size)),
+            **dict.fromkeys(("scale", "dependence"), Stored(allows=positive)),
+            **dict.fromkeys(("rates", "sharpness"), Stored(("K",), positive)),
+            "bias": Stored(("K",)),
+            "edges": Stored((BANDS - 1,), lambda x: x >= 0),
+            "counts": Stored(("K", num_cells(size)), lambda x: x >= 0),
+            "current": Stored(("K",), lambda x: x >= 0),
+            "current_noise": Stored(allows=lambda x: x >= 0),
         }
 
     def stage(self, rates: np.ndarray) -> Params:

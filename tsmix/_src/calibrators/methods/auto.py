@@ -9,7 +9,7 @@ the mean forecast to that rate.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -78,9 +78,8 @@ def _fit(folds: Any, without: int | None) -> Fit:
             arrays = folds.fit(chain[:length], without).params
             params |= {_field(chain, name, key): array for key, array in arrays.items()}
     status = folds.fit(max(shares, key=shares.__getitem__)[:1], without).status
-    if status == FitStatus.CONVERGED and sample.total >= _ROWS_FOR_A_LEVEL * (
-        sample.num_classes - 1
-    ):
+    are_enough = sample.total >= _ROWS_FOR_A_LEVEL * (sample.num_classes - 1)
+    if status == FitStatus.CONVERGED and are_enough:
         params["level"] = _level(sample, params)
     return Fit(params, status)
 
@@ -151,14 +150,10 @@ def _level(sample: Sample, params: Params) -> np.ndarray:
         moved = probs * factors / norms[:, None]
         forecast = weights @ moved
         hessian = np.diag(forecast + _LEVEL_PRIOR) - (moved.T * weights) @ moved
+        gradient = forecast - counts + _LEVEL_PRIOR * level
+        change = weights @ np.log(norms) - counts @ level + _LEVEL_PRIOR * level @ level / 2
         # Only the change in the NLL is known, so 1 stands for the rest of it.
-        loss = (
-            1
-            + (weights @ np.log(norms) - counts @ level + _LEVEL_PRIOR * level @ level / 2) / total
-        )
-        return loss, lambda: newton.dense_step(
-            (forecast - counts + _LEVEL_PRIOR * level) / total, hessian / total
-        )
+        return 1 + change / total, lambda: newton.dense_step(gradient / total, hessian / total)
 
     return newton.minimise(expand, np.zeros(sample.num_classes, sample.dtype)).point
 
@@ -173,10 +168,6 @@ def _chains(names: Collection[str]) -> list[Chain]:
     ]
 
 
-def _stages(names: Collection[str]) -> Iterator[tuple[Chain, str]]:
-    return ((chain, name) for chain in _chains(names) for name in chain)
-
-
 def _own(params: Params, chain: Chain, name: str) -> Params:
     prefix = _field(chain, name, "")
     return {key.removeprefix(prefix): x for key, x in params.items() if key.startswith(prefix)}
@@ -186,25 +177,17 @@ def _arrays(names: Collection[str]) -> dict[str, Stored]:
     arrays = {_field(chain, "share"): Stored(allows=positive) for chain in _chains(names)}
     if not arrays:
         raise ValueError("the blend has no member")
-    for chain, name in _stages(names):
-        require_choice("a member", name, methods.MEMBERS)
-        for key, stored in methods.find_method(name).stored(()).items():
-            # Each member's lengths are its own.
-            shape = [
-                x if x == "K" or isinstance(x, int) else _field(chain, name, x)
-                for x in stored.shape
-            ]
-            arrays[_field(chain, name, key)] = stored._replace(shape=tuple(shape))
+    for chain in _chains(names):
+        for name in chain:
+            require_choice("a member", name, methods.MEMBERS)
+            prefix = _field(chain, name, "")
+            for key, stored in methods.find_method(name).stored(()).items():
+                # Each member's lengths are its own.
+                shape = [x if x == "K" or isinstance(x, int) else prefix + x for x in stored.shape]
+                arrays[prefix + key] = stored._replace(shape=tuple(shape))
     if "level" in names:
         arrays["level"] = Stored(("K",))
     return arrays | {"smoothing": Stored(allows=share)}
-
-
-def _compact(params: Params) -> Params:
-    for chain, name in _stages(params):
-        own = methods.find_method(name).compact(_own(params, chain, name))
-        params = params | {_field(chain, name, key): array for key, array in own.items()}
-    return params
 
 
 def _blend(params: Params) -> dict[str, float]:
@@ -221,7 +204,6 @@ METHODS = [
         _arrays,
         rank=math.inf,
         serves=lambda rows, classes: True,
-        compact=_compact,
         blend=_blend,
     )
 ]

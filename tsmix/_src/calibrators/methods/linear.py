@@ -144,25 +144,21 @@ class _Model:
     ) -> tuple:
         """A `Minimum`. It is differentiated implicitly: the gradient stays zero as rows move."""
         xp, total, eps = self.xp, weights.sum(), float(np.finfo(start.dtype).eps)
-        prior = self._join(
-            {
-                x: xp.full(size, self.sample.strength * precisions[x])
-                for x, size in self.sizes.items()
-            }
-        )
+        each = {name: xp.full(size, precisions[name]) for name, size in self.sizes.items()}
+        prior = self.sample.strength * self._join(each)
 
         def gradient(point: Array) -> Array:
             def of_block(weights: Array, log_probs: Array, labels: Array) -> Array:
                 probs, _ = self._softmax(self.params(point), log_probs, labels)
-                residuals = _residuals(xp, probs, labels)
-                return self._pull_back(weights, *_features(xp, log_probs), residuals)
+                return self._slopes(weights, log_probs, probs, labels)
 
             sums = xp.sum_blocks(of_block, weights, self.log_probs, self.rows.labels)
             return (sums + prior * point) / total
 
         def expand(point: Array) -> tuple[Array, Callable]:
             def propose() -> tuple[Array, Array]:
-                slopes, ridge = self._slopes(weights, probs) + prior * point, prior + eps * total
+                sums = xp.sum_blocks(self._slopes, weights, self.log_probs, probs, self.rows.labels)
+                slopes, ridge = sums + prior * point, prior + eps * total
                 step = newton.conjugate_gradients(
                     lambda x: self._bend(weights, probs, x) + ridge * x,
                     -slopes,
@@ -248,14 +244,9 @@ class _Model:
         sums = self._class_sums(weights, floored - self.centre[None], slopes)
         return self._join(sums | {"scale": scale})
 
-    def _slopes(self, weights: Array, probs: Array) -> Array:
-        xp = self.xp
-
-        def of_block(weights: Array, log_probs: Array, probs: Array, labels: Array) -> Array:
-            residuals = _residuals(xp, probs, labels)
-            return self._pull_back(weights, *_features(xp, log_probs), residuals)
-
-        return xp.sum_blocks(of_block, weights, self.log_probs, probs, self.rows.labels)
+    def _slopes(self, weights: Array, log_probs: Array, probs: Array, labels: Array) -> Array:
+        residuals = _residuals(self.xp, probs, labels)
+        return self._pull_back(weights, *_features(self.xp, log_probs), residuals)
 
     def _bend(self, weights: Array, probs: Array, direction: Array) -> Array:
         """The Hessian times a vector."""

@@ -97,9 +97,8 @@ def _fit(sample: Sample) -> Fit:
     def expand(point: Array) -> tuple[Array, Callable]:
         def losses(knobs: Array) -> Array:
             moved = norm + norm_slope * (knobs[0] - point[0])
-            return -xp.log(_Counts(xp, data, _Knobs(*knobs), moved, size).left_out_probs()).reshape(
-                -1
-            )
+            counts = _Counts(xp, data, _Knobs(*knobs), moved, size)
+            return -xp.log(counts.left_out_probs()).reshape(-1)
 
         def propose() -> tuple[Array, Array]:
             """The mean square of the rows' slopes stands for the Hessian (Berndt et al., 1974)."""
@@ -116,9 +115,8 @@ def _fit(sample: Sample) -> Fit:
     knobs, (norm, _) = _Knobs(*best), _log_normaliser(xp, gaps, best[0])
 
     def params_of(data: _Evidence) -> Params:
-        return _Counts(xp, data, knobs, norm, size).map() | {
-            "unit": unit * xp.exp(-knobs.sharpness)
-        }
+        handed = _Counts(xp, data, knobs, norm, size).map()
+        return handed | {"unit": unit * xp.exp(-knobs.sharpness)}
 
     return Fit(
         params_of(data),

@@ -7,7 +7,6 @@ import numpy as np
 from tsmix._src.calibrators.folds import deal
 from tsmix._src.calibrators.sample import Sample
 from tsmix._src.calibrators.terms import inputs as terms
-from tsmix._src.calibrators.terms.features import MAX_FEATURES, Predictors
 from tsmix._src.calibrators.terms.inputs import FLOOR, KNOTS, Extra, Inputs
 from tsmix._src.calibrators.terms.regression import FREE, Regression, fit_together
 from tsmix._src.core import newton
@@ -21,7 +20,9 @@ from tsmix._src.core.status import FitStatus
 _AMPLE_VALUES, _AMPLE_ROWS = 500_000, 3000  # for a few shared weights
 _CLASSES_FOR_SCALES, _CLASSES_FOR_BIASES = 30, 200
 _CHANCE = 5.0  # nats over all the rows, which useless features seldom gain
-MAX_CLASSES = 2000
+_SHRINKAGES, _OF_MANY = (0.03, 0.3, 3.0), (1.0,)  # as shares of the mean variance
+_MANY = 768  # features, from which each solve costs as much as the rest of the fit
+MAX_CLASSES, MAX_FEATURES = 2000, 8192
 
 
 class Terms:
@@ -41,7 +42,8 @@ class Terms:
         total = self._fit_shared()
         if rows.groups is not None:
             total = self._fit_groups(total)
-        if not sample.seen.all():
+        self.unseen = tuple(np.flatnonzero(~sample.seen).tolist())
+        if self.unseen:
             self.params["seen"] = sample.seen
         self.params = {name: np.asarray(value, np.float32) for name, value in self.params.items()}
         logits = terms.finished(NUMPY, self.params, self._logits, total)
@@ -72,10 +74,10 @@ class Terms:
             columns += [each.mean(0), *(each - each.mean(0))]
             blocks += [0, *[1] * len(each)]
         if rows.features is not None:
-            predictors = Predictors(
+            predictors = _Predictors(
                 rows.features, self._labels, np.exp(base), self._weights, self._folds
             )
-            predicted = self._predicted(predictors, some)
+            predicted = predictors.held_out(some)
             centred = predicted - np.einsum("jnk,nk->jn", predicted, np.exp(base[some]))[..., None]
             sizes = np.sqrt(np.einsum("jnk,nk->j", centred**2, np.exp(base[some])) / len(some))
             columns += list(centred / (sizes[:, None, None] + 1e-20))
@@ -115,16 +117,6 @@ class Terms:
         self.params |= {"member_units": np.array(units), "member_floors": np.array(floors)}
         return np.stack(each)
 
-    def _predicted(self, predictors: Predictors, some: np.ndarray) -> np.ndarray:
-        """`[J, rows, K]`, each row by the predictors that were fitted without it."""
-        count, _, size = predictors.matrices[0].shape
-        found = np.zeros((count, len(some), size), np.float32)
-        for number, fold in enumerate(self._folds):
-            places = np.flatnonzero(np.isin(some, fold))
-            products = predictors.centred[some[places]] @ predictors.matrices[number]
-            found[:, places] = products + predictors.offsets[number][:, None]
-        return found
-
     def _fit_groups(self, shared: np.ndarray) -> np.ndarray:
         rows, size = self._rows, self._rows.num_classes
         names = list(map(terms.group_name, rows.group_names))
@@ -160,6 +152,73 @@ class Terms:
                     refit = whole.take(kept).fit(point, prior, newton.NEARBY)
                 total[held] = whole.take(held).logits(refit)
         return total
+
+
+class _Predictors:
+    """Linear predictors of the classes from features, each fitted without one fold and with all.
+
+    One is a linear discriminant. The other is a ridge regression of what the model leaves
+    unexplained. Each comes at several shrinkages of the covariance. Held-out rows then weight them,
+    and their weighted sum is one matrix.
+
+    `matrices[f][j]` is `[D, K]`, and `offsets[f][j]` is `[K]`. The last f leaves out no fold.
+    """
+
+    def __init__(
+        self,
+        features: np.ndarray,
+        labels: np.ndarray,
+        probs: np.ndarray,
+        weights: np.ndarray,
+        folds: list[np.ndarray],
+    ) -> None:
+        self.centre, self._folds = (weights / weights.sum()) @ features, folds
+        self.centred = centred = np.subtract(features, self.centre, dtype=np.float32)
+        spread = np.abs(centred[:: 1 + len(centred) // 2000]).mean(0, dtype=float)
+        # A unit that hardly ever fires is not blown up.
+        scales = spread + 0.3 * np.median(spread[spread > 0]) if spread.any() else spread + 1
+        sums = []
+        for rows in folds:
+            roots = np.sqrt(weights[rows])[:, None]
+            inputs = centred[rows] * (1 / scales).astype(np.float32) * roots
+            targets = np.hstack([labels[rows], labels[rows] - probs[rows]]) * roots
+            sums.append([inputs.T @ inputs, inputs.T @ targets, weights[rows] @ labels[rows]])
+        whole = [sum(parts) for parts in zip(*sums, strict=True)]
+        without = [[total - part for total, part in zip(whole, own, strict=True)] for own in sums]
+        fits = [_from_sums(*own) for own in (*without, whole)]
+        matrices, self.offsets = zip(*fits, strict=True)
+        self.matrices = [own / scales[:, None].astype(np.float32) for own in matrices]
+
+    def held_out(self, some: np.ndarray) -> np.ndarray:
+        """`[J, rows, K]`, each row by the predictors that were fitted without it."""
+        count, _, size = self.matrices[0].shape
+        found = np.zeros((count, len(some), size), np.float32)
+        for fold, matrices, offsets in zip(self._folds, self.matrices, self.offsets, strict=False):
+            places = np.flatnonzero(np.isin(some, fold))
+            found[:, places] = self.centred[some[places]] @ matrices + offsets[:, None]
+        return found
+
+
+def _from_sums(
+    gram: np.ndarray, products: np.ndarray, counts: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    from scipy import linalg  # which is slow to import
+
+    counts, (sums, residuals) = counts.clip(0), np.hsplit(products, 2)
+    means, total = sums / (counts + 1), counts.sum() + 1e-30
+    within = (gram - (sums / np.maximum(counts, 1e-6)) @ sums.T) / total
+    targets = np.hstack([means, residuals / (counts + 1)])
+    variance = np.trace(gram) / total / len(gram) + 1e-12
+    solutions = [targets / variance]  # the limit of a large shrinkage
+    for shrinkage in _SHRINKAGES if len(gram) < _MANY else _OF_MANY:
+        shrunk = within.copy()
+        np.fill_diagonal(shrunk, within.diagonal() + shrinkage * variance)
+        factor = linalg.cho_factor(shrunk.T, overwrite_a=True, check_finite=False)
+        solutions.append(linalg.cho_solve(factor, targets, check_finite=False))
+    matrices = np.stack([part for solution in solutions for part in np.hsplit(solution, 2)])
+    offsets = np.zeros((len(matrices), len(counts)), np.float32)
+    offsets[::2] = -np.sum(matrices[::2] * means, axis=1) / 2
+    return matrices, offsets
 
 
 def _unless_by_chance(regression: Regression, point: np.ndarray, own: np.ndarray) -> np.ndarray:

@@ -30,10 +30,6 @@ class Regression(NamedTuple):
     allowed: np.ndarray  # [N, K], false for a class that is not in the running
     by_class: int  # 1 with biases, and 2 with scales too
 
-    @property
-    def size(self) -> int:
-        return len(self.terms) + self.by_class * self.base.shape[1]
-
     def take(self, rows: np.ndarray) -> "Regression":
         arrays = self.labels[rows], self.weights[rows], self.allowed[rows]
         return Regression(
