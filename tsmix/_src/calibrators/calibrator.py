@@ -134,7 +134,8 @@ def gathered_for(calibrator: Calibrator, logits: Scores, **known: Any) -> Predic
 
 def apply_to_rows(calibrator: Calibrator, rows: Predictions) -> Predictions:
     """For admitted rows, in the calibrator's order."""
-    return _with_logits(rows, among_offered(NUMPY, _calibrated(calibrator, rows), rows.offered))
+    logits = _calibrated(calibrator, rows.scores, rows)
+    return _with_logits(rows, among_offered(NUMPY, logits, rows.offered))
 
 
 def with_inputs_applied(
@@ -238,38 +239,39 @@ def _with_logits(rows: Predictions, logits: Array) -> Predictions:
 
 def _in_its_order(stage: Callable, calibrator: Calibrator, given: Predictions) -> Array:
     """Checks a caller's scores for the stage. Its logits come back in the caller's order."""
-    rows = dataclasses.replace(given, scores=checked_scores(calibrator, given))
-    order = class_order(calibrator, intake.as_names(rows.classes, rows.num_classes))
+    scores = checked_scores(calibrator, given)
+    order = class_order(calibrator, intake.as_names(given.classes, scores.shape[-1]))
     if order is None:
-        return stage(calibrator, rows)
-    members = None if rows.members is None else rows.members[..., order]
-    rows = dataclasses.replace(rows, scores=rows.scores[..., order], members=members)
-    return stage(calibrator, rows)[..., np.argsort(order)]
+        return stage(calibrator, scores, given)
+    if given.members is not None:
+        given = dataclasses.replace(given, members=given.members[..., order])
+    return stage(calibrator, scores[..., order], given)[..., np.argsort(order)]
 
 
-def _calibrated(calibrator: Calibrator, rows: Predictions) -> Array:
+def _calibrated(calibrator: Calibrator, scores: Array, rows: Predictions) -> Array:
+    """`scores` are those of `rows`, checked and in the calibrator's order."""
     # If rows say which options they lack, as a file's blanks do, other zeros are the model's.
     says = rows.offered is not None or (rows.source is not None and rows.kind == "probs")
     params = {name: x for name, x in calibrator.params.items() if not (says and name == ABSENT)}
     if calibrator.inputs is None:
-        rows = Predictions(rows.scores, kind=rows.kind, multilabel=calibrator.multilabel)
+        rows = Predictions(scores, kind=rows.kind, multilabel=calibrator.multilabel)
     else:
-        rows = Predictions(_sum_of_terms(calibrator, rows))
-    if on_host(rows) and is_concrete(params):
+        rows = Predictions(_sum_of_terms(calibrator, scores, rows))
+    if on_host(rows.scores) and is_concrete(params):
         return _apply_on_host(find_method(calibrator.method), to_host(params), rows)
     return _apply_in_jax(find_method(calibrator.method), params, rows)
 
 
-def _sum_of_terms(calibrator: Calibrator, rows: Predictions) -> Array:
+def _sum_of_terms(calibrator: Calibrator, scores: Array, rows: Predictions) -> Array:
     inputs, own = calibrator.inputs or Inputs(), terms.own_terms(calibrator.params)
     extra = Extra(
         arguments.as_floats("`features`", rows.features) if inputs.num_features else None,
         terms.places_of_groups(inputs, rows.groups, rows.group_names) if inputs.groups else None,
         rows.members if inputs.num_members else None,
     )
-    terms.require_shapes(inputs, rows.batch_shape, extra)
-    own = to_host(own) if on_host(rows.scores, extra) and is_concrete(own) else own
-    return _combined(own, Predictions(rows.scores, kind=rows.kind), extra)
+    terms.require_shapes(inputs, scores.shape[:-1], extra)
+    own = to_host(own) if on_host(scores, extra) and is_concrete(own) else own
+    return _combined(own, Predictions(scores, kind=rows.kind), extra)
 
 
 @array_function(like=lambda own, rows, extra: rows.scores)
