@@ -82,6 +82,14 @@ def test_many_blocks_with_masks_weights_and_soft_labels():
     assert_allclose(fit(stream).temperature, best, rtol=1e-5)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_logits_and_probabilities_in_one_stream(order):
+    logits, labels = reference.predictions(0)
+    probs = tsmix.Probabilities(np.float32(reference.softmax(logits[100:])))
+    stream = [(logits[:100], labels[:100]), (probs, labels[100:])][::order]
+    assert_allclose(fit(stream).temperature, reference.temperature(logits, labels), rtol=1e-5)
+
+
 @pytest.mark.parametrize("status", ["AT_ZERO", "AT_INFINITY", "FLAT"])
 def test_no_finite_optimum_is_as_in_one_call(status):
     logits = reference.predictions(0)[0] * np.float32(status != "FLAT")

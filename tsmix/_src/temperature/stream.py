@@ -175,7 +175,7 @@ def _on_host(batch: Any) -> Predictions:
 
 
 def _layout(examples: Predictions) -> tuple:
-    return examples.scores.dtype, examples.labels.dtype
+    return examples.kind, examples.scores.dtype, examples.labels.dtype
 
 
 def _joined(pieces: list[_Piece], size: int) -> Predictions:
