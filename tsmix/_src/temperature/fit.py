@@ -3,14 +3,12 @@
 import dataclasses
 from typing import Any
 
-import numpy as np
-
 from tsmix._src.core import arguments, validity
 from tsmix._src.core.arguments import ArrayLike
 from tsmix._src.core.arrays import Array
 from tsmix._src.core.dispatch import array_function, arrays_of
 from tsmix._src.core.faults import checked
-from tsmix._src.core.formulas import cross_entropy, mask_gap, weighted_mean
+from tsmix._src.core.formulas import cross_entropy, weighted_mean
 from tsmix._src.core.intake import as_logits, prepare
 from tsmix._src.core.padding import padded
 from tsmix._src.core.predictions import Predictions, Scores
@@ -121,11 +119,7 @@ def fit_rows(rows: Any) -> TemperatureFit:
 
 
 def _solve(rows: Any) -> TemperatureFit:
-    xp, survey = arrays_of(rows.scores), solver.survey_rows(rows)
-    is_far = survey.far_labels > 0
-    is_masked = xp.cond(is_far, lambda: xp.isfinite(mask_gap(rows.scores)), lambda: is_far)
-    survey = survey._replace(label_gap=xp.where(is_masked, np.inf, survey.label_gap))
-    return TemperatureFit(*solver.solve(rows, survey))
+    return TemperatureFit(*solver.solve(rows, solver.survey_with_masks(rows)))
 
 
 def _fit_rows_jvp(primals: tuple, tangents: tuple) -> tuple[TemperatureFit, TemperatureFit]:

@@ -14,7 +14,7 @@ import numpy as np
 from tsmix._src.core import arguments, validity
 from tsmix._src.core.arrays import Array
 from tsmix._src.core.dispatch import arrays_of
-from tsmix._src.core.formulas import LEAST_MASK_GAP, label_gap, weighted_sum
+from tsmix._src.core.formulas import LEAST_MASK_GAP, label_gap, mask_gap, weighted_sum
 from tsmix._src.core.pytrees import tree_map
 from tsmix._src.core.status import FitStatus
 from tsmix._src.core.validity import first_status
@@ -24,7 +24,7 @@ _ROUGH_STEP = 0.05  # in log T; one this short leaves an error of about 1e-4
 # Above this many logits, a fit to every 16th row brings the start within a pass or two.
 _WARM_START_SIZE, _WARM_START_STRIDE = 2**19, 16
 # At T = G / excess the NLL is at most this far above its limit.
-_LIMIT_EXCESS = 1e-6
+LIMIT_EXCESS = 1e-6
 
 
 class Survey(NamedTuple):
@@ -55,7 +55,7 @@ def solve(rows: Any, survey: Survey, near: Array | None = None) -> tuple[Array, 
     """
     xp, status, gap = arrays_of(rows.scores), classify(survey), survey.label_gap
     start = _first_guess(rows, survey) if near is None else near
-    limit = xp.where(status == FitStatus.AT_INFINITY, _representable(gap / _LIMIT_EXCESS), 1)
+    limit = xp.where(status == FitStatus.AT_INFINITY, _representable(gap / LIMIT_EXCESS), 1)
     has_optimum = status == FitStatus.CONVERGED
     found = _search(rows, gap, xp.where(has_optimum, start, limit), has_optimum, near is not None)
 
@@ -96,6 +96,14 @@ def survey_rows(rows: Any) -> Survey:
     means, bad_rows = xp.sum_rows(sums, rows.weights / total, rows.scores, rows.labels)
     gap, mean_gap, error, far = means
     return Survey(gap, mean_gap, error, validity.all_valid(bad_rows, total), far)
+
+
+def survey_with_masks(rows: Any) -> Survey:
+    """As `survey_rows`, but a label that falls on a mask has an infinite gap, as one on `-inf`."""
+    xp, survey = arrays_of(rows.scores), survey_rows(rows)
+    is_far = survey.far_labels > 0
+    is_masked = xp.cond(is_far, lambda: xp.isfinite(mask_gap(rows.scores)), lambda: is_far)
+    return survey._replace(label_gap=xp.where(is_masked, np.inf, survey.label_gap))
 
 
 def classify(survey: Survey) -> Array:
@@ -202,18 +210,17 @@ def _moments(rows: Any, total_weight: Array, temperature: Array) -> list[Array]:
         masses = xp.exp(-gaps)
         once = masses * gaps
         twice = once * gaps
-        norm, first, second, third = xp.row_sums(masses, once, twice, twice * gaps)
-        mean = first / norm
-        variance = second / norm - mean**2
-        cumulants = (
-            xp.log(norm),
-            mean,
-            variance,
-            third / norm - 3 * mean * variance - mean * mean**2,
-        )
-        return [weighted_sum(values, weights / total_weight) for values in cumulants]
+        of_rows = cumulants(*xp.row_sums(masses, once, twice, twice * gaps))
+        return [weighted_sum(values, weights / total_weight) for values in of_rows]
 
     return xp.sum_rows(sums, rows.weights, rows.scores)
+
+
+def cumulants(norm: Array, *sums: Array) -> tuple[Array, ...]:
+    """The log normaliser and three cumulants, from the sums of mass times x**p for p = 0 to 3."""
+    mean, second, third = (total / norm for total in sums)
+    variance = second - mean**2
+    return arrays_of(norm).log(norm), mean, variance, third - 3 * mean * variance - mean * mean**2
 
 
 def _representable(temperature: Array) -> Array:
