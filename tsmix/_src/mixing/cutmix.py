@@ -8,14 +8,8 @@ import jax.numpy as jnp
 from tsmix._src.core import arguments, validity
 from tsmix._src.core.arguments import ArrayLike
 from tsmix._src.core.sharding import kernel
-from tsmix._src.mixing.mixup import (
-    as_batch_labels,
-    as_mixable,
-    combine,
-    draw_partners,
-    is_list_of_numbers,
-)
-from tsmix._src.mixing.simplex import as_concentration, draw_weights
+from tsmix._src.mixing.mixup import as_batch_labels, as_mixable, combine, draw_partners, map_arrays
+from tsmix._src.mixing.simplex import Recipe
 
 _LEAST_SIDE = 16  # of an image that is taken for channels-first
 
@@ -71,22 +65,12 @@ def cutmix(
             f"labels must be one for each image, {shape[:1]}, or one for each pixel, {shape}, "
             f"not {labelled}"
         )
-    return _cutmix(
-        key,
-        images,
-        labels,
-        as_concentration(alpha),
-        num_classes=num_classes,
-        d=arguments.require_int("d", d, 0),
-        per_example=bool(per_example),
-    )
+    return _cutmix(key, images, labels, Recipe.of(alpha, d, per_example), num_classes)
 
 
 def _as_images(images: Any) -> tuple[Any, tuple[int, ...]]:
     """The arrays, and the `(N, H, W)` that they share."""
-    images = jax.tree.map(
-        lambda leaf: arguments.as_array("images", leaf), images, is_leaf=is_list_of_numbers
-    )
+    images = map_arrays(arguments.as_array, "images", images)
     shapes = [leaf.shape for leaf in jax.tree.leaves(images)]
     if len({shape[:3] for shape in shapes}) != 1 or len(shapes[0]) < 3 or 0 in shapes[0][1:3]:
         raise ValueError(f"images must be [N, H, W, ...], all of one size, not shapes {shapes}")
@@ -99,23 +83,16 @@ def _as_images(images: Any) -> tuple[Any, tuple[int, ...]]:
     return images, first[:3]
 
 
-@kernel(static_argnames=("num_classes", "d", "per_example"), like=lambda _, x, y, *__: (x, y))
+@kernel(static_argnames="num_classes", like=lambda _, x, y, *__: (x, y))
 def _cutmix(
-    key: jax.Array,
-    images: Any,
-    labels: jax.Array,
-    alpha: jax.Array | None,
-    *,
-    num_classes: int,
-    d: int,
-    per_example: bool,
+    key: jax.Array, images: Any, labels: jax.Array, recipe: Recipe, num_classes: int
 ) -> tuple[Any, jax.Array]:
     count, height, width = jax.tree.leaves(images)[0].shape[:3]
     weight_key, partner_key, box_key = jax.random.split(key, 3)
-    weights = draw_weights(weight_key, alpha, (count if per_example else 1, d + 1))
-    partners = draw_partners(partner_key, count, d, None)
+    weights = recipe.draw_weights(weight_key, count)
+    partners = draw_partners(partner_key, count, recipe.d, None)
     sources = _draw_sources(box_key, weights, height, width)
-    numbers = jnp.arange(d + 1, dtype=sources.dtype)
+    numbers = jnp.arange(recipe.d + 1, dtype=sources.dtype)
 
     def paste(leaf: jax.Array) -> jax.Array:
         shown = jnp.expand_dims(sources, range(3, leaf.ndim))

@@ -13,7 +13,7 @@ from tsmix._src.core.intake import as_labels
 from tsmix._src.core.predictions import blank_masked
 from tsmix._src.core.sharding import kernel
 from tsmix._src.mixing.losses import Objective, row_losses, softmax_cross_entropy, transformed
-from tsmix._src.mixing.simplex import as_concentration, draw_weights
+from tsmix._src.mixing.simplex import Recipe
 
 _REGMIXUP_ALPHA = 10.0  # its authors use 10 to 20, which mixes near the middle
 
@@ -66,16 +66,8 @@ def mixup(
       True
     """
     inputs, labels = as_batch(inputs, labels, num_classes)
-    return _mixup(
-        key,
-        inputs,
-        labels,
-        as_concentration(alpha),
-        _as_mask(mask, inputs, labels),
-        num_classes=num_classes,
-        d=arguments.require_int("d", d, 0),
-        per_example=bool(per_example),
-    )
+    recipe = Recipe.of(alpha, d, per_example)
+    return _mixup(key, inputs, labels, _as_mask(mask, inputs, labels), recipe, num_classes)
 
 
 def mix_examples(
@@ -210,23 +202,20 @@ def mixup_objective(
     return Objective(transform, loss)
 
 
-@kernel(static_argnames=("num_classes", "d", "per_example"), like=lambda _, x, y, *__: (x, y))
+@kernel(static_argnames="num_classes", like=lambda _, x, y, *__: (x, y))
 def _mixup(
     key: jax.Array,
     inputs: Any,
     labels: jax.Array,
-    alpha: jax.Array | None,
     mask: jax.Array | None,
-    *,
+    recipe: Recipe,
     num_classes: int,
-    d: int,
-    per_example: bool,
 ) -> tuple[Any, jax.Array]:
     count = labels.shape[0]
     weight_key, partner_key = jax.random.split(key)
-    weights = draw_weights(weight_key, alpha, (count if per_example else 1, d + 1))
+    weights = recipe.draw_weights(weight_key, count)
     kept_rows = None if mask is None else mask.any(tuple(range(1, mask.ndim)))
-    partners = draw_partners(partner_key, count, d, kept_rows)
+    partners = draw_partners(partner_key, count, recipe.d, kept_rows)
 
     def mix(leaf: jax.Array) -> jax.Array:
         def take(rows: jax.Array) -> jax.Array:
@@ -344,9 +333,7 @@ def _as_mask(mask: ArrayLike | None, inputs: Any, labels: jax.Array) -> Any:
 
 def as_batch(inputs: Any, labels: ArrayLike, num_classes: int) -> tuple[Any, Any]:
     arguments.require_int("num_classes", num_classes, 2)
-    inputs = jax.tree.map(
-        lambda leaf: arguments.as_floats("inputs", leaf), inputs, is_leaf=is_list_of_numbers
-    )
+    inputs = map_arrays(arguments.as_floats, "inputs", inputs)
     shapes = [leaf.shape for leaf in jax.tree.leaves(inputs)]
     if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
         raise ValueError(f"inputs must be arrays that share their first axis, not shapes {shapes}")
@@ -362,6 +349,10 @@ def as_batch_labels(labels: ArrayLike, count: int, num_classes: int) -> Any:
     return as_labels(given, (count, *inner, num_classes), "(batch size, ..., num_classes)")
 
 
-def is_list_of_numbers(node: Any) -> bool:
+def map_arrays(convert: Callable[[str, Any], Any], name: str, tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: convert(name, leaf), tree, is_leaf=_is_list_of_numbers)
+
+
+def _is_list_of_numbers(node: Any) -> bool:
     """Tells a nested list that spells an array from a list that holds arrays."""
     return isinstance(node, list) and all(jnp.ndim(leaf) == 0 for leaf in jax.tree.leaves(node))

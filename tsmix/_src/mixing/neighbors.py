@@ -13,8 +13,8 @@ from scipy.spatial import KDTree
 from tsmix._src.core import arguments
 from tsmix._src.core.arguments import ArrayLike
 from tsmix._src.core.sharding import kernel
-from tsmix._src.mixing.mixup import as_batch, as_mixable, combine, is_list_of_numbers
-from tsmix._src.mixing.simplex import as_concentration, draw_weights
+from tsmix._src.mixing.mixup import as_batch, as_mixable, combine, map_arrays
+from tsmix._src.mixing.simplex import Recipe
 
 _TREE_DIMENSIONS = 8  # with more, a tree is slower than comparing every pair
 _BLOCK_ROWS = 1024
@@ -99,9 +99,9 @@ def find_neighbors(
       [[1, 0], [3, 1]]
     """
     count = arguments.require_int("num_neighbors", num_neighbors, 1)
-    inputs, labels = _on_host("inputs", inputs), _host_array("labels", labels)
+    inputs, labels = map_arrays(_on_host, "inputs", inputs), _host_array("labels", labels)
     name = "inputs" if features is None else "features"
-    points = inputs if features is None else _on_host(name, features)
+    points = inputs if features is None else map_arrays(_on_host, name, features)
     given = {"inputs": inputs, "labels": labels, name: points}
     lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(given)}
     if len(lengths) != 1 or () in lengths or not jax.tree.leaves(inputs):
@@ -114,12 +114,9 @@ def find_neighbors(
     return Neighborhoods(inputs, indices, *looked_up)
 
 
-def _on_host(name: str, tree: Any) -> Any:
-    def convert(leaf: Any) -> Any:
-        is_lazy = hasattr(leaf, "shape") and not hasattr(leaf, "__array__")
-        return leaf if is_lazy else _host_array(name, leaf)
-
-    return jax.tree.map(convert, tree, is_leaf=is_list_of_numbers)
+def _on_host(name: str, leaf: Any) -> Any:
+    is_lazy = hasattr(leaf, "shape") and not hasattr(leaf, "__array__")
+    return leaf if is_lazy else _host_array(name, leaf)
 
 
 def _host_array(name: str, value: Any) -> np.ndarray:
@@ -192,44 +189,32 @@ def neighbor_mixup(
         raise TypeError("batch is the whole training set; take some rows of it, or all with [:]")
     inputs, labels = as_batch(batch.inputs, labels, num_classes)
     count, size = batch.indices.shape
-    if arguments.require_int("d", d, 0) > size:
+    recipe = Recipe.of(alpha, d, per_example)
+    if recipe.d > size:
         raise ValueError(f"d must be at most the {size} neighbours that each row has, not {d}")
     their_inputs, their_labels = jax.tree.map(
         lambda leaf: leaf.reshape(count * size, *leaf.shape[2:]),
         (batch.neighbor_inputs, batch.neighbor_labels),
     )
-    return _mix(
-        key,
-        inputs,
-        labels,
-        as_batch(their_inputs, their_labels, num_classes),
-        as_concentration(alpha),
-        num_classes=num_classes,
-        size=size,
-        d=d,
-        per_example=bool(per_example),
-    )
+    others = as_batch(their_inputs, their_labels, num_classes)
+    return _mix(key, inputs, labels, others, recipe, num_classes, size)
 
 
-@kernel(
-    static_argnames=("num_classes", "size", "d", "per_example"), like=lambda _, x, y, *__: (x, y)
-)
+@kernel(static_argnames=("num_classes", "size"), like=lambda _, x, y, *__: (x, y))
 def _mix(
     key: jax.Array,
     inputs: Any,
     labels: jax.Array,
     others: tuple[Any, jax.Array],  # each row's `size` neighbours in turn
-    alpha: jax.Array | None,
-    *,
+    recipe: Recipe,
     num_classes: int,
     size: int,
-    d: int,
-    per_example: bool,
 ) -> tuple[Any, jax.Array]:
     count = labels.shape[0]
     weight_key, partner_key = jax.random.split(key)
-    weights = draw_weights(weight_key, alpha, (count if per_example else 1, d + 1))
-    _, columns = jax.lax.top_k(jax.random.uniform(partner_key, (count, size), jnp.float32), d)
+    weights = recipe.draw_weights(weight_key, count)
+    ranks = jax.random.uniform(partner_key, (count, size), jnp.float32)
+    _, columns = jax.lax.top_k(ranks, recipe.d)
 
     def pick(leaf: jax.Array, column: jax.Array) -> jax.Array:
         # Row by row, so that a device needs only its own share of the neighbours.

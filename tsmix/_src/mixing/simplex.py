@@ -1,5 +1,6 @@
 """Mixing weights: symmetric Dirichlet draws."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tsmix._src.core import arguments, validity
+from tsmix._src.core.pytrees import STATIC, pytree
 
 
 def sample_simplex(
@@ -38,17 +40,34 @@ def sample_simplex(
     d = arguments.require_int("d", d, 0)
     sizes = shape if isinstance(shape, Sequence) else (shape,)
     shape = tuple(arguments.require_int("shape", size, 0) for size in sizes)
-    return draw_weights(key, as_concentration(alpha), (*shape, d + 1))
+    return _draw_weights(key, _as_concentration(alpha), (*shape, d + 1))
 
 
-def as_concentration(alpha: jax.typing.ArrayLike) -> jax.Array | None:
+@pytree
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """The options that `mixup`, `cutmix` and `neighbor_mixup` share. Only `alpha` is traced."""
+
+    alpha: jax.Array | None
+    d: int = dataclasses.field(metadata=STATIC)
+    per_example: bool = dataclasses.field(metadata=STATIC)
+
+    @classmethod
+    def of(cls, alpha: jax.typing.ArrayLike, d: int, per_example: bool) -> "Recipe":
+        return cls(_as_concentration(alpha), arguments.require_int("d", d, 0), bool(per_example))
+
+    def draw_weights(self, key: jax.Array, count: int) -> jax.Array:
+        return _draw_weights(key, self.alpha, (count if self.per_example else 1, self.d + 1))
+
+
+def _as_concentration(alpha: jax.typing.ArrayLike) -> jax.Array | None:
     """None stands for a known 1, which spares compiling the gamma sampler."""
     value = arguments.positive_scalar("alpha", alpha)
     return None if arguments.is_concrete(value) and value == 1 else value
 
 
 @functools.partial(jax.jit, static_argnames="shape")
-def draw_weights(key: jax.Array, alpha: jax.Array | None, shape: tuple[int, ...]) -> jax.Array:
+def _draw_weights(key: jax.Array, alpha: jax.Array | None, shape: tuple[int, ...]) -> jax.Array:
     dtype = jax.dtypes.canonicalize_dtype(np.float64)
     exponential_key, gamma_key = jax.random.split(key)
     exponentials = jax.random.exponential(exponential_key, shape, dtype) + jnp.finfo(dtype).tiny
