@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import tsmix
 from tests.support import reference
-from tsmix._src.core import batches
+from tsmix._src.core import padding
 
 fit = tsmix.fit_temperature_from_batches
 # Each class of a row is evaluated, or a histogram of the row.
@@ -143,7 +143,7 @@ def test_lengths_share_their_programs(on_device, monkeypatch):
     stream = [dict(zip(("logits", "labels", "mask"), part, strict=True)) for part in parts]
     if on_device:  # as on an accelerator
         stream = jax.device_put(stream)
-        monkeypatch.setattr(batches, "_readable_now", lambda _: False)
+        monkeypatch.setattr(padding, "_readable_now", lambda _: False)
     state = tsmix.update_metrics(tsmix.init_metrics(), **stream[0])
     fit(stream[:1])
     with compilations() as compiled:

@@ -16,10 +16,13 @@ ArrayLike: TypeAlias = Any
 INT32 = np.iinfo(np.int32)
 
 
-def as_array(name: str, value: Any) -> Any:
-    """A JAX or NumPy array of real numbers or booleans. Host data stays on the host."""
+def as_array(name: str, value: Any, *, copy: bool = True) -> Any:
+    """A JAX or NumPy array of real numbers or booleans. Host data stays on the host.
+
+    `copy` is that of `from_torch`.
+    """
     if not is_jax(value):
-        value = from_torch(name, value)
+        value = from_torch(name, value, copy=copy)
         try:
             value = np.asarray(value)
         except TypeError:
@@ -125,7 +128,7 @@ def widen(array: Any) -> Any:
     return array if array.dtype == dtype and not is_jax(array) else array.astype(dtype)
 
 
-def require_int(name: str, value: Any, minimum: int) -> int:
+def require_int(name: str, value: Any, minimum: float = -math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a Python integer (static under jit), not {value!r}")
     if int(value) < minimum:

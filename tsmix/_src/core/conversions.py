@@ -1,7 +1,6 @@
 """From the forms that predictions come in to the rows of logits that every fit and metric takes."""
 
 import math
-import numbers
 from typing import Any
 
 import numpy as np
@@ -116,9 +115,9 @@ def as_rows(
       >>> tsmix.evaluate(**rows)["n"]
       3
     """
-    class_axis = _integer("class_axis", class_axis)
+    class_axis = arguments.require_int("class_axis", class_axis)
     if ignore_label is not None:
-        ignore_label = _integer("ignore_label", ignore_label)
+        ignore_label = arguments.require_int("ignore_label", ignore_label)
     batches = _batches(logits, labels)
     parts, short = [], ShortBatches()
     for number, batch in enumerate(batches):
@@ -146,7 +145,7 @@ def _batches(logits: Any, labels: Any) -> list[tuple[Any, Any]]:
         return list(zip(logits, labels, strict=True))
     if _is_list_of_arrays(labels):
         raise ValueError(f"logits has {len(logits)} batches, but labels has {len(labels)}")
-    labels = _view("labels", labels)
+    labels = arguments.as_array("labels", labels, copy=False)
     if np.ndim(logits[0]) == 1:  # not batches, but single rows
         return [(logits, labels)]
     ends = np.cumsum([len(batch) for batch in logits])
@@ -161,7 +160,8 @@ def _rows(
     logits: Any, labels: Any, axis: int, ignore_label: int | None
 ) -> tuple[dict[str, Any], Any]:
     """The rows, and the logits as they were with the classes last."""
-    logits, labels = _view("logits", logits), _view("labels", labels)
+    logits = arguments.as_array("logits", logits, copy=False)
+    labels = arguments.as_array("labels", labels, copy=False)
     if not -logits.ndim <= axis < logits.ndim:
         raise ValueError(f"class_axis is {axis}, but logits has shape {logits.shape}")
     axis %= logits.ndim
@@ -223,15 +223,5 @@ def _join(arrays: list[Any]) -> Any:
     return arrays_of(*arrays).concatenate(arrays)
 
 
-def _view(name: str, value: Any) -> Any:
-    return arguments.as_array(name, arguments.from_torch(name, value, copy=False))
-
-
 def _is_list_of_arrays(value: Any) -> bool:
     return isinstance(value, list | tuple) and bool(value) and getattr(value[0], "ndim", 0) > 0
-
-
-def _integer(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be a Python integer, not {value!r}")
-    return int(value)

@@ -18,14 +18,23 @@ def is_jax(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
 
 
+def jax_leaves(tree: Any) -> list[Any]:
+    return list(filter(is_jax, tree_leaves(tree)))
+
+
 def on_host(*trees: Any) -> bool:
-    return "jax" not in sys.modules or not any(map(is_jax, tree_leaves(trees)))
+    return "jax" not in sys.modules or not jax_leaves(trees)
 
 
 def is_concrete(tree: Any) -> bool:
     """Whether its values can be seen, as they cannot under a trace."""
     jax = sys.modules.get("jax")
     return jax is None or not any(isinstance(x, jax.core.Tracer) for x in tree_leaves(tree))
+
+
+def on_one_device(tree: Any) -> bool:
+    """Whether none of its arrays is traced or sharded."""
+    return all(is_concrete(x) and len(x.devices()) == 1 for x in jax_leaves(tree))
 
 
 def to_host(tree: Any) -> Any:

@@ -10,10 +10,17 @@ from tsmix._src.core import lookalikes
 from tsmix._src.core.alignment import require_aligned
 from tsmix._src.core.arguments import INT32, is_floating, wide_dtype
 from tsmix._src.core.arrays import Array
-from tsmix._src.core.dispatch import arrays_of, is_concrete, is_jax, on_host, to_host
+from tsmix._src.core.dispatch import (
+    arrays_of,
+    is_concrete,
+    jax_leaves,
+    on_host,
+    on_one_device,
+    to_host,
+)
 from tsmix._src.core.formulas import LEAST_MASK_GAP, without_masks
 from tsmix._src.core.predictions import Predictions, blank_masked
-from tsmix._src.core.pytrees import tree_leaves, tree_map
+from tsmix._src.core.pytrees import tree_map
 from tsmix._src.core.validity import simplex_tolerance
 
 Result = TypeVar("Result")
@@ -47,7 +54,7 @@ def checked(
     if examples.kind == "logits" and not on_host(examples.scores, examples.mask):
         lookalikes.refuse_probabilities(examples.scores, examples.mask)
     arrays = examples.scores, examples.labels, examples.mask
-    if examples.scores.ndim > 2 and not on_host(arrays) and _can_be_read(arrays):
+    if examples.scores.ndim > 2 and not on_host(arrays) and on_one_device(arrays):
         require_aligned(examples.scores, *to_host(arrays[1:]))
     return result
 
@@ -72,15 +79,10 @@ def require_support(examples: Predictions) -> None:
         )
 
 
-def _can_be_read(arrays: tuple) -> bool:
-    on_devices = filter(is_jax, arrays)
-    return is_concrete(arrays) and all(len(array.devices()) == 1 for array in on_devices)
-
-
 def _explain(
     examples: Predictions, needs_support: bool, name_row: Callable[[Index], str]
 ) -> str | None:
-    dtype = wide_dtype(examples.scores, *filter(is_jax, tree_leaves(examples)))
+    dtype = wide_dtype(examples.scores, *jax_leaves(examples))
     # Outside jit, stop_gradient unwraps the tracers of jax.grad.
     examples = tree_map(lambda leaf: np.asarray(arrays_of(leaf).stop_gradient(leaf)), examples)
     kept = np.ones(examples.batch_shape, bool) if examples.mask is None else examples.mask

@@ -9,9 +9,9 @@ import numpy as np
 
 from tsmix._src.core import arguments, validity
 from tsmix._src.core.arguments import INT32, ArrayLike
-from tsmix._src.core.batches import block_rows, equal_blocks, prepare_view
 from tsmix._src.core.formulas import weighted_sum
 from tsmix._src.core.jax_arrays import map_rows
+from tsmix._src.core.padding import block_rows, equal_blocks, prepare_view
 from tsmix._src.core.predictions import Predictions, Scores
 from tsmix._src.core.sharding import kernel
 from tsmix._src.metrics import bins, table
