@@ -39,13 +39,6 @@ def soft_labels(labels: Array, num_classes: int, dtype: Any) -> Array:
     return xp.one_hot(labels, num_classes, dtype)
 
 
-def log_of(probs: Array) -> Array:
-    """With a finite gradient at zero."""
-    xp, zero = arrays_of(probs), probs == 0
-    logs = xp.log(xp.where_any(zero, lambda: 1, arguments.widen(probs)))
-    return xp.where_any(zero, lambda: -np.inf, logs)
-
-
 def mask_gap(logits: Array) -> Array:
     """For `[N, K]` logits: the gap below its row's top from which one is a mask, or infinity.
 

@@ -150,7 +150,6 @@ class JaxArrays(Arrays):
 
     def nan_unless(self, valid: Array, values: Array) -> Array:
         factor = jnp.where(valid, 1, jnp.nan).astype(values.dtype)
-        factor = factor.reshape(factor.shape + (1,) * (values.ndim - factor.ndim))
         return values * factor + (factor - 1)  # XLA turns a product with a one-hot 0 into plain 0
 
     def constant(self, values: Any, like: Array) -> Array:

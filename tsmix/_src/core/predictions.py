@@ -11,7 +11,6 @@ from tsmix._src.core import arguments, validity
 from tsmix._src.core.arguments import ArrayLike
 from tsmix._src.core.arrays import Array
 from tsmix._src.core.dispatch import arrays_of
-from tsmix._src.core.formulas import log_of
 from tsmix._src.core.numpy_arrays import NUMPY
 from tsmix._src.core.pytrees import STATIC, pytree, tree_map
 
@@ -199,8 +198,10 @@ Scores: TypeAlias = ArrayLike | Probabilities | Confidences | Predictions
 
 def checked_logs(probs: Array, dtype: Any = None) -> Array:
     """NaN for a row that is not probabilities."""
-    logs = log_of(probs if dtype is None else probs.astype(dtype))
-    return validity.poison(logs, validity.on_simplex(probs))
+    values = probs if dtype is None else probs.astype(dtype)
+    xp, zero = arrays_of(probs), values == 0
+    logs = xp.log(xp.where_any(zero, lambda: 1, arguments.widen(values)))  # a finite gradient at 0
+    return validity.poison(xp.where_any(zero, lambda: -np.inf, logs), validity.on_simplex(probs))
 
 
 def blank_masked(array: Array, mask: Array | None) -> Array:

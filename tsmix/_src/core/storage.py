@@ -164,12 +164,9 @@ def locked(folder: str | os.PathLike[str], *, wait: bool = False) -> Iterator[No
     import filelock  # which is slow to import
 
     Path(folder).mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(Path(folder, ".lock"))
     try:
-        lock.acquire(blocking=wait)
+        held = filelock.FileLock(Path(folder, ".lock")).acquire(blocking=wait)
     except filelock.Timeout:
         raise BlockingIOError(f"{folder} is in use by another process") from None
-    try:
+    with held:
         yield
-    finally:
-        lock.release()

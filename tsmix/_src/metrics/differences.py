@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tsmix._src.core.observations import Observations, for_few, split
+from tsmix._src.core.pytrees import tree_map
 from tsmix._src.metrics import table
-from tsmix._src.metrics.bins import PARTITIONS, quantile_levels, tally
+from tsmix._src.metrics.bins import PARTITIONS, Partition, quantile_levels, tally
 from tsmix._src.metrics.figures import Figures, Forecast, ScoredRows
 from tsmix._src.metrics.forecasts import Forecasts
 from tsmix._src.metrics.intervals import (
@@ -80,23 +81,18 @@ def _shifts(
 ) -> dict[str, np.ndarray]:
     """How resampling moves each error. Observations are dealt into bundles, each binned once."""
     random, (confidence, outcome) = np.random.default_rng(seed), forecast
-    quantiles = weighted_quantiles(
-        confidence, quantile_levels(num_bins, 1e-12), observations.weights
-    )
-    tallies = []
-    for rows, weights in _bundles(observations, random):
-        bundle = Forecasts(confidence[rows], outcome[rows].astype(float), weights)
-        tallies.append(
-            [tally(bundle, x, num_bins, bundle.residual, quantiles=quantiles) for x in PARTITIONS]
-        )
-    count = len(tallies)
-    sums = {
-        name: [np.array([parts[place][field] for parts in tallies], float) for field in (0, 1)]
-        for place, name in enumerate(PARTITIONS)
-    }
+    levels = quantile_levels(num_bins, 1e-12)
+    quantiles = weighted_quantiles(confidence, levels, observations.weights)
+
+    def tallied(rows: np.ndarray, weights: np.ndarray) -> dict[Partition, list[np.ndarray]]:
+        part = Forecasts(confidence[rows], outcome[rows].astype(float), weights)
+        return {x: tally(part, x, num_bins, part.residual, quantiles=quantiles) for x in PARTITIONS}
+
+    tallies = [tallied(*bundle) for bundle in _bundles(observations, random)]
+    count, sums = len(tallies), tree_map(lambda *parts: np.array(parts, float), *tallies)
     repeats = random.multinomial(count, [1 / count] * count, _RESAMPLES).astype(float)
     with np.errstate(all="ignore"):
-        own = table.calibration_errors({x: [y.sum(0) for y in pair] for x, pair in sums.items()})
+        own = table.calibration_errors(tree_map(lambda x: x.sum(0), sums))
         shifts = {}
         for key, error in table.ERRORS.items():
             resampled = [repeats @ x for x in sums[error.partition]]

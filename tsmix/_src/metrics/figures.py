@@ -87,10 +87,9 @@ class Binned:
 
     @cached_property
     def errors(self) -> Figures:
+        tallies = {name: [gaps.weight, gaps.total] for name, gaps in self.gaps.items()}
         with np.errstate(all="ignore"):
-            errors = table.calibration_errors(
-                {x: [m.weight, m.total] for x, m in self.gaps.items()}
-            )
+            errors = table.calibration_errors(tallies)
         return {key: float(error) for key, error in errors.items()}
 
     def ends(self, key: str, level: float = LEVEL) -> list[float]:

@@ -34,12 +34,8 @@ class Softmax:
     """
 
     def __init__(self, kind: Kind, scores: Array, labels: Array, dtype: Any = None) -> None:
-        self.xp, self.kind, self.scores, self.labels = (
-            arrays_of(scores, labels),
-            kind,
-            scores,
-            labels,
-        )
+        self.kind, self.scores, self.labels = kind, scores, labels
+        self.xp = arrays_of(scores, labels)
         self.dtype = dtype or arguments.wide_dtype(scores)
         self.is_soft = arguments.is_floating(labels)
 

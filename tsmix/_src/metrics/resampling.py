@@ -211,9 +211,8 @@ def _interval(estimate: jax.Array, samples: jax.Array, level: float) -> Interval
     # Order statistics, not interpolation, so that an infinite loss stays infinite.
     ordered = jnp.sort(samples)
     outside = int((1 - level) / 2 * (len(samples) - 1))
-    interval = Interval(estimate, ordered[outside], ordered[-1 - outside])
-    ends = validity.poison(interval, ~jnp.isnan(samples).any() & ~jnp.isnan(estimate))
-    return dataclasses.replace(ends, estimate=estimate)
+    valid = ~jnp.isnan(samples).any() & ~jnp.isnan(estimate)
+    return Interval(estimate, *validity.poison((ordered[outside], ordered[-1 - outside]), valid))
 
 
 @kernel(static_argnums=2)
