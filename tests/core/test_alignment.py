@@ -6,7 +6,7 @@ import pytest
 from scipy import ndimage
 
 import tsmix
-from tsmix._src.core.alignment import require_aligned
+from tsmix._src.core.lookalikes import require_aligned
 
 
 def causal_model(sequences=8, length=40, classes=50, seed=0):

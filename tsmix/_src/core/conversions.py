@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from tsmix._src.core import arguments, lookalikes
-from tsmix._src.core.alignment import ShortBatches, require_aligned
 from tsmix._src.core.arguments import ArrayLike
 from tsmix._src.core.arrays import Array
 from tsmix._src.core.dispatch import array_function, arrays_of, is_jax, on_host
@@ -119,7 +118,7 @@ def as_rows(
     if ignore_label is not None:
         ignore_label = arguments.require_int("ignore_label", ignore_label)
     batches = _batches(logits, labels)
-    parts, short = [], ShortBatches()
+    parts, short = [], lookalikes.ShortBatches()
     for number, batch in enumerate(batches):
         try:
             rows, scores = _rows(*batch, class_axis, ignore_label)
@@ -127,7 +126,7 @@ def as_rows(
             _require_alike(parts[0], rows)
             sequences = _sequences_on_host(scores, rows)
             if sequences is not None:
-                require_aligned(*sequences)
+                lookalikes.require_aligned(*sequences)
                 if len(batches) > 1:
                     short.add(*sequences)
         except (TypeError, ValueError) as error:

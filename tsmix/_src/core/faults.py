@@ -7,7 +7,6 @@ import ml_dtypes
 import numpy as np
 
 from tsmix._src.core import lookalikes
-from tsmix._src.core.alignment import require_aligned
 from tsmix._src.core.arguments import INT32, is_floating, wide_dtype
 from tsmix._src.core.arrays import Array
 from tsmix._src.core.dispatch import (
@@ -55,7 +54,7 @@ def checked(
         lookalikes.refuse_probabilities(examples.scores, examples.mask)
     arrays = examples.scores, examples.labels, examples.mask
     if examples.scores.ndim > 2 and not on_host(arrays) and on_one_device(arrays):
-        require_aligned(examples.scores, *to_host(arrays[1:]))
+        lookalikes.require_aligned(examples.scores, *to_host(arrays[1:]))
     return result
 
 

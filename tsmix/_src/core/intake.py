@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from tsmix._src.core import arguments, lookalikes, observations, validity
-from tsmix._src.core.alignment import require_aligned
 from tsmix._src.core.arguments import ArrayLike
 from tsmix._src.core.dispatch import arrays_of, is_concrete, on_host, to_host
 from tsmix._src.core.faults import checked, require_support
@@ -50,7 +49,7 @@ def prepare(
     if kind == "logits" and on_host(scores, mask) and given.source is None:
         lookalikes.refuse_probabilities(scores, mask)
     if kind != "confidences" and on_host(scores, labels, mask):
-        require_aligned(scores, labels, mask)
+        lookalikes.require_aligned(scores, labels, mask)
     return Predictions(scores, labels, mask, _as_weights(given.weights, shape), kind=kind)
 
 

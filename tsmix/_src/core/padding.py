@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from tsmix._src.core import arguments
-from tsmix._src.core.alignment import require_aligned
 from tsmix._src.core.arrays import Array
 from tsmix._src.core.dispatch import (
     array_function,
@@ -23,6 +22,7 @@ from tsmix._src.core.dispatch import (
     to_host,
 )
 from tsmix._src.core.intake import prepare
+from tsmix._src.core.lookalikes import require_aligned
 from tsmix._src.core.predictions import Predictions
 from tsmix._src.core.pytrees import tree_map
 

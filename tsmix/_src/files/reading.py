@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
-from tsmix._src.core.alignment import require_aligned
+from tsmix._src.core.lookalikes import require_aligned
 from tsmix._src.core.predictions import Predictions
 from tsmix._src.files import cells, columns, guards, labels, names, observations, pairing, several
 from tsmix._src.files.numpy_format import ArrayTable

@@ -19,10 +19,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from tsmix._src.core import arguments
-from tsmix._src.core.alignment import ShortBatches
 from tsmix._src.core.faults import checked, row_name
 from tsmix._src.core.formulas import cross_entropy
 from tsmix._src.core.jax_arrays import row_sums
+from tsmix._src.core.lookalikes import ShortBatches
 from tsmix._src.core.padding import block_rows, kept_rows, prepare_view, take_rows
 from tsmix._src.core.predictions import Predictions
 from tsmix._src.core.status import FitStatus
