@@ -12,8 +12,7 @@ from tsmix._src.calibrators.folds import deal
 from tsmix._src.core.intake import in_order_of
 from tsmix._src.core.observations import fingerprints
 from tsmix._src.core.predictions import Predictions
-from tsmix._src.metrics.differences import differences
-from tsmix._src.metrics.figures import Figures, Measured, score_rows
+from tsmix._src.metrics.figures import Figures, Measured, differences, score_rows
 
 
 def require_same_rows(a: Predictions, b: Predictions) -> list[Predictions]:
