@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from tests.support import reference
 from tests.support.calibrators import biased, calibrated, fresh_nll
 from tests.support.models import rare_event
-from tsmix import fit_calibrator
+from tsmix import apply_calibrator, diagnose, fit_calibrator
 from tsmix._src.calibrators.methods import spline
 
 
@@ -64,3 +64,19 @@ def test_real_models(name, gain, shared_data):
     order = np.random.default_rng(0).permutation(len(labels))
     rows = logits[order], labels[order], 500 if logits.shape[1] == 100 else 200
     assert fresh_nll("auto", *rows) < fresh_nll("temperature", *rows) - gain
+
+
+@pytest.mark.parametrize("seed", [70, 72, 142])
+def test_one_score_for_all_rows_is_taken_to_their_rate(seed):
+    random = np.random.default_rng(seed)
+    logits = np.tile(random.normal(size=2).astype(np.float32), (300, 1))
+    labels = random.integers(2, size=300)
+    no, yes = apply_calibrator(fit_calibrator(logits, labels), logits[0])
+    assert 1 / (1 + np.exp(no - yes)) == pytest.approx(labels.mean(), abs=0.02)
+
+
+def test_a_fold_that_holds_every_possible_label_leaves_the_others_a_temperature():
+    logits, labels = [[0, 1, -np.inf], [0, 1, -np.inf]], [1, 2]
+    found = diagnose(logits, labels, weights=[1, 2000], counts=True)
+    assert found.candidates["temperature"].nll == np.inf
+    assert found.candidates["temperature"].ece == pytest.approx(0.73, abs=0.01)

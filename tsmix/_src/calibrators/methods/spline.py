@@ -119,7 +119,9 @@ def _midranks(weights: np.ndarray) -> np.ndarray:
 def _line(points: np.ndarray, weights: np.ndarray, at: np.ndarray) -> np.ndarray:
     centre = np.average(points, weights=weights)
     spread = np.sqrt(np.average((points - centre) ** 2, weights=weights))
-    return np.stack([np.ones_like(at), (at - centre) / (spread or 1)], axis=1)
+    if not (spread and np.ptp(points)):  # one point may differ from its own mean by rounding
+        spread = 1
+    return np.stack([np.ones_like(at), (at - centre) / spread], axis=1)
 
 
 def _information(points: np.ndarray, cells: _Cells) -> np.ndarray:

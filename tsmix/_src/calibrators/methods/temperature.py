@@ -20,6 +20,8 @@ def _fit(sample: Sample) -> Fit:
 
     def refit(kept: Array) -> Params:
         fewer = dataclasses.replace(rows, weights=rows.weights * kept)
+        if not fewer.weights.any():  # no label that is left is possible, so nothing changes
+            return {"temperature": sample.xp.ones_like(temperature)}
         return {"temperature": solver.solve(fewer, solver.survey_rows(fewer), temperature)[0]}
 
     return Fit({"temperature": temperature}, sample.temperature.status, refit)
