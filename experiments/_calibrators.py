@@ -15,8 +15,13 @@ import numpy as np
 from scipy import special
 
 import tsmix
-from experiments._calibrators_report import BASELINE, RIVAL, comparison_outputs
-from experiments._sets import compare_sets
+from experiments._calibrators_report import (
+    BASELINE,
+    OUR_SETS,
+    RIVAL,
+    SETS_LEVEL,
+    comparison_outputs,
+)
 from experiments._study import folder
 from experiments._study.protocols import Row
 from experiments._study.recipes import adam
@@ -24,7 +29,7 @@ from tsmix import models, theory, training
 from tsmix._src.console.progress import meter
 
 Labelled = dict[str, Any]  # logits, labels and perhaps weights
-Apply = Callable[[np.ndarray], np.ndarray]  # from logits to logits
+Apply = Callable[[np.ndarray], np.ndarray]  # from logits to logits, or to sets
 Fitter = Callable[..., Apply]  # of those three
 
 FLOOR = 1e-6  # that of tsmix's --clip
@@ -33,7 +38,9 @@ FLOOR = 1e-6  # that of tsmix's --clip
 _PROBMETRICS = {"probmetrics-svs": ("affine-scaling", "svs"), RIVAL: ("quadratic-scaling", "sms")}
 _BETA = "probmetrics-beta"  # for two classes alone, and so only when --methods names it
 _PEER_PACKAGES = {"probmetrics": "probmetrics", "sklearn": "scikit-learn"}
-_ROWS, _TRAINING_ROWS = 10_000, 7_500
+_MAPIE_SCORES = "lac", "aps", "raps", "top_k"
+_FOR_THE_TEMPERATURE = 0.2  # one number needs few rows, which leaves MAPIE most of them
+_ROWS, _TRAINING_ROWS, _FRESH_ROWS = 10_000, 7_500, 2500
 
 
 def run_comparison(
@@ -128,14 +135,50 @@ def _score(fit: Fitter, part: Labelled, fresh: Labelled) -> Row:
 
 
 def _sets(data: Labelled, size: int, splits: int) -> list[Row]:
-    """MAPIE takes one label a row and no weights, and a temperature no true class at zero."""
+    """Our sets against MAPIE's after a temperature, from the same labelled rows, over many splits.
+
+    For each contestant: its means over the splits, and its median seconds. MAPIE takes one label a
+    row and no weights, and a temperature no true class at zero.
+    """
     logits, labels = data["logits"], data["labels"]
     if not splits or logits.shape[1] == 2 or labels.ndim > 1 or "weights" in data or size < 100:
         return []
     if np.isneginf(logits).any():
         logits = _logits(special.softmax(logits.astype(np.float64), axis=1))
+    fitters: dict[str, Fitter] = {OUR_SETS: _our_sets}
+    if importlib.util.find_spec("mapie"):
+        fitters |= {f"mapie-{score}": functools.partial(_mapie, score) for score in _MAPIE_SCORES}
+    orders = [np.random.default_rng(split).permutation(len(labels)) for split in range(splits)]
+    rows = []
+    for name, fit in fitters.items():
+        try:
+            found = [_try(fit, logits, labels, x[:size], x[size:][:_FRESH_ROWS]) for x in orders]
+            rows.append({"method": name} | _summary(np.array(found)))
+        except ValueError as error:  # RAPS needs two rows of every class
+            rows.append({"method": name, "coverage": 0, "refused": str(error)})
+    return rows
+
+
+def _try(fit: Callable, logits: Any, labels: Any, given: Any, fresh: Any) -> tuple[float, ...]:
+    known, new = (logits[given], labels[given]), logits[fresh]
     with warnings.catch_warnings(action="ignore"):  # of classes that a split leaves without a row
-        return compare_sets(logits, labels, size, splits)
+        start = time.perf_counter()
+        predict = fit(*known)
+        fitted = time.perf_counter()
+        sets = predict(new)
+        seconds = fitted - start, time.perf_counter() - fitted
+    return sets[np.arange(len(fresh)), labels[fresh]].mean(), sets.sum(1).mean(), *seconds
+
+
+def _summary(values: np.ndarray) -> Row:
+    coverage, size, fitting, deciding = values.T
+    return {
+        "coverage": coverage.mean(),
+        "size": size.mean(),
+        "size_error": size.std() / np.sqrt(max(len(size) - 1, 1)),
+        "fit_seconds": np.median(fitting),
+        "decide_seconds": np.median(deciding),
+    }
 
 
 def contestants() -> dict[str, Fitter]:
@@ -168,9 +211,39 @@ def _probmetrics(name: str, logits: np.ndarray, labels: np.ndarray, weights: Any
 
 
 def _sklearn(method: str, logits: np.ndarray, labels: np.ndarray, weights: Any = None) -> Apply:
-    from sklearn.base import BaseEstimator, ClassifierMixin
     from sklearn.calibration import CalibratedClassifierCV
     from sklearn.frozen import FrozenEstimator
+
+    if labels.ndim > 1 or len(np.unique(labels)) < logits.shape[1]:
+        raise ValueError("it takes hard labels, with every class among them")
+    every = np.arange(len(labels))
+    peer = CalibratedClassifierCV(
+        FrozenEstimator(_estimator(logits)), method=method, cv=[(every, every)], ensemble=True
+    )
+    with warnings.catch_warnings(action="ignore"):  # that the frozen model takes no weights
+        peer.fit(logits, labels, sample_weight=weights)
+    return lambda new: _logits(peer.predict_proba(new))
+
+
+def _our_sets(logits: np.ndarray, labels: np.ndarray) -> Apply:
+    calibrator = tsmix.fit_calibrator(logits, labels, coverage=SETS_LEVEL)
+    return lambda new: tsmix.decide(calibrator, new).sets
+
+
+def _mapie(score: str, logits: np.ndarray, labels: np.ndarray) -> Apply:
+    from mapie.classification import SplitConformalClassifier
+
+    first = round(_FOR_THE_TEMPERATURE * len(labels))
+    model = _estimator(logits, tsmix.fit_temperature(logits[:first], labels[:first]).temperature)
+    peer = SplitConformalClassifier(model, SETS_LEVEL, score, random_state=0)
+    peer.conformalize(logits[first:], labels[first:])
+    options: Any = {"include_last_label": "randomized"}  # the smallest sets of APS and RAPS
+    return lambda new: peer.predict_set(new, options)[1][:, :, 0]
+
+
+def _estimator(logits: np.ndarray, temperature: Any = 1.0) -> Any:
+    """scikit-learn reads its `decision_function`, and MAPIE its `predict_proba`."""
+    from sklearn.base import BaseEstimator, ClassifierMixin
 
     class Saved(ClassifierMixin, BaseEstimator):
         """A model whose inputs are its own predictions."""
@@ -182,19 +255,14 @@ def _sklearn(method: str, logits: np.ndarray, labels: np.ndarray, weights: Any =
         def predict(self, logits: np.ndarray) -> np.ndarray:
             return logits.argmax(1)
 
+        def predict_proba(self, logits: np.ndarray) -> np.ndarray:
+            return special.softmax(logits / temperature, axis=1)
+
         def decision_function(self, logits: np.ndarray) -> np.ndarray:
             scores = np.log(_probs(logits))
             return scores if scores.shape[1] > 2 else scores[:, 1] - scores[:, 0]
 
-    if labels.ndim > 1 or len(np.unique(labels)) < logits.shape[1]:
-        raise ValueError("it takes hard labels, with every class among them")
-    every = np.arange(len(labels))
-    peer = CalibratedClassifierCV(
-        FrozenEstimator(Saved().fit(logits)), method=method, cv=[(every, every)], ensemble=True
-    )
-    with warnings.catch_warnings(action="ignore"):  # that the frozen model takes no weights
-        peer.fit(logits, labels, sample_weight=weights)
-    return lambda new: _logits(peer.predict_proba(new))
+    return Saved().fit(logits)
 
 
 def floored(probs: np.ndarray) -> np.ndarray:

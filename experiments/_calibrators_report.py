@@ -1,14 +1,14 @@
 """The tables and the plot of the comparison of calibrators."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from experiments._sets import sets_table
 from experiments._study.outputs import BLUE, GREY, RED, Outputs, new_figure
+from experiments._study.protocols import Row
 from tsmix._src.console.command import printable
 from tsmix._src.console.tables import Report, Table
 
@@ -16,7 +16,8 @@ BASELINE = "temperature"
 OURS = "auto"
 RIVAL = "probmetrics-sms"
 _IN_DETAIL = (BASELINE, "curve", "overlap", OURS, RIVAL)
-_TIE = 1e-6
+OUR_SETS, SETS_LEVEL = "tsmix", 0.95
+_TIE, _SHORTFALL = 1e-6, 0.005
 
 
 class Cells:
@@ -56,7 +57,7 @@ def comparison_outputs(results: Mapping[str, Any]) -> Outputs:
     if results.get("sets"):
         splits = results["sets"][0]["splits"]
         caption = f"Means over {splits} splits, with the size's standard error."
-        report = [*report, sets_table(results["sets"], file_name), caption]
+        report = [*report, sets_table(results["sets"]), caption]
     return Outputs(report, {"figures/nll": lambda: _plot(cells)})
 
 
@@ -102,6 +103,26 @@ def _win_table(cells: Cells) -> Table:
     count = len(cells.keys)
     title = f"Cells of {count} in which the row's method has a lower NLL than the column's"
     return Table(title, ["", *(str(n + 1) for n in range(len(body)))], body)
+
+
+def sets_table(rows: Sequence[Row]) -> Table:
+    """MAPIE's best is its score with the smallest sets, among those that cover."""
+    body = []
+    for ours in (row for row in rows if row["method"] == OUR_SETS):
+        cell = [x for x in rows if (x["file"], x["fit_rows"]) == (ours["file"], ours["fit_rows"])]
+        peers = [x for x in cell if x is not ours and x["coverage"] >= SETS_LEVEL - _SHORTFALL]
+        line = [file_name(ours["file"]), f"{ours['fit_rows']:,}", *_set_cells(ours), "", "", "", ""]
+        if peers:
+            best = min(peers, key=lambda row: row["size"])
+            score = best["method"].removeprefix("mapie-")
+            line[4:] = score, *_set_cells(best), f"{ours['size'] / best['size']:.2f}"
+        body.append(line)
+    header = "", "Rows", "Covers", "Size", "MAPIE", "Covers", "Size", "Ratio"
+    return Table(f"Sets at {SETS_LEVEL:.0%}: ours, and MAPIE's best score", header, body)
+
+
+def _set_cells(row: Row) -> tuple[str, str]:
+    return f"{row['coverage']:.1%}", f"{row['size']:.2f}±{row['size_error']:.2f}"
 
 
 def _plot(cells: Cells) -> Figure:

@@ -28,11 +28,10 @@ from docs._manual.scores import (
 from experiments._calibrators_report import (
     Cells,
     detail_table,
-    file_name,
     peers_table,
+    sets_table,
     summary_table,
 )
-from experiments._sets import sets_table
 from experiments._study.published import by_test_labels_table, caption
 from experiments._study.retrain_or_recalibrate import answer, choices_of, choices_table
 from experiments._study.summary import Line, conditions, lines, method_label
@@ -66,7 +65,7 @@ def tables(results: Results) -> dict[str, Report]:
         "calibrators": [summary_table(Cells(results["calibrators"]))],
         "peers": [peers_table(Cells(results["calibrators"]))],
         "two-classes": [peers_table(Cells(results["calibrators-two-classes"]))],
-        "sets": [sets_table(_sets(results), file_name)],
+        "sets": [sets_table(_sets(results))],
         "own-models": [detail_table(Cells(results["calibrators-own-models"]))],
         "known-answer": [_known_answer(results)],
     }
