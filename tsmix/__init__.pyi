@@ -27,7 +27,7 @@ from ._src.core.predictions import (
     Predictions as Predictions,
     Probabilities as Probabilities,
 )
-from ._src.core.validity import FitStatus as FitStatus
+from ._src.core.status import FitStatus as FitStatus
 from ._src.decisions.rules import Decisions as Decisions, Rules as Rules
 from ._src.files.costs import read_costs as read_costs
 from ._src.files.pairing import (

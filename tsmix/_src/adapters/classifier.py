@@ -25,7 +25,7 @@ from tsmix._src.core import arguments, intake, observations
 from tsmix._src.core.formulas import without_masks
 from tsmix._src.core.numpy_arrays import NUMPY, laid_out
 from tsmix._src.core.predictions import Predictions
-from tsmix._src.core.validity import FitStatus
+from tsmix._src.core.status import FitStatus
 
 _TINY_PROBABILITY = 1e-12  # as in scikit-learn 1.9's temperature scaling
 

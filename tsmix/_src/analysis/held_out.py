@@ -14,7 +14,7 @@ from tsmix._src.calibrators.methods.auto import ENOUGH_HELD
 from tsmix._src.calibrators.sample import Settings
 from tsmix._src.core.numpy_arrays import NUMPY
 from tsmix._src.core.predictions import Predictions
-from tsmix._src.core.validity import FitStatus
+from tsmix._src.core.status import FitStatus
 
 RAW, FREQUENCIES = "raw", "class_frequencies"
 BASELINE, *RICHER = CALIBRATORS

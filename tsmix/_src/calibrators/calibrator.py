@@ -19,7 +19,7 @@ from tsmix._src.core.dispatch import array_function, arrays_of, is_concrete, on_
 from tsmix._src.core.numpy_arrays import NUMPY
 from tsmix._src.core.predictions import Predictions, Scores, checked_logs
 from tsmix._src.core.pytrees import DROPPED, STATIC, pytree, tree_map
-from tsmix._src.core.validity import FitStatus
+from tsmix._src.core.status import FitStatus
 from tsmix._src.decisions.rules import ABSENT, BY_CLASS, Rules
 
 

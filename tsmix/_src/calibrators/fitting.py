@@ -30,7 +30,7 @@ from tsmix._src.core.numpy_arrays import NUMPY
 from tsmix._src.core.observations import Observations, effective_rows
 from tsmix._src.core.padding import padded
 from tsmix._src.core.predictions import Predictions, Scores
-from tsmix._src.core.validity import FitStatus
+from tsmix._src.core.status import FitStatus
 from tsmix._src.decisions.rules import ABSENT, as_rules
 from tsmix._src.temperature import solver
 from tsmix._src.temperature.fit import fit_rows

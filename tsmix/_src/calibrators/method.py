@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tsmix._src.core.arrays import Array, Arrays, Params
-from tsmix._src.core.validity import FitStatus, first_status
+from tsmix._src.core.status import FitStatus
+from tsmix._src.core.validity import first_status
 
 Chain = tuple[str, ...]  # methods, each fitted to the logits that the one before it gives
 

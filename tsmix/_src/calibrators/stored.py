@@ -17,8 +17,8 @@ from tsmix._src.calibrators.terms.inputs import as_inputs, stored_arrays
 from tsmix._src.core.arguments import as_array, require_choice, require_int, wide_dtype
 from tsmix._src.core.arrays import Params
 from tsmix._src.core.dispatch import to_host
+from tsmix._src.core.status import FitStatus, status_name
 from tsmix._src.core.storage import read_json, require_format, write_json
-from tsmix._src.core.validity import FitStatus, status_name
 from tsmix._src.decisions import rules as decisions
 from tsmix._src.decisions.rules import Rules, as_share
 from tsmix._src.temperature.fit import TemperatureFit

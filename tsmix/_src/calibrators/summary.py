@@ -11,7 +11,7 @@ from tsmix._src.calibrators.sample import Sample
 from tsmix._src.core import arguments
 from tsmix._src.core.arrays import Array, Arrays, Params
 from tsmix._src.core.numpy_arrays import NUMPY
-from tsmix._src.core.validity import FitStatus
+from tsmix._src.core.status import FitStatus
 
 RATE_SCALE, RATE_SHIFT = "rate_scale", "rate_shift"
 BANDS = 8  # of confidence, each with as many fitting rows

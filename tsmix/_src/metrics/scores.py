@@ -16,7 +16,7 @@ from tsmix._src.core.intake import EVERY_KIND, prepare
 from tsmix._src.core.padding import padded
 from tsmix._src.core.predictions import Predictions, Scores
 from tsmix._src.core.pytrees import pytree
-from tsmix._src.core.validity import FitStatus
+from tsmix._src.core.status import FitStatus
 from tsmix._src.metrics import table
 from tsmix._src.metrics.bins import PARTITIONS, tally
 from tsmix._src.metrics.forecasts import Forecasts, Mode, Softmax, map_forecasts, prepare_forecasts

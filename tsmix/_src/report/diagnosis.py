@@ -16,7 +16,7 @@ from tsmix._src.console.tables import Code, Part, Table
 from tsmix._src.core import arguments, intake
 from tsmix._src.core.arguments import ArrayLike
 from tsmix._src.core.predictions import Predictions, Scores
-from tsmix._src.core.validity import FitStatus, status_name
+from tsmix._src.core.status import FitStatus, status_name
 from tsmix._src.metrics.figures import Figures
 from tsmix._src.metrics.intervals import Interval
 from tsmix._src.report import parts

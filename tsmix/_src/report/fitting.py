@@ -8,7 +8,7 @@ from tsmix._src.calibrators.fitting import class_notes
 from tsmix._src.calibrators.methods import find_method
 from tsmix._src.calibrators.terms.inputs import Inputs
 from tsmix._src.console.tables import Part
-from tsmix._src.core.validity import FitStatus, status_name
+from tsmix._src.core.status import FitStatus, status_name
 from tsmix._src.decisions.abstention import CONFIDENCE
 from tsmix._src.metrics.figures import Figures
 from tsmix._src.report.parts import before_and_after, decision_parts

@@ -13,7 +13,7 @@ from tsmix._src.core.intake import as_logits, prepare
 from tsmix._src.core.padding import padded
 from tsmix._src.core.predictions import Predictions, Scores
 from tsmix._src.core.pytrees import pytree
-from tsmix._src.core.validity import FitStatus
+from tsmix._src.core.status import FitStatus
 from tsmix._src.temperature import solver
 
 

@@ -16,7 +16,8 @@ from tsmix._src.core.arrays import Array
 from tsmix._src.core.dispatch import arrays_of
 from tsmix._src.core.formulas import LEAST_MASK_GAP, label_gap, mask_gap, weighted_sum
 from tsmix._src.core.pytrees import tree_map
-from tsmix._src.core.validity import FitStatus, first_status
+from tsmix._src.core.status import FitStatus
+from tsmix._src.core.validity import first_status
 
 _MAX_PASSES = 100
 _ROUGH_STEP = 0.05  # in log T; one this short leaves an error of about 1e-4

@@ -25,7 +25,7 @@ from tsmix._src.core.jax_arrays import row_sums
 from tsmix._src.core.lookalikes import ShortBatches
 from tsmix._src.core.padding import block_rows, kept_rows, prepare_view, take_rows
 from tsmix._src.core.predictions import Predictions
-from tsmix._src.core.validity import FitStatus
+from tsmix._src.core.status import FitStatus
 from tsmix._src.temperature import solver
 from tsmix._src.temperature.fit import TemperatureFit
 

@@ -21,7 +21,7 @@ from tsmix._src.core import newton
 from tsmix._src.core.arguments import require_choice
 from tsmix._src.core.arrays import Array, Arrays, Params
 from tsmix._src.core.numpy_arrays import NUMPY
-from tsmix._src.core.validity import FitStatus
+from tsmix._src.core.status import FitStatus
 
 # Each with the numbers of classes that it is tried at. The first is the one to fall back on.
 _MEMBERS = {

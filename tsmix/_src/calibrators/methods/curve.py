@@ -26,7 +26,7 @@ from tsmix._src.calibrators.method import (
 from tsmix._src.calibrators.sample import Sample
 from tsmix._src.core import arguments, newton
 from tsmix._src.core.arrays import Array, Arrays, Params
-from tsmix._src.core.validity import FitStatus
+from tsmix._src.core.status import FitStatus
 
 _KNOTS = (-16.0, -12.0, -8.0, -6.0, -4.0, -3.0, -2.0, -1.0, -0.5)
 _WIDTHS = np.r_[0, np.diff([*_KNOTS, 0])]  # the lowest piece is above no other

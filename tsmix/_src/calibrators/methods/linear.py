@@ -32,7 +32,8 @@ from tsmix._src.calibrators.sample import Sample
 from tsmix._src.core import newton
 from tsmix._src.core.arrays import Array, Arrays, Params
 from tsmix._src.core.formulas import label_gap, soft_labels
-from tsmix._src.core.validity import FitStatus, first_status
+from tsmix._src.core.status import FitStatus
+from tsmix._src.core.validity import first_status
 from tsmix._src.temperature import solver
 
 _AXES = {"scale": 0, "bias": 1, "diagonal": 1, "matrix": 2}

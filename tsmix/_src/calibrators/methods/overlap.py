@@ -20,7 +20,7 @@ from tsmix._src.calibrators.method import Fit, Method, Stored, positive, share, 
 from tsmix._src.calibrators.sample import Sample
 from tsmix._src.core import newton
 from tsmix._src.core.arrays import Array, Arrays, Params
-from tsmix._src.core.validity import FitStatus
+from tsmix._src.core.status import FitStatus
 from tsmix._src.temperature import solver
 
 _SOURCES = 3  # classes of a row that may have handed its label their mass

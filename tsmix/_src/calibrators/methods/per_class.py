@@ -19,7 +19,7 @@ from tsmix._src.calibrators.method import Fit, Method, Stored, positive, share, 
 from tsmix._src.calibrators.sample import Sample
 from tsmix._src.core import arguments
 from tsmix._src.core.arrays import Array, Arrays, Params
-from tsmix._src.core.validity import FitStatus
+from tsmix._src.core.status import FitStatus
 
 CERTAIN = 1e30  # stands for infinite log-odds, which JSON cannot hold
 _BISECTIONS = 20

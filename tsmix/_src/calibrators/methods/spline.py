@@ -17,7 +17,7 @@ from tsmix._src.calibrators.sample import Sample
 from tsmix._src.core import newton
 from tsmix._src.core.arrays import Array, Arrays, Params
 from tsmix._src.core.numpy_arrays import NUMPY
-from tsmix._src.core.validity import FitStatus
+from tsmix._src.core.status import FitStatus
 
 _CELLS, _KNOTS = 200, 14
 # Standard deviations under the prior, in log-odds.

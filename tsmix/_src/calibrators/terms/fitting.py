@@ -15,7 +15,7 @@ from tsmix._src.core.formulas import soft_labels
 from tsmix._src.core.numpy_arrays import NUMPY
 from tsmix._src.core.observations import split
 from tsmix._src.core.predictions import Predictions
-from tsmix._src.core.validity import FitStatus
+from tsmix._src.core.status import FitStatus
 
 _AMPLE_VALUES, _AMPLE_ROWS = 500_000, 3000  # for a few shared weights
 _CLASSES_FOR_SCALES, _CLASSES_FOR_BIASES = 30, 200
