@@ -4,6 +4,8 @@ import json
 import re
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -186,6 +188,22 @@ def test_new_rows_have_their_cases_though_some_lack_a_label(every, tmp_path):
     found = tsmix.read_new_predictions(halving(4), write(tmp_path / "x.csv", columns))
     assert_array_equal(found.labels, np.where(is_blank, -1, LABELS))
     assert_cases(found, CASES)
+
+
+def test_a_missing_label_is_not_the_last_class(tmp_path):
+    (path := tmp_path / "x.csv").write_text("prob_0,prob_1,label\n1,0,\n0.2,0.8,1\n")
+    found = tsmix.read_new_predictions(halving(2), path, require_support=True)
+    assert_array_equal(found.labels, [-1, 1])
+
+
+def test_lists_of_lists_are_no_classes(tmp_path):
+    nested = [[[1, 2], [3]]] * N
+    pq.write_table(pa.table({"logits": LOGITS.tolist(), "label": nested}), tmp_path / "x.parquet")
+    with pytest.raises(ValueError, match="'label' has lists in its lists"):
+        tsmix.read_predictions(tmp_path / "x.parquet")
+    pq.write_table(pa.table({"logits": LOGITS.tolist(), "top_k": nested}), tmp_path / "x.parquet")
+    tsmix.rewrite_predictions(halving(4), tmp_path / "x.parquet", tmp_path / "y.parquet")
+    assert pq.read_table(tmp_path / "y.parquet")["top_k"].to_pylist() == nested
 
 
 @pytest.mark.parametrize("count", [1, N - 1])

@@ -53,7 +53,7 @@ def require_support(data: Predictions, place: Place) -> None:
 
     def is_impossible(scores: np.ndarray, true: np.ndarray) -> np.ndarray:
         if true.ndim == 1:
-            return scores[np.arange(len(true)), true] == never
+            return (NUMPY.pick(scores, true) == never) & (true >= 0)  # -1 is a missing label
         cells = (scores == never) & (true > 0)
         return (cells | (scores == always) & (true < 1) if data.multilabel else cells).any(axis=1)
 

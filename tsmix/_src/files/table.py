@@ -178,6 +178,8 @@ class Table:
         parts = []
         for column in columns:
             flat, lengths = self._entries(column, True)
+            if pa.types.is_nested(flat.type):
+                raise ValueError(f"{self.listing([column])} has lists in its lists, not classes")
             distinct, codes = arrow.coded(flat)
             require_limit(len(distinct), "different labels")
             found = [texts.setdefault(spell(x), len(texts)) for x in distinct.to_pylist()]
