@@ -8,6 +8,8 @@ import re
 import zipfile
 
 import numpy as np
+import pyarrow.csv
+import pyarrow.parquet
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -290,3 +292,36 @@ def test_fuzzed_files_are_read_or_refused(suffix, tmp_path):
             assert str(error).startswith(f"{tmp_path}/file: ")
             outcomes.add("refused")
     assert outcomes == {"read", "refused"}
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("form", ["parquet", "utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_arrows_threads_get_no_python_file(form, pack, monkeypatch, tmp_path):
+    """One that they let go of while Python ends would abort the process."""
+    sources = []
+
+    def watched(reader):
+        def call(source, *arguments, **options):
+            result = reader(source, *arguments, **options)
+            sources.append(type(source))
+            return result
+
+        return call
+
+    columns = COLUMNS | {"note": ["café"] * 250}
+    text = encode("csv", columns).decode()
+    content = encode(form, columns) if form == "parquet" else text.encode(form)
+    monkeypatch.setattr(pyarrow.csv, "read_csv", watched(pyarrow.csv.read_csv))
+    monkeypatch.setattr(pyarrow.parquet, "ParquetFile", watched(pyarrow.parquet.ParquetFile))
+    assert_clean(load(tmp_path, pack(content)))
+    assert sources and set(sources) <= {pyarrow.OSFile, pyarrow.BufferReader}
+
+
+def test_a_file_that_is_replaced_meanwhile_is_read_as_it_was(monkeypatch, tmp_path):
+    def replacing(file):
+        (tmp_path / "new").write_bytes(encode("csv", COLUMNS | {"label": LABELS[::-1]}))
+        (tmp_path / "new").replace(tmp_path / "file")
+        return "utf-8"
+
+    monkeypatch.setattr(text_formats, "_encoding", replacing)
+    assert_clean(load(tmp_path, CLEAN))

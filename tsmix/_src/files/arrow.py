@@ -1,11 +1,22 @@
 """Arrow to NumPy and back. pyarrow's own ways import pandas, which outlasts a small file's work."""
 
+import os
 from collections.abc import Iterable, Sequence
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
+
+def reopened(file: IO[bytes]) -> pa.NativeFile:
+    """Arrow's threads let go of a Python file late, and that aborts a process which is ending."""
+    own = pa.OSFile(os.fsencode(Path(file.name).absolute()))
+    if not os.path.sameopenfile(own.fileno(), file.fileno()):
+        raise ValueError("it was replaced while it was read; try again")
+    own.seek(0)  # where /dev/stdin is a duplicate, its place is shared
+    return own
 
 
 def from_numpy(values: np.ndarray, present: np.ndarray | None = None) -> pa.Array:

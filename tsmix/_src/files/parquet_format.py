@@ -28,7 +28,7 @@ from tsmix._src.files.table import (
 class ParquetTable(Table):
     format, suffixes = "Parquet", (".parquet", ".pq")
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: pa.NativeFile) -> None:
         self._texts = _checked_texts(file)
         with damaged("its Parquet"):
             shared = _with_long_texts(file, self._texts)
@@ -74,7 +74,7 @@ def merge_parts(folder: Path, out: IO[bytes]) -> None:
         steps = path.relative_to(folder).parts
         if any(step[0] in "._" and "=" not in step for step in steps):
             continue
-        with path.open("rb") as file, naming(str(path)):
+        with path.open("rb") as part, naming(str(path)), arrow.reopened(part) as file:
             if file.read(4) != b"PAR1":
                 raise ValueError(
                     "a folder is read only if all its parts are Parquet; name one file"
@@ -100,7 +100,7 @@ def merge_parts(folder: Path, out: IO[bytes]) -> None:
     pq.write_table(whole, out, store_schema=False, dictionary_pagesize_limit=2**30)
 
 
-def _checked_texts(file: IO[bytes]) -> list[str]:
+def _checked_texts(file: pa.NativeFile) -> list[str]:
     """The columns that can be read as dictionaries, of a file that is within the limits."""
     with damaged("its Parquet"):
         stored = pq.read_metadata(file)
@@ -109,7 +109,7 @@ def _checked_texts(file: IO[bytes]) -> list[str]:
     values = sum(chunk.num_values for chunk in chunks)
     require_limit(values, "values")
     unpacked = sum(chunk.total_uncompressed_size for chunk in chunks)
-    require_size(file.seek(0, 2), max(unpacked, 4 * values))
+    require_size(file.size(), max(unpacked, 4 * values))
     with damaged("its Parquet"):
         texts = {x.path for x in stored.schema if x.physical_type == "BYTE_ARRAY"}
         # Arrow cannot make a dictionary of these.
@@ -131,7 +131,7 @@ def _as_column(choices: Choices) -> pa.Array:
     return column if choices.lengths is None else arrow.as_lists(column, choices.lengths)
 
 
-def _with_long_texts(file: IO[bytes], paths: list[str]) -> list[str]:
+def _with_long_texts(file: pa.NativeFile, paths: list[str]) -> list[str]:
     """Those of the columns that may have some. A group's first row brings its whole dictionary."""
     parquet = pq.ParquetFile(file, pre_buffer=False, read_dictionary=paths)
     short = set(paths) & set(parquet.schema_arrow.names)

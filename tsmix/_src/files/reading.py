@@ -16,7 +16,17 @@ import pyarrow as pa
 
 from tsmix._src.core.lookalikes import require_aligned
 from tsmix._src.core.predictions import Predictions
-from tsmix._src.files import cells, columns, guards, labels, names, observations, pairing, several
+from tsmix._src.files import (
+    arrow,
+    cells,
+    columns,
+    guards,
+    labels,
+    names,
+    observations,
+    pairing,
+    several,
+)
 from tsmix._src.files.numpy_format import ArrayTable
 from tsmix._src.files.scores import (
     Known,
@@ -171,7 +181,7 @@ def open_table(path: Any, options: ReadOptions, progress: Progress = None) -> It
     name = "standard input" if path == STANDARD_STREAM else os.fspath(path)
     with contextlib.ExitStack() as stack:
         with naming(name):
-            table = _by_content(_seekable(path, stack), Path(path).name, options, progress)
+            table = _by_content(_seekable(path, stack), Path(path).name, options, progress, stack)
         table.name = name
         yield table
 
@@ -224,8 +234,13 @@ def read(
 
 
 def _seekable(path: Any, stack: contextlib.ExitStack) -> IO[bytes]:
+    def temporary() -> IO[bytes]:
+        """With a name, by which Arrow opens it."""
+        folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        return stack.enter_context(Path(folder, "copy").open("w+b"))
+
     def copy(stream: Any, packed: IO[bytes] | None = None) -> IO[bytes]:
-        plain = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        plain = temporary()
         while plain.write(stream.read(2**22)):
             require_size((packed or plain).tell(), plain.tell())
         plain.seek(0)
@@ -236,7 +251,7 @@ def _seekable(path: Any, stack: contextlib.ExitStack) -> IO[bytes]:
     if path != STANDARD_STREAM and Path(path).is_dir():
         from tsmix._src.files.parquet_format import merge_parts
 
-        file: IO[bytes] = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        file = temporary()
         merge_parts(Path(path), file)
         file.seek(0)
         return file
@@ -253,7 +268,13 @@ def _seekable(path: Any, stack: contextlib.ExitStack) -> IO[bytes]:
     return file
 
 
-def _by_content(file: IO[bytes], name: str, options: ReadOptions, progress: Progress) -> Table:
+def _by_content(
+    file: IO[bytes],
+    name: str,
+    options: ReadOptions,
+    progress: Progress,
+    stack: contextlib.ExitStack,
+) -> Table:
     start = file.read(16)
     file.seek(0)
     if re.match(rb"\x80[\x02-\x05]|\((dp|lp)0\n|cnumpy\.", start):
@@ -266,7 +287,7 @@ def _by_content(file: IO[bytes], name: str, options: ReadOptions, progress: Prog
     if start.startswith(b"PAR1"):
         from tsmix._src.files.parquet_format import ParquetTable
 
-        return ParquetTable(file)
+        return ParquetTable(stack.enter_context(arrow.reopened(file)))
     from tsmix._src.files.text_formats import open_text
 
     return open_text(file, options, progress)

@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import re
+import shutil
 import statistics
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +14,7 @@ from typing import IO, Any
 
 import chardet
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
@@ -74,6 +76,15 @@ class _Text:
             raise ValueError(
                 f"it is not .npz, .npy or Parquet, and not {self.encoding} text; give `encoding`"
             ) from error
+
+    def for_arrow(self) -> pa.NativeFile:
+        """In UTF-8. Arrow would recode in Python on its threads, which `reopened` is to avoid."""
+        own = arrow.reopened(self.file)
+        if self.encoding.startswith("utf-8"):
+            return own
+        recoded = pa.BufferOutputStream()
+        shutil.copyfileobj(pa.transcoding_input_stream(own, self.encoding, "utf-8"), recoded)
+        return pa.BufferReader(recoded.getvalue())
 
     def writer(self, file: IO[bytes]) -> IO[str]:
         return _Borrowed(file, self.encoding, "backslashreplace", "", write_through=True)
@@ -170,13 +181,12 @@ class DelimitedTable(Table):
         """Nothing, unless each line is a whole row: Arrow cannot pad one, or tell a comment."""
         types = {str(f): "float64" if f in floats else "string" for f in range(self._width)}
         reading = arrow_csv.ReadOptions(column_names=list(types), skip_rows=self._skip)
-        reading.encoding = self._text.encoding
         reading.block_size = 2**24  # in less, columns interleave, and dropping one frees no memory
         converting = arrow_csv.ConvertOptions(column_types=types, decimal_point=self.decimal)
         parsing = arrow_csv.ParseOptions(delimiter=self._mark)
-        self._text.file.seek(0)
         try:
-            fields = arrow_csv.read_csv(self._text.file, reading, parsing, converting).columns
+            source = self._text.for_arrow()
+            fields = arrow_csv.read_csv(source, reading, parsing, converting).columns
         except ValueError:
             return []
         texts = (x for field in fields if field.type == "string" for x in field.chunks)
