@@ -12,8 +12,9 @@ import pyarrow.compute as pc
 
 def reopened(file: IO[bytes]) -> pa.NativeFile:
     """Arrow's threads let go of a Python file late, and that aborts a process which is ending."""
-    own = pa.OSFile(os.fsencode(Path(file.name).absolute()))
-    if not os.path.sameopenfile(own.fileno(), file.fileno()):
+    path = Path(file.name).absolute()
+    own = pa.OSFile(os.fsencode(path))
+    if not os.path.samestat(path.stat(), os.fstat(file.fileno())):
         raise ValueError("it was replaced while it was read; try again")
     own.seek(0)  # where /dev/stdin is a duplicate, its place is shared
     return own
