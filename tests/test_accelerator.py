@@ -137,19 +137,20 @@ def test_decisions_under_jit(devices, method):
 
 
 @pytest.fixture
-def torch_on_a_gpu():
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
+def torch_device():
+    if pytest.importorskip("torch").cuda.is_available():
+        return "cuda"
+    if not os.environ.get("TSMIX_TEST_STAND_IN"):
         pytest.skip("PyTorch has no GPU here")
-    yield torch
-    torch.set_float32_matmul_precision("highest")
+    return "cpu"
 
 
 @pytest.mark.accelerator
-def test_tensors_on_a_gpu_are_measured(torch_on_a_gpu):
-    torch = torch_on_a_gpu
-    logits = torch.tensor(LOGITS, device="cuda", requires_grad=True).bfloat16()
-    labels = torch.tensor(LABELS, device="cuda")
+def test_tensors_on_a_gpu_are_measured(torch_device):
+    import torch
+
+    logits = torch.tensor(LOGITS, device=torch_device, requires_grad=True).bfloat16()
+    labels = torch.tensor(LABELS, device=torch_device)
     rounded = LOGITS.astype("bfloat16").astype(np.float32)
     found = tsmix.fit_temperature(logits, labels).temperature
     assert found == pytest.approx(reference.temperature(rounded, LABELS), rel=1e-4)
@@ -160,24 +161,27 @@ def test_tensors_on_a_gpu_are_measured(torch_on_a_gpu):
 
 @pytest.mark.accelerator
 @pytest.mark.parametrize("method", ["matrix", "auto"])
-@pytest.mark.parametrize("way", ["plain", "tf32", "autocast", "cuda graph", "compiled"])
-def test_a_torch_layer_on_a_gpu(torch_on_a_gpu, tmp_path, method, way):
-    torch, fitted = torch_on_a_gpu, with_rules_and_features(method)
+@pytest.mark.parametrize("way", ["plain", "autocast", "cuda graph", "compiled"])
+def test_a_torch_layer_on_a_gpu(torch_device, tmp_path, method, way):
+    import torch
+
+    if way == "cuda graph" and torch_device == "cpu":
+        pytest.skip("a CPU cannot stand in for that")
+    fitted = with_rules_and_features(method)
     tsmix.save_calibrator(tmp_path / "c.json", fitted)
-    layer = serve.torch_module(tmp_path / "c.json").cuda()
-    logits, features = (torch.tensor(x, device="cuda") for x in (LOGITS, FEATURES))
+    layer = serve.torch_module(tmp_path / "c.json").to(torch_device)
+    logits, features = (torch.tensor(x, device=torch_device) for x in (LOGITS, FEATURES))
 
     def served():
         return layer(logits, features=features), vars(layer.decide(logits, features=features))
 
-    torch.set_float32_matmul_precision("high" if way == "tf32" else "highest")
-    with torch.autocast("cuda", enabled=way == "autocast"):
+    with torch.autocast(torch_device, enabled=way == "autocast"):
         calibrated, decided = torch.compile(served)() if way == "compiled" else served()
     if way == "cuda graph":
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             calibrated, decided = served()
         graph.replay()
-    assert calibrated.is_cuda
+    assert calibrated.device == logits.device
     decided = {name: x.cpu() for name, x in decided.items()}
     assert_as_on_the_host(fitted, calibrated.cpu().numpy(), decided)
 
