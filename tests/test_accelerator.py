@@ -173,7 +173,7 @@ def test_a_torch_layer_on_a_gpu(torch_device, tmp_path, method, way):
     logits, features = (torch.tensor(x, device=torch_device) for x in (LOGITS, FEATURES))
 
     def served():
-        return layer(logits, features=features), vars(layer.decide(logits, features=features))
+        return layer(logits, features=features), layer.decide(logits, features=features)
 
     with torch.autocast(torch_device, enabled=way == "autocast"):
         calibrated, decided = torch.compile(served)() if way == "compiled" else served()
@@ -182,7 +182,7 @@ def test_a_torch_layer_on_a_gpu(torch_device, tmp_path, method, way):
             calibrated, decided = served()
         graph.replay()
     assert calibrated.device == logits.device
-    decided = {name: x.cpu() for name, x in decided.items()}
+    decided = {name: x.cpu() for name, x in vars(decided).items()}
     assert_as_on_the_host(fitted, calibrated.cpu().numpy(), decided)
 
 
